@@ -1,0 +1,1 @@
+//! The object model, control-flow graph and analyses behind `ebpf-opt`.
