@@ -1,0 +1,96 @@
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::Failure;
+
+/// Why a question could not be put to a kernel.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The process may not load programs.
+    #[error(
+        "this process may not load eBPF programs: run it as root, or with CAP_BPF and \
+         CAP_NET_ADMIN (CAP_PERFMON for tracing programs), or verify in a kernel image"
+    )]
+    NoPrivilege,
+    /// The kernel cannot load programs for anyone.
+    #[error("this kernel cannot load eBPF programs ({0}): it needs CONFIG_BPF_SYSCALL")]
+    NoKernel(#[source] io::Error),
+    /// QEMU is not installed.
+    #[error("qemu-system-x86_64 is not on PATH: install QEMU (qemu-system-x86 on Debian)")]
+    NoQemu,
+    /// The file given as a kernel image cannot be booted.
+    #[error("{}: {reason}", path.display())]
+    Image {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The guest ended before its work did.
+    #[error("the guest stopped before it finished; its last words:\n{0}")]
+    GuestStopped(String),
+    /// The guest went silent.
+    #[error("the guest was silent for {} s and was stopped; its last words:\n{console}", limit.as_secs())]
+    GuestTimeout {
+        /// How long it was given.
+        limit: Duration,
+        /// The end of its console.
+        console: String,
+    },
+    /// The bytes are not something that a loader could read.
+    #[error("{0}")]
+    Object(String),
+    /// [`load`](crate::load) could not load every program.
+    #[error("{program} does not load: {failure}")]
+    NotLoaded {
+        /// The first program that failed.
+        program: String,
+        /// Why, with the end of the verifier's log.
+        failure: Box<Failure>,
+    },
+    /// The object has nothing of that name.
+    #[error("the object has no {kind} named {name:?}")]
+    NotFound {
+        /// "program", "map" or "variable".
+        kind: &'static str,
+        /// The name asked for.
+        name: String,
+    },
+    /// A key or value does not fit its place.
+    #[error("{what} takes {size} bytes, which the value given does not fit")]
+    Size {
+        /// The place.
+        what: String,
+        /// Its size.
+        size: usize,
+    },
+    /// A system call failed.
+    #[error("could not {action}: {source}")]
+    System {
+        /// What was being done.
+        action: String,
+        /// What the system answered.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    /// Whether there was no kernel to ask, as opposed to something wrong with the input.
+    pub fn is_no_kernel(&self) -> bool {
+        matches!(
+            self,
+            Self::NoPrivilege
+                | Self::NoKernel(_)
+                | Self::NoQemu
+                | Self::GuestStopped(_)
+                | Self::GuestTimeout { .. }
+        )
+    }
+
+    /// For `map_err`: names what was being done when the system refused.
+    pub(crate) fn during(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::System { action: action.into(), source }
+    }
+}

@@ -1,0 +1,207 @@
+//! Booting another kernel in QEMU, with no network, no disk and no privilege.
+
+mod agent;
+mod archive;
+mod command;
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::Duration;
+
+pub use self::agent::serve_guest;
+pub use self::command::GuestCommand;
+use self::command::STATUS_LABEL;
+use crate::Error;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+/// QEMU only takes from the host what the guest touches.
+const BASE_MEMORY_MIB: usize = 2048;
+const CONSOLE_LINES: usize = 12;
+/// Where an x86 boot image says "HdrS".
+const BOOT_MAGIC: std::ops::Range<usize> = 0x202..0x206;
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check";
+
+/// An x86-64 kernel image, and how to boot it.
+#[derive(Clone, Debug)]
+pub struct Guest {
+    image: PathBuf,
+    kvm: bool,
+    timeout: Duration,
+}
+
+/// How a command ended in a guest.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GuestOutput {
+    /// Its exit status, as a shell reports it.
+    pub status: i32,
+    /// Its standard output and error, merged.
+    pub output: String,
+}
+
+impl Guest {
+    /// Boots `image` under software emulation.
+    ///
+    /// If it is called `vmlinuz-X` and has a `config-X` beside it, as in `/boot`, that file
+    /// supplies the values of `CONFIG_*` externs.
+    pub fn new(image: impl Into<PathBuf>) -> Self {
+        Self { image: image.into(), kvm: false, timeout: DEFAULT_TIMEOUT }
+    }
+
+    /// Uses KVM, which is much faster and needs access to `/dev/kvm`.
+    #[must_use]
+    pub fn kvm(self, kvm: bool) -> Self {
+        Self { kvm, ..self }
+    }
+
+    /// How long the guest may be silent before it counts as hung. The default is five minutes.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The kernel image.
+    pub fn image(&self) -> &Path {
+        &self.image
+    }
+
+    /// Boots, runs `command` and shuts down. `on_line` hears each line of output as it comes.
+    pub fn run(
+        &self,
+        command: &GuestCommand,
+        mut on_line: impl FnMut(&str),
+    ) -> Result<GuestOutput, Error> {
+        self.check_image()?;
+        let (archive, size) = command.pack(&self.config())?;
+        let mut console = tempfile::tempfile().map_err(Error::during("create a temporary file"))?;
+        let mut qemu = self.start(archive, size, &console).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => Error::NoQemu,
+            _ => Error::during("start QEMU")(error),
+        })?;
+        let output = read_lines(qemu.0.stdout.take().expect("piped"), self.timeout, &mut on_line);
+        drop(qemu);
+
+        let mut bytes = Vec::new();
+        console
+            .rewind()
+            .and_then(|()| console.read_to_end(&mut bytes))
+            .map_err(Error::during("read the console"))?;
+        let console = String::from_utf8_lossy(&bytes);
+        let status =
+            console.lines().find_map(|line| line.split_once(STATUS_LABEL)?.1.trim().parse().ok());
+        match (output, status) {
+            (Ok(output), Some(status)) => Ok(GuestOutput { status, output }),
+            (Ok(_), None) => Err(Error::GuestStopped(last_words(&console))),
+            (Err(error), _) if error.kind() == io::ErrorKind::TimedOut => {
+                Err(Error::GuestTimeout { limit: self.timeout, console: last_words(&console) })
+            }
+            (Err(error), _) => Err(Error::during("read from QEMU")(error)),
+        }
+    }
+
+    fn check_image(&self) -> Result<(), Error> {
+        let refuse = |reason: String| Error::Image { path: self.image.clone(), reason };
+        if !cfg!(target_arch = "x86_64") {
+            return Err(refuse("kernel images can only be booted on an x86-64 machine".to_owned()));
+        }
+        let mut start = Vec::new();
+        File::open(&self.image)
+            .and_then(|file| file.take(BOOT_MAGIC.end as u64).read_to_end(&mut start))
+            .map_err(|error| refuse(error.to_string()))?;
+        let is_vmlinux =
+            start.starts_with(&object::elf::ELFMAG) && start.get(16..20) == Some(&[2, 0, 62, 0]);
+        if is_vmlinux || start.get(BOOT_MAGIC) == Some(b"HdrS") {
+            return Ok(());
+        }
+        Err(refuse("not an x86-64 kernel image: give a file such as /boot/vmlinuz-*".to_owned()))
+    }
+
+    fn config(&self) -> Vec<u8> {
+        let version =
+            self.image.file_name().and_then(|name| name.to_str()?.strip_prefix("vmlinuz-"));
+        let path = version.map(|version| self.image.with_file_name(format!("config-{version}")));
+        path.and_then(|path| fs::read(path).ok()).unwrap_or_default()
+    }
+
+    /// QEMU reads the files from its standard input, and writes the command's output to its
+    /// standard output and the kernel's to its standard error. So none of them needs a name.
+    fn start(&self, archive: File, archive_size: usize, console: &File) -> io::Result<Qemu> {
+        // The guest holds the archive and its unpacked files, which may fill half of memory.
+        let memory = BASE_MEMORY_MIB + 3 * (archive_size >> 20);
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-accel", if self.kvm { "kvm" } else { "tcg" }, "-cpu", "max"])
+            .args(["-m", &memory.to_string(), "-nodefaults", "-nic", "none", "-display", "none"])
+            .args(["-no-reboot", "-initrd", "/dev/stdin", "-append", KERNEL_ARGUMENTS])
+            .args(["-chardev", "file,id=console,path=/dev/stderr,append=on"])
+            .args(["-serial", "chardev:console", "-serial", "file:/dev/stdout", "-kernel"])
+            .arg(&self.image)
+            .stdin(archive)
+            .stdout(Stdio::piped())
+            .stderr(console.try_clone()?);
+        // SAFETY: the hook makes one system call, which is safe between fork and exec.
+        unsafe {
+            // Even if this process is killed, QEMU must not live on.
+            qemu.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            });
+        }
+        qemu.spawn().map(Qemu)
+    }
+}
+
+/// A running QEMU, which ends when this is dropped.
+struct Qemu(Child);
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn read_lines(
+    mut pipe: ChildStdout,
+    patience: Duration,
+    on_line: &mut dyn FnMut(&str),
+) -> io::Result<String> {
+    let (mut output, mut reported) = (Vec::new(), 0);
+    let mut buffer = [0; 4096];
+    loop {
+        let mut wanted = libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: there is one entry, and it lives through the call.
+        let read = match unsafe {
+            libc::poll(&mut wanted, 1, patience.as_millis().try_into().unwrap_or(-1))
+        } {
+            0 => Err(io::ErrorKind::TimedOut.into()),
+            1 => pipe.read(&mut buffer),
+            _ => Err(io::Error::last_os_error()),
+        };
+        let size = match read {
+            Ok(0) => return Ok(String::from_utf8_lossy(&output).into_owned()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            read => read?,
+        };
+        for &byte in &buffer[..size] {
+            output.push(byte);
+            if byte == b'\n' {
+                on_line(String::from_utf8_lossy(&output[reported..]).trim_end());
+                reported = output.len();
+            }
+        }
+    }
+}
+
+/// The end of the console, up to the line that announces a panic: its dump says little.
+fn last_words(console: &str) -> String {
+    let lines: Vec<_> = console.lines().collect();
+    let end = lines
+        .iter()
+        .position(|line| line.contains("Kernel panic"))
+        .map_or(lines.len(), |line| line + 1);
+    lines[end.saturating_sub(CONSOLE_LINES)..end].join("\n")
+}

@@ -1,0 +1,50 @@
+//! Everything in `ebpf-opt` that talks to a kernel, and so all of its `unsafe` code.
+//!
+//! - [`verify`] asks the running kernel's verifier about each program of an object.
+//! - [`Guest`] asks another kernel, booted in QEMU.
+//! - [`load`] keeps an object loaded, to run its [`Program`]s and look into its [`Map`]s.
+//!
+//! None of them attaches or pins anything, so the kernel forgets an object as soon as the values
+//! that stand for it are dropped.
+//!
+//! ```no_run
+//! use ebpf_opt_verify::{Options, verify};
+//!
+//! let report = verify(&std::fs::read("filter.o")?, &Options::new())?;
+//! for program in &report.programs {
+//!     println!("{}: {}", program.name, program.verdict);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![allow(unsafe_code, reason = "this crate wraps libbpf and system calls")]
+
+mod adapt;
+mod capabilities;
+mod error;
+mod guest;
+mod kinds;
+mod libbpf;
+mod load;
+mod log;
+mod map;
+mod map_sizes;
+mod mapping;
+mod options;
+mod prepare;
+mod program;
+mod report;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod verify;
+
+pub use error::Error;
+pub use guest::{Guest, GuestCommand, GuestOutput, serve_guest};
+pub use kinds::{MapType, ProgramType};
+pub use load::{Loaded, load, load_sharing};
+pub use map::{Map, MapShape};
+pub use mapping::Mapping;
+pub use options::Options;
+pub use program::{Input, Program, Run};
+pub use report::{Cost, Failure, ProgramReport, Report, SourceLine, Verdict};
+pub use verify::{check_kernel, kernel_release, verify, verify_raw};

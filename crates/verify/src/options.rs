@@ -1,0 +1,115 @@
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::ProgramType;
+
+/// What a loader would decide about an object before loading it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub(crate) low_capabilities: bool,
+    pub(crate) values: Vec<(String, Value)>,
+    pub(crate) stub_undefined_functions: bool,
+    pub(crate) only: Vec<String>,
+    pub(crate) program_type: Option<ProgramType>,
+    pub(crate) attach_targets: Vec<(String, String)>,
+    pub(crate) target_btf: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Value {
+    Integer(i128),
+    Bytes(Vec<u8>),
+}
+
+impl Options {
+    /// Every program, with the object's own values and all the capabilities of the process.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Faces the verifier with only `CAP_BPF` and `CAP_NET_ADMIN`, which makes it stricter.
+    #[must_use]
+    pub fn low_capabilities(mut self, low: bool) -> Self {
+        self.low_capabilities = low;
+        self
+    }
+
+    /// Gives an initialised global variable, usually a read-only one, its load-time value.
+    #[must_use]
+    pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Self {
+        self.values.push((variable.into(), Value::Integer(value.into())));
+        self
+    }
+
+    /// As [`set`](Self::set), for an array or a structure. Bytes left over become zero.
+    #[must_use]
+    pub fn set_bytes(mut self, variable: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
+        self.values.push((variable.into(), Value::Bytes(value.into())));
+        self
+    }
+
+    /// Leaves out every program that no call of this method names.
+    #[must_use]
+    pub fn only(mut self, program: impl Into<String>) -> Self {
+        self.only.push(program.into());
+        self
+    }
+
+    /// The type of the programs whose section name libbpf does not know. It is guessed otherwise.
+    #[must_use]
+    pub fn program_type(mut self, program_type: ProgramType) -> Self {
+        self.program_type = Some(program_type);
+        self
+    }
+
+    /// The kernel function that an fentry, fexit or similar program is meant for.
+    #[must_use]
+    pub fn attach_target(mut self, program: impl Into<String>, target: impl Into<String>) -> Self {
+        self.attach_targets.push((program.into(), target.into()));
+        self
+    }
+
+    /// Relocates CO-RE accesses against this BTF or ELF file, and not the kernel's own types.
+    #[must_use]
+    pub fn target_btf(mut self, path: impl Into<PathBuf>) -> Self {
+        self.target_btf = Some(path.into());
+        self
+    }
+
+    /// Lets a call of a function that the object leaves for a linker, such as `memcpy`, do nothing
+    /// and return an unknown number. The code around it can then be verified, though not relied on.
+    #[must_use]
+    pub fn stub_undefined_functions(mut self, stub: bool) -> Self {
+        self.stub_undefined_functions = stub;
+        self
+    }
+
+    pub(crate) fn selects(&self, program: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|name| name == program)
+    }
+}
+
+impl Value {
+    /// The value as `size` bytes in this machine's order, if it fits.
+    pub(crate) fn encode(&self, size: usize) -> Option<Vec<u8>> {
+        match self {
+            Self::Bytes(bytes) => (bytes.len() <= size).then(|| {
+                let mut padded = bytes.clone();
+                padded.resize(size, 0);
+                padded
+            }),
+            Self::Integer(value) => {
+                let fits = match size {
+                    1..=8 => (-(1 << (size * 8 - 1))..1 << (size * 8)).contains(value),
+                    _ => size == 16,
+                };
+                let mut bytes = fits.then(|| value.to_le_bytes()[..size].to_vec())?;
+                if cfg!(target_endian = "big") {
+                    bytes.reverse();
+                }
+                Some(bytes)
+            }
+        }
+    }
+}
