@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use libbpf_sys as sys;
 
+use crate::capabilities::Lowered;
 use crate::libbpf::check;
 use crate::log::{self, Answer};
-use crate::{Error, Failure, Map, ProgramType, Verdict};
+use crate::{Cost, Error, Failure, Map, Options, ProgramType, Verdict};
 
 /// More than any helper can add to a packet.
 const GROWTH_BYTES: usize = 8192;
@@ -67,13 +68,20 @@ impl Program {
     /// Loads bare bytecode, in this machine's byte order, under the GPL.
     ///
     /// Where an instruction would hold a map's descriptor, it holds a position in `maps`.
-    pub fn load_raw(code: &[u8], program_type: ProgramType, maps: &[&Map]) -> Result<Self, Error> {
-        crate::check_kernel()?;
+    /// Of `options`, only the capabilities apply.
+    pub fn load_raw(
+        code: &[u8],
+        program_type: ProgramType,
+        maps: &[&Map],
+        options: &Options,
+    ) -> Result<(Self, Cost), Error> {
+        let _lowered = Lowered::when(options.low_capabilities)?;
         let name = "raw".to_owned();
-        let Answer { fd, verdict, .. } = offer_raw(code, program_type, maps)?;
-        match fd {
-            Some(fd) => Ok(Self { fd, name, program_type }),
-            None => Err(not_loaded(name, &verdict)),
+        match offer_raw(code, program_type, maps)? {
+            Answer { fd: Some(fd), verdict: Verdict::Accepted(cost), .. } => {
+                Ok((Self { fd, name, program_type }, cost))
+            }
+            Answer { verdict, .. } => crate::check_kernel().and(Err(not_loaded(name, &verdict))),
         }
     }
 
