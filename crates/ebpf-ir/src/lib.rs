@@ -1,1 +1,50 @@
 //! The object model, control-flow graph and analyses behind `ebpf-opt`.
+//!
+//! ```text
+//! bytes -> Object::read -> Function::lift -> Cfg -> Cfg::lower -> Object::write -> bytes
+//! ```
+//!
+//! An [`Object`] holds each function as [`Code`]: a list of slots, each with its relocation and source
+//! line. That form takes any instruction, so what is not understood is carried through. A function that
+//! is understood can be lifted to a [`Cfg`], analysed, edited, and lowered again.
+//!
+//! This crate is internal to `ebpf-opt`, whose library is the stable interface.
+
+pub mod btf;
+mod cfg;
+mod condition;
+mod effects;
+mod elf;
+mod encoding;
+mod endian;
+mod entity;
+mod error;
+pub mod helpers;
+mod insn;
+pub mod limits;
+mod object;
+mod program_type;
+mod reg;
+mod slot;
+mod target;
+pub mod text;
+
+pub use cfg::{Block, Cfg, Opaque, Order, Terminator, Violation};
+pub use condition::{Condition, Relation};
+pub use effects::Role;
+pub use endian::Endian;
+pub use entity::{BlockId, CoreId, Entity, FuncId, LineId, SectionId, SymbolId, Table, TypeId};
+pub use error::{Error, Result};
+pub use insn::{
+    Address, AluOp, AtomicOp, Callee, CoreValue, Insn, Offset, Op, Operand, Size, SwapOrder, Wide,
+    Width,
+};
+pub use program_type::ProgramType;
+pub use reg::{Reg, RegSet};
+pub use slot::{Code, RawInsn, Reloc, Slot};
+pub use target::{KernelVersion, ParseKernelVersionError, Target};
+
+pub use crate::object::{
+    Binding, Contents, CoreReloc, DataReloc, DataTarget, Function, Header, Line, MapDefinition,
+    MapStyle, Object, Place, Section, Symbol, SymbolKind, map_type,
+};

@@ -1,0 +1,322 @@
+//! What each helper reads, writes and returns.
+//!
+//! A helper that is not listed here, like a kfunc, is taken to read five arguments and to read and
+//! write all that it can reach through them.
+
+use crate::{Callee, Reg, RegSet};
+
+/// `bpf_tail_call`, which may not return.
+pub const TAIL_CALL: i32 = 12;
+/// `bpf_get_smp_processor_id`, the one helper that compilers call as `bpf_fastcall`.
+pub const GET_SMP_PROCESSOR_ID: i32 = 8;
+/// `bpf_sk_release`.
+pub const SK_RELEASE: i32 = 86;
+
+/// What a helper does with one argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Argument {
+    /// `x`: any value. The verifier does not look at it.
+    Anything,
+    /// `n`: a number that the verifier must know or bound, such as a buffer's size.
+    Bounded,
+    /// `c`: the context, which the helper may change, packet included.
+    Context,
+    /// `m`: a map.
+    Map,
+    /// `k`: a key or value, which is read. Its size is the map's, and so the loader's to change.
+    Element,
+    /// `r`: a buffer that is read. The next argument is its size.
+    Reads,
+    /// `w`: a buffer that may be read and written. The next argument is its size.
+    Writes,
+    /// `W`: a buffer that is wholly written even on failure, by a helper that needs `CAP_PERFMON`.
+    Fills,
+    /// `p`: anything else. The verifier checks it, and all that it leads to may be read and written.
+    Other,
+}
+
+/// What a helper leaves in `r0`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Returns {
+    /// A number, or nothing.
+    Scalar,
+    /// A number that is the same throughout one run of a program, from a helper that has no effect.
+    Invariant,
+    /// Null, or what the map holds: plain memory, a socket or another map.
+    Lookup,
+    /// Null, or plain memory that others may share.
+    Memory,
+    /// Some other pointer.
+    Pointer,
+}
+
+/// One helper.
+#[derive(Debug)]
+pub struct Helper {
+    /// Its name, without `bpf_`.
+    pub name: &'static str,
+    /// One letter of [`Argument`] for each argument.
+    signature: &'static [u8],
+    /// Its result.
+    pub returns: Returns,
+}
+
+impl Helper {
+    /// The helper with this number.
+    pub fn get(number: i32) -> Option<&'static Helper> {
+        HELPERS.get(usize::try_from(number).ok()?.checked_sub(1)?)
+    }
+
+    /// The registers that it reads.
+    pub fn arguments(&self) -> RegSet {
+        RegSet::arguments(self.signature.len())
+    }
+
+    /// Each argument, with its register.
+    pub fn parameters(&self) -> impl Iterator<Item = (Reg, Argument)> {
+        self.arguments().iter().zip(self.signature.iter().map(|letter| match letter {
+            b'x' => Argument::Anything,
+            b'n' => Argument::Bounded,
+            b'c' => Argument::Context,
+            b'm' => Argument::Map,
+            b'k' => Argument::Element,
+            b'r' => Argument::Reads,
+            b'w' => Argument::Writes,
+            b'W' => Argument::Fills,
+            _ => Argument::Other,
+        }))
+    }
+
+    /// Whether the context and the packet are sure to be the same after the call.
+    pub fn preserves_context(&self) -> bool {
+        !self.signature.iter().any(|letter| b"cwWp".contains(letter))
+    }
+}
+
+impl Callee {
+    /// The description of a known helper.
+    pub fn helper(self) -> Option<&'static Helper> {
+        if let Callee::Helper(number) = self { Helper::get(number) } else { None }
+    }
+}
+
+const fn helper(name: &'static str, signature: &'static [u8], returns: Returns) -> Helper {
+    Helper { name, signature, returns }
+}
+
+use Returns::{Invariant, Lookup, Memory, Pointer, Scalar};
+
+/// In order of number, from 1. Linux adds no more helpers.
+static HELPERS: [Helper; 211] = [
+    helper("map_lookup_elem", b"mk", Lookup),
+    helper("map_update_elem", b"mkkx", Scalar),
+    helper("map_delete_elem", b"mk", Scalar),
+    helper("probe_read", b"Wnx", Scalar),
+    helper("ktime_get_ns", b"", Scalar),
+    helper("trace_printk", b"rnxxx", Scalar),
+    helper("get_prandom_u32", b"", Scalar),
+    helper("get_smp_processor_id", b"", Invariant),
+    helper("skb_store_bytes", b"cxrnx", Scalar),
+    helper("l3_csum_replace", b"cxxxx", Scalar),
+    helper("l4_csum_replace", b"cxxxx", Scalar),
+    helper("tail_call", b"cmn", Scalar),
+    helper("clone_redirect", b"cxx", Scalar),
+    helper("get_current_pid_tgid", b"", Invariant),
+    helper("get_current_uid_gid", b"", Invariant),
+    helper("get_current_comm", b"wn", Scalar),
+    helper("get_cgroup_classid", b"p", Scalar),
+    helper("skb_vlan_push", b"cxx", Scalar),
+    helper("skb_vlan_pop", b"p", Scalar),
+    helper("skb_get_tunnel_key", b"cwnx", Scalar),
+    helper("skb_set_tunnel_key", b"crnx", Scalar),
+    helper("perf_event_read", b"mx", Scalar),
+    helper("redirect", b"xx", Scalar),
+    helper("get_route_realm", b"p", Scalar),
+    helper("perf_event_output", b"cmxrn", Scalar),
+    helper("skb_load_bytes", b"cxwn", Scalar),
+    helper("get_stackid", b"cmx", Scalar),
+    helper("csum_diff", b"rnrnx", Scalar),
+    helper("skb_get_tunnel_opt", b"cwn", Scalar),
+    helper("skb_set_tunnel_opt", b"crn", Scalar),
+    helper("skb_change_proto", b"cxx", Scalar),
+    helper("skb_change_type", b"cx", Scalar),
+    helper("skb_under_cgroup", b"cmx", Scalar),
+    helper("get_hash_recalc", b"p", Scalar),
+    helper("get_current_task", b"", Invariant),
+    helper("probe_write_user", b"xrn", Scalar),
+    helper("current_task_under_cgroup", b"mx", Scalar),
+    helper("skb_change_tail", b"cxx", Scalar),
+    helper("skb_pull_data", b"cx", Scalar),
+    helper("csum_update", b"cx", Scalar),
+    helper("set_hash_invalid", b"p", Scalar),
+    helper("get_numa_node_id", b"", Scalar),
+    helper("skb_change_head", b"cxx", Scalar),
+    helper("xdp_adjust_head", b"cx", Scalar),
+    helper("probe_read_str", b"wnx", Scalar),
+    helper("get_socket_cookie", b"p", Scalar),
+    helper("get_socket_uid", b"p", Scalar),
+    helper("set_hash", b"cx", Scalar),
+    helper("setsockopt", b"pxxrn", Scalar),
+    helper("skb_adjust_room", b"cxxx", Scalar),
+    helper("redirect_map", b"mxx", Scalar),
+    helper("sk_redirect_map", b"cmxx", Scalar),
+    helper("sock_map_update", b"cmkx", Scalar),
+    helper("xdp_adjust_meta", b"cx", Scalar),
+    helper("perf_event_read_value", b"mxwn", Scalar),
+    helper("perf_prog_read_value", b"cwn", Scalar),
+    helper("getsockopt", b"pxxwn", Scalar),
+    helper("override_return", b"cx", Scalar),
+    helper("sock_ops_cb_flags_set", b"cx", Scalar),
+    helper("msg_redirect_map", b"pppp", Scalar),
+    helper("msg_apply_bytes", b"pp", Scalar),
+    helper("msg_cork_bytes", b"pp", Scalar),
+    helper("msg_pull_data", b"pppp", Scalar),
+    helper("bind", b"crn", Scalar),
+    helper("xdp_adjust_tail", b"cx", Scalar),
+    helper("skb_get_xfrm_state", b"ppppp", Scalar),
+    helper("get_stack", b"cwnx", Scalar),
+    helper("skb_load_bytes_relative", b"cxwnx", Scalar),
+    helper("fib_lookup", b"cwnx", Scalar),
+    helper("sock_hash_update", b"cmkx", Scalar),
+    helper("msg_redirect_hash", b"cmkx", Scalar),
+    helper("sk_redirect_hash", b"cmkx", Scalar),
+    helper("lwt_push_encap", b"cxrn", Scalar),
+    helper("lwt_seg6_store_bytes", b"pppp", Scalar),
+    helper("lwt_seg6_adjust_srh", b"ppp", Scalar),
+    helper("lwt_seg6_action", b"pppp", Scalar),
+    helper("rc_repeat", b"p", Scalar),
+    helper("rc_keydown", b"cxxx", Scalar),
+    helper("skb_cgroup_id", b"p", Scalar),
+    helper("get_current_cgroup_id", b"", Scalar),
+    helper("get_local_storage", b"mn", Memory),
+    helper("sk_select_reuseport", b"cmkx", Scalar),
+    helper("skb_ancestor_cgroup_id", b"pp", Scalar),
+    helper("sk_lookup_tcp", b"crnxx", Pointer),
+    helper("sk_lookup_udp", b"crnxx", Pointer),
+    helper("sk_release", b"p", Scalar),
+    helper("map_push_elem", b"mkx", Scalar),
+    helper("map_pop_elem", b"pp", Scalar),
+    helper("map_peek_elem", b"pp", Scalar),
+    helper("msg_push_data", b"pppp", Scalar),
+    helper("msg_pop_data", b"pppp", Scalar),
+    helper("rc_pointer_rel", b"cxx", Scalar),
+    helper("spin_lock", b"p", Scalar),
+    helper("spin_unlock", b"p", Scalar),
+    helper("sk_fullsock", b"p", Pointer),
+    helper("tcp_sock", b"p", Pointer),
+    helper("skb_ecn_set_ce", b"p", Scalar),
+    helper("get_listener_sock", b"p", Pointer),
+    helper("skc_lookup_tcp", b"crnxx", Pointer),
+    helper("tcp_check_syncookie", b"ppppp", Scalar),
+    helper("sysctl_get_name", b"pppp", Scalar),
+    helper("sysctl_get_current_value", b"ppp", Scalar),
+    helper("sysctl_get_new_value", b"ppp", Scalar),
+    helper("sysctl_set_new_value", b"ppp", Scalar),
+    helper("strtol", b"pppp", Scalar),
+    helper("strtoul", b"pppp", Scalar),
+    helper("sk_storage_get", b"mpkx", Memory),
+    helper("sk_storage_delete", b"pp", Scalar),
+    helper("send_signal", b"x", Scalar),
+    helper("tcp_gen_syncookie", b"ppppp", Scalar),
+    helper("skb_output", b"pmxrn", Scalar),
+    helper("probe_read_user", b"Wnx", Scalar),
+    helper("probe_read_kernel", b"Wnx", Scalar),
+    helper("probe_read_user_str", b"wnx", Scalar),
+    helper("probe_read_kernel_str", b"wnx", Scalar),
+    helper("tcp_send_ack", b"pp", Scalar),
+    helper("send_signal_thread", b"x", Scalar),
+    helper("jiffies64", b"", Scalar),
+    helper("read_branch_records", b"pppp", Scalar),
+    helper("get_ns_current_pid_tgid", b"xxwn", Scalar),
+    helper("xdp_output", b"pmxrn", Scalar),
+    helper("get_netns_cookie", b"p", Scalar),
+    helper("get_current_ancestor_cgroup_id", b"p", Scalar),
+    helper("sk_assign", b"ppp", Scalar),
+    helper("ktime_get_boot_ns", b"", Scalar),
+    helper("seq_printf", b"prnrn", Scalar),
+    helper("seq_write", b"prn", Scalar),
+    helper("sk_cgroup_id", b"p", Scalar),
+    helper("sk_ancestor_cgroup_id", b"pp", Scalar),
+    helper("ringbuf_output", b"mrnx", Scalar),
+    helper("ringbuf_reserve", b"mnx", Memory),
+    helper("ringbuf_submit", b"px", Scalar),
+    helper("ringbuf_discard", b"px", Scalar),
+    helper("ringbuf_query", b"pp", Scalar),
+    helper("csum_level", b"pp", Scalar),
+    helper("skc_to_tcp6_sock", b"p", Pointer),
+    helper("skc_to_tcp_sock", b"p", Pointer),
+    helper("skc_to_tcp_timewait_sock", b"p", Pointer),
+    helper("skc_to_tcp_request_sock", b"p", Pointer),
+    helper("skc_to_udp6_sock", b"p", Pointer),
+    helper("get_task_stack", b"pwnx", Scalar),
+    helper("load_hdr_opt", b"pppp", Scalar),
+    helper("store_hdr_opt", b"pppp", Scalar),
+    helper("reserve_hdr_opt", b"ppp", Scalar),
+    helper("inode_storage_get", b"mpkx", Memory),
+    helper("inode_storage_delete", b"pp", Scalar),
+    helper("d_path", b"pwn", Scalar),
+    helper("copy_from_user", b"wnx", Scalar),
+    helper("snprintf_btf", b"ppppp", Scalar),
+    helper("seq_printf_btf", b"pppp", Scalar),
+    helper("skb_cgroup_classid", b"p", Scalar),
+    helper("redirect_neigh", b"xrnx", Scalar),
+    helper("per_cpu_ptr", b"pp", Pointer),
+    helper("this_cpu_ptr", b"p", Pointer),
+    helper("redirect_peer", b"xx", Scalar),
+    helper("task_storage_get", b"mpkx", Memory),
+    helper("task_storage_delete", b"pp", Scalar),
+    helper("get_current_task_btf", b"", Pointer),
+    helper("bprm_opts_set", b"pp", Scalar),
+    helper("ktime_get_coarse_ns", b"", Scalar),
+    helper("ima_inode_hash", b"ppp", Scalar),
+    helper("sock_from_file", b"p", Pointer),
+    helper("check_mtu", b"ppppp", Scalar),
+    helper("for_each_map_elem", b"pppp", Scalar),
+    helper("snprintf", b"wnprn", Scalar),
+    helper("sys_bpf", b"ppp", Scalar),
+    helper("btf_find_by_name_kind", b"pppp", Scalar),
+    helper("sys_close", b"p", Scalar),
+    helper("timer_init", b"ppp", Scalar),
+    helper("timer_set_callback", b"pp", Scalar),
+    helper("timer_start", b"ppp", Scalar),
+    helper("timer_cancel", b"p", Scalar),
+    helper("get_func_ip", b"p", Scalar),
+    helper("get_attach_cookie", b"p", Scalar),
+    helper("task_pt_regs", b"p", Pointer),
+    helper("get_branch_snapshot", b"ppp", Scalar),
+    helper("trace_vprintk", b"rnrn", Scalar),
+    helper("skc_to_unix_sock", b"p", Pointer),
+    helper("kallsyms_lookup_name", b"pppp", Scalar),
+    helper("find_vma", b"ppppp", Scalar),
+    helper("loop", b"pppp", Scalar),
+    helper("strncmp", b"rnp", Scalar),
+    helper("get_func_arg", b"ppp", Scalar),
+    helper("get_func_ret", b"pp", Scalar),
+    helper("get_func_arg_cnt", b"p", Scalar),
+    helper("get_retval", b"", Scalar),
+    helper("set_retval", b"n", Scalar),
+    helper("xdp_get_buff_len", b"p", Scalar),
+    helper("xdp_load_bytes", b"cxwn", Scalar),
+    helper("xdp_store_bytes", b"cxrn", Scalar),
+    helper("copy_from_user_task", b"ppppp", Scalar),
+    helper("skb_set_tstamp", b"ppp", Scalar),
+    helper("ima_file_hash", b"ppp", Scalar),
+    helper("kptr_xchg", b"pp", Pointer),
+    helper("map_lookup_percpu_elem", b"mkx", Lookup),
+    helper("skc_to_mptcp_sock", b"p", Pointer),
+    helper("dynptr_from_mem", b"pppp", Scalar),
+    helper("ringbuf_reserve_dynptr", b"pppp", Scalar),
+    helper("ringbuf_submit_dynptr", b"pp", Scalar),
+    helper("ringbuf_discard_dynptr", b"pp", Scalar),
+    helper("dynptr_read", b"ppppp", Scalar),
+    helper("dynptr_write", b"ppppp", Scalar),
+    helper("dynptr_data", b"ppp", Memory),
+    helper("tcp_raw_gen_syncookie_ipv4", b"ppp", Scalar),
+    helper("tcp_raw_gen_syncookie_ipv6", b"ppp", Scalar),
+    helper("tcp_raw_check_syncookie_ipv4", b"pp", Scalar),
+    helper("tcp_raw_check_syncookie_ipv6", b"pp", Scalar),
+    helper("ktime_get_tai_ns", b"", Scalar),
+    helper("user_ringbuf_drain", b"pppp", Scalar),
+    helper("cgrp_storage_get", b"mpkx", Memory),
+    helper("cgrp_storage_delete", b"pp", Scalar),
+];

@@ -1,0 +1,91 @@
+//! The kernels that the output must load on, and what their verifiers can see.
+
+use std::fmt;
+use std::str::FromStr;
+
+use thiserror::Error;
+
+/// A series of Linux, such as 6.1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KernelVersion {
+    major: u16,
+    minor: u16,
+}
+
+impl KernelVersion {
+    /// The series `major.minor`.
+    pub const fn new(major: u16, minor: u16) -> KernelVersion {
+        KernelVersion { major, minor }
+    }
+}
+
+impl fmt::Display for KernelVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+/// Text that does not name a kernel.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[error("{0:?} is not a kernel version; write it as in 6.1")]
+pub struct ParseKernelVersionError(String);
+
+impl FromStr for KernelVersion {
+    type Err = ParseKernelVersionError;
+
+    /// Takes `6.1`, and also what `uname -r` prints.
+    fn from_str(text: &str) -> Result<KernelVersion, Self::Err> {
+        let mut numbers = text.trim().split(['.', '-', '+']).map(str::parse);
+        match (numbers.next(), numbers.next()) {
+            (Some(Ok(major)), Some(Ok(minor))) => Ok(KernelVersion { major, minor }),
+            _ => Err(ParseKernelVersionError(text.to_owned())),
+        }
+    }
+}
+
+/// Where the output must load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The oldest kernel.
+    pub kernel: KernelVersion,
+    /// Whether the CPU, or the loader's flags, forbid unaligned access.
+    pub strict_alignment: bool,
+}
+
+impl Default for Target {
+    fn default() -> Target {
+        Target { kernel: KernelVersion::new(6, 1), strict_alignment: false }
+    }
+}
+
+impl Target {
+    fn since(&self, major: u16, minor: u16) -> bool {
+        self.kernel >= KernelVersion::new(major, minor)
+    }
+
+    /// Whether the verifier knows all that [`crate::analysis`] credits it with, which is what 6.1
+    /// knows. Older ones track fewer bounds, copies and spills.
+    pub fn sees_analysis(&self) -> bool {
+        self.since(6, 1)
+    }
+
+    /// Whether `<` and `<=` exist beside `>` and `>=`.
+    pub fn has_less_than(&self) -> bool {
+        self.since(4, 14)
+    }
+
+    /// Whether ISA v4 exists: sign-extending moves and loads, `bswap` and `gotol`.
+    pub fn has_isa_v4(&self) -> bool {
+        self.since(6, 6)
+    }
+
+    /// Whether an immediate can be stored to the context.
+    pub fn stores_immediates_to_context(&self) -> bool {
+        self.since(6, 4)
+    }
+
+    /// Whether a narrow store may hit a spilled number even without `CAP_PERFMON`.
+    pub fn overwrites_spills(&self) -> bool {
+        self.since(6, 12)
+    }
+}
