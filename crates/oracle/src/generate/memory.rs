@@ -1,0 +1,301 @@
+//! Idioms that load and store.
+
+use super::arithmetic::noise;
+use super::builder::Builder;
+use super::inputs::interesting;
+use super::state::{Area, Kind, Pointer, SCRATCH};
+use super::{DATA, RESULTS, maps};
+use crate::image::Context;
+use crate::isa::{Access, Alu, Atomic, FRAME, Op, Operand, Reg, Wide, low_mask};
+
+pub const SIZES: [i16; 6] = [1, 2, 4, 4, 8, 8];
+
+/// Bytes that an idiom may access, through a locked register.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub base: Reg,
+    pub offset: i16,
+    pub pointer: Pointer,
+}
+
+impl Place {
+    pub fn at(self, offset: i16, size: i16) -> Access {
+        Access { base: self.base, offset: self.offset + offset, size: size as u8 }
+    }
+
+    pub fn is_aligned(self, size: i16) -> bool {
+        self.pointer.aligned && (self.offset - self.pointer.start) % size == 0
+    }
+}
+
+pub fn global(b: &mut Builder, dst: Reg) {
+    let offset = b.pick(&[0, 0, 8, 20]);
+    b.emit(Op::LoadWide { dst, value: Wide::MapValue(DATA, offset as u32) });
+    let data = Pointer::to(Area::Map(DATA), maps()[DATA as usize].value_size as i16);
+    b.set(dst, Kind::Pointer(data.advanced(offset)));
+}
+
+/// Any `length` bytes, which on the stack are aligned to `unit`.
+pub fn place(b: &mut Builder, length: i16, unit: i16) -> Place {
+    let fits = |kind| matches!(kind, Kind::Pointer(p) if p.end - p.start >= length);
+    let base = match b.find(fits) {
+        _ if b.chance(35) => FRAME,
+        Some(base) if b.chance(90) => base,
+        _ => {
+            let base = b.spare();
+            global(b, base);
+            base
+        }
+    };
+    place_at(b, base, length, unit)
+}
+
+pub fn place_at(b: &mut Builder, base: Reg, length: i16, unit: i16) -> Place {
+    let Kind::Pointer(pointer) = b.kind(base) else { unreachable!("r{base} is a pointer") };
+    let step = if pointer.on_stack() || b.chance(60) { unit } else { 1 };
+    let step = if b.chance(40) { 8 } else { step };
+    let last = (pointer.end - pointer.start - length) / step;
+    // Places near one end overlap more often.
+    let position = b.rng.i16(0..=last).min(b.rng.i16(0..=last));
+    Place { base: b.lock(base), offset: pointer.start + position * step, pointer }
+}
+
+fn scratch_bytes(b: &Builder, access: Access) -> Option<(usize, u64)> {
+    let Kind::Pointer(pointer) = b.kind(access.base) else { return None };
+    let start = access.offset - pointer.start;
+    (pointer.area == Area::Frame)
+        .then(|| (start as usize / 8, low_mask(access.size.into()) << start))
+}
+
+/// Notes that plain data is about to be written, and first clears a slot that holds a pointer.
+pub fn prepare_write(b: &mut Builder, access: Access) {
+    let Some((slot, mut bytes)) = scratch_bytes(b, access) else { return };
+    if b.function.state.slots[slot] != Kind::Scalar && access.size < 8 {
+        let to = Access { base: FRAME, offset: slot as i16 * 8 - SCRATCH, size: 8 };
+        b.emit(Op::Store { to, src: Operand::Imm(0) });
+        bytes = 0xff << (slot * 8);
+    }
+    b.function.state.slots[slot] = Kind::Scalar;
+    b.function.state.written |= bytes;
+}
+
+pub fn write(b: &mut Builder, to: Access, src: Operand) {
+    prepare_write(b, to);
+    b.emit(Op::Store { to, src });
+}
+
+pub fn read(b: &mut Builder, dst: Reg, from: Access) {
+    let signed = b.newest_isa && from.size < 8 && b.chance(15);
+    b.emit(Op::Load { dst, from, signed });
+    b.set(dst, Kind::Scalar);
+}
+
+/// Gives a value to every byte of a place that has none.
+pub fn initialize(b: &mut Builder, place: Place, length: i16) {
+    let mut done = 0;
+    while done < length {
+        let is_unset = |b: &Builder, offset| {
+            scratch_bytes(b, place.at(offset, 1))
+                .is_some_and(|(_, byte)| b.function.state.written & byte == 0)
+        };
+        let mut size = if is_unset(b, done) { b.pick(&SIZES) } else { 1 };
+        while done + size > length || (place.offset + done - place.pointer.start) % size != 0 {
+            size /= 2;
+        }
+        if is_unset(b, done) {
+            let src = if b.chance(40) { Operand::Imm(0) } else { b.operand() };
+            write(b, place.at(done, size), src);
+        }
+        done += size;
+    }
+}
+
+pub fn readable(b: &mut Builder, length: i16, unit: i16) -> Place {
+    let place = place(b, length, unit);
+    initialize(b, place, length);
+    place
+}
+
+/// Loads a value that nobody can know into a spare register.
+pub fn unknown(b: &mut Builder) -> Reg {
+    let (dst, locked, size) = (b.spare(), b.function.locked, b.pick(&[1, 2, 4, 8, 8, 8]));
+    let fits = |kind| matches!(kind, Kind::Pointer(p) if !p.on_stack() && p.end - p.start >= 8);
+    let base = b.find(fits).unwrap_or_else(|| {
+        global(b, dst);
+        dst
+    });
+    let from = place_at(b, base, size, size).at(0, size);
+    read(b, dst, from);
+    b.function.locked = locked;
+    dst
+}
+
+pub fn load(b: &mut Builder) {
+    let size = b.pick(&SIZES);
+    let (from, dst) = (readable(b, size, size).at(0, size), b.spare());
+    read(b, dst, from);
+}
+
+pub fn store(b: &mut Builder) {
+    let size = b.pick(&SIZES);
+    let to = place(b, size, size).at(0, size);
+    let src = if b.chance(80) { Operand::Reg(b.scalar()) } else { b.operand() };
+    write(b, to, src);
+}
+
+pub fn spill(b: &mut Builder) {
+    let src = b.find(|kind| kind != Kind::Unusable).unwrap_or_else(|| b.scalar());
+    let (kind, slot) = (b.kind(src), b.rng.usize(..8).min(b.rng.usize(..8)));
+    let to = Access { base: FRAME, offset: slot as i16 * 8 - SCRATCH, size: 8 };
+    // A loop's next round, or a pointer that is not tracked, may expect data in the slot.
+    let mut holders = b.function.state.registers.iter().chain(&b.function.state.slots);
+    let is_aliased = holders.any(|kind| matches!(kind, Kind::Pointer(p) if p.area == Area::Stack));
+    if kind == Kind::Scalar {
+        let size = b.pick(&[8, 8, 8, 4]);
+        write(b, Access { size, ..to }, Operand::Reg(src));
+    } else if b.function.loops == 0 && !is_aliased {
+        b.emit(Op::Store { to, src: Operand::Reg(src) });
+        b.function.state.slots[slot] = kind;
+        b.function.state.written &= !(0xff << (slot * 8));
+    }
+}
+
+pub fn fill(b: &mut Builder) {
+    let state = &b.function.state;
+    let is_whole = |slot: usize| match state.slots[slot] {
+        Kind::Scalar => state.written >> (slot * 8) & 0xff == 0xff,
+        kind => kind != Kind::Unusable,
+    };
+    let whole: Vec<usize> = (0..8).filter(|&slot| is_whole(slot)).collect();
+    let Some(slot) = b.rng.choice(whole) else { return spill(b) };
+    let (dst, kind) = (b.spare(), b.function.state.slots[slot]);
+    let size = if kind == Kind::Scalar { b.pick(&[8, 8, 8, 4, 1]) } else { 8 };
+    let from = Access { base: FRAME, offset: slot as i16 * 8 - SCRATCH, size };
+    b.emit(Op::Load { dst, from, signed: false });
+    b.set(dst, kind);
+}
+
+pub fn constant_stores(b: &mut Builder) {
+    let unit = b.pick(&[1, 1, 2, 4, 4, 8]);
+    let count = b.rng.i16(1..=(16 / unit).min(8));
+    let (to, holder) = (place(b, unit * count, unit), b.temporary());
+    let (zeros, direct, mut value) = (b.chance(40), b.chance(25), None);
+    for index in super::bytewise::order(b, count) {
+        let next = if zeros { 0 } else { interesting(&mut b.rng) };
+        if direct {
+            write(b, to.at(index * unit, unit), Operand::Imm(next as i32));
+            continue;
+        }
+        if value.replace(next) != Some(next) {
+            b.constant(holder, next);
+        }
+        write(b, to.at(index * unit, unit), Operand::Reg(holder));
+        super::bytewise::interference(b);
+    }
+}
+
+pub fn read_modify_write(b: &mut Builder) {
+    let size = b.pick(&[2, 4, 4, 8, 8]);
+    let (at, value) = (readable(b, size, size).at(0, size), b.temporary());
+    read(b, value, at);
+    noise(b, 10);
+    let (op, wide) = (b.pick(&[Alu::Add, Alu::Add, Alu::Add, Alu::Or, Alu::Sub]), b.wide());
+    let src = b.operand();
+    b.alu(op, wide, value, src);
+    super::bytewise::interference(b);
+    write(b, at, Operand::Reg(value));
+    if b.chance(70) {
+        b.set(value, Kind::Unusable);
+    }
+}
+
+pub fn atomic(b: &mut Builder) {
+    let size = b.pick(&[4, 8]);
+    let (place, src) = (readable(b, size, size), b.variable());
+    let update = Atomic::Update(b.pick(&[Alu::Add, Alu::Or, Alu::And, Alu::Xor]), b.chance(50));
+    let can_compare = b.is_free(0) && b.kind(0) == Kind::Scalar;
+    let op = b.pick(&[update, update, Atomic::Exchange]);
+    let op = if can_compare && b.chance(50) { Atomic::CompareExchange } else { op };
+    if place.is_aligned(size) {
+        b.emit(Op::Atomic { op, at: place.at(0, size), src });
+    }
+}
+
+pub fn context_field(b: &mut Builder) {
+    if !b.function.has_context {
+        return;
+    }
+    let base = b.context_register();
+    let field = |offset, size| Access { base, offset, size };
+    let size = b.pick(&[1, 2, 4, 4]);
+    let first = 48 + b.rng.i16(0..3) * i16::from(size);
+    let neighbours = [field(first, size), field(first + i16::from(size), size)];
+    let fields = match b.context {
+        Context::Skb => b.pick(&[neighbours, neighbours, [field(8, 4), field(32, 4)]]),
+        _ => [field(12, 4), field(16, 4)],
+    };
+    let stores = b.context == Context::Skb && b.chance(50);
+    for field in fields {
+        if stores {
+            let src = if b.chance(50) { b.scalar() } else { b.spare() };
+            if b.kind(src) != Kind::Scalar {
+                let value = interesting(&mut b.rng);
+                b.constant(src, value);
+            }
+            b.emit(Op::Store { to: field, src: Operand::Reg(src) });
+        } else {
+            let dst = b.spare();
+            b.emit(Op::Load { dst, from: field, signed: false });
+            b.set(dst, Kind::Scalar);
+        }
+    }
+}
+
+/// Stores a register where tests see it. Often only its low part counts.
+fn record(b: &mut Builder, base: Reg, src: Reg) {
+    b.results += 1;
+    let size = b.pick(&[8, 8, 8, 8, 4, 4, 2, 1]);
+    let to = Access { base, offset: (b.results % 64 * 8) as i16, size };
+    b.emit(Op::Store { to, src: Operand::Reg(src) });
+}
+
+fn results_pointer(b: &mut Builder) -> Reg {
+    let dst = b.choose(|b, reg| b.is_free(reg) && b.kind(reg) == Kind::Unusable);
+    let dst = dst.unwrap_or_else(|| b.spare());
+    b.emit(Op::LoadWide { dst, value: Wide::MapValue(RESULTS, 0) });
+    b.set(dst, Kind::Unusable);
+    b.lock(dst)
+}
+
+pub fn observe_register(b: &mut Builder, src: Reg) {
+    let locked = b.function.locked;
+    b.lock(src);
+    let base = results_pointer(b);
+    record(b, base, src);
+    b.function.locked = locked;
+}
+
+pub fn observe(b: &mut Builder) {
+    let src = b.scalar();
+    observe_register(b, src);
+}
+
+pub fn observe_all(b: &mut Builder, percent: u32) {
+    let (base, locked) = (results_pointer(b), b.function.locked);
+    for reg in 0..FRAME {
+        if b.kind(reg) == Kind::Scalar && b.chance(percent) {
+            record(b, base, reg);
+        }
+    }
+    let dst = b.spare();
+    for slot in 0..8 {
+        let size = b.pick(&[8, 8, 8, 4, 2, 1]);
+        let start = slot * 8 + b.rng.i16(0..8 / size) * size;
+        let bytes = low_mask(size as u32) << start;
+        if b.function.state.written & bytes == bytes && b.chance(percent) {
+            read(b, dst, Access { base: FRAME, offset: start - SCRATCH, size: size as u8 });
+            record(b, base, dst);
+        }
+    }
+    b.function.locked = locked & !(1 << base);
+}

@@ -1,0 +1,125 @@
+//! Random programs that verifiers accept, made of the idioms that compilers emit.
+//!
+//! A [`Recipe`] is a list of seeds, one for each idiom. Every list makes a valid program, so
+//! proptest shrinks a failure by dropping seeds, and [`shrink`] then drops single instructions.
+
+mod arithmetic;
+mod builder;
+mod bytewise;
+mod calls;
+mod control;
+mod inputs;
+mod memory;
+mod pointers;
+mod shrink;
+mod state;
+
+use proptest::prelude::*;
+
+use crate::image::{Context, Image, MapKind, MapSpec, Program};
+use crate::isa::Order;
+use builder::Builder;
+pub use inputs::{Input, inputs};
+pub use shrink::{shrink, without};
+
+/// The name of the one program in a generated image.
+pub const PROGRAM: &str = "generated";
+
+// The indices of the maps.
+const DATA: u32 = 0;
+const RESULTS: u32 = 1;
+const ARRAY: u32 = 2;
+const HASH: u32 = 3;
+const PAIRS: u32 = 4;
+const RING: u32 = 5;
+
+/// The maps of every generated program.
+pub fn maps() -> Vec<MapSpec> {
+    vec![
+        MapSpec::new(".data", MapKind::Array, 64, 1),
+        MapSpec::new(".bss", MapKind::Array, 512, 1),
+        MapSpec::new("array", MapKind::Array, 48, 4),
+        MapSpec::new("hash", MapKind::Hash, 16, 64),
+        MapSpec { key_size: 12, ..MapSpec::new("pairs", MapKind::Hash, 8, 64) },
+        MapSpec { key_size: 0, ..MapSpec::new("ring", MapKind::Stream, 0, 4096) },
+    ]
+}
+
+type Idiom = fn(&mut Builder);
+
+/// Each idiom with its weight.
+const IDIOMS: &[(u32, Idiom)] = &[
+    (10, arithmetic::operation),
+    (4, arithmetic::constant),
+    (5, arithmetic::copy),
+    (6, arithmetic::shift_pair),
+    (6, arithmetic::mask),
+    (4, arithmetic::constant_operand),
+    (4, arithmetic::through_temporary),
+    (2, arithmetic::swap),
+    (8, memory::load),
+    (8, memory::store),
+    (5, memory::spill),
+    (5, memory::fill),
+    (4, memory::constant_stores),
+    (3, memory::read_modify_write),
+    (1, memory::atomic),
+    (2, memory::context_field),
+    (6, memory::observe),
+    (5, bytewise::load),
+    (5, bytewise::store),
+    (5, bytewise::copy),
+    (3, pointers::packet),
+    (4, pointers::derive),
+    (2, pointers::select),
+    (5, pointers::indexed),
+    (6, control::branch),
+    (3, control::escape),
+    (3, control::flag_then_branch),
+    (2, control::repeated_test),
+    (3, control::repeated_tail),
+    (3, control::bounded_loop),
+    (4, calls::lookup),
+    (3, calls::update),
+    (3, calls::buffer_helper),
+    (2, calls::plain_helper),
+    (3, calls::subprogram),
+];
+
+/// What a program is made from.
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    /// Picks the program's type, its instruction set, the idioms that it favours and its inputs.
+    pub style: u64,
+    /// One seed for each idiom.
+    pub steps: Vec<u64>,
+}
+
+const MAX_STEPS: usize = 40;
+
+impl Recipe {
+    /// The recipe that a campaign knows by this number.
+    pub fn numbered(number: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(number);
+        let count = rng.usize(1..MAX_STEPS);
+        Self { style: rng.u64(..), steps: (0..count).map(|_| rng.u64(..)).collect() }
+    }
+
+    /// Recipes for proptest.
+    pub fn strategy() -> impl Strategy<Value = Self> {
+        let seed = || any::<u64>().no_shrink();
+        (seed(), prop::collection::vec(seed(), 1..MAX_STEPS))
+            .prop_map(|(style, steps)| Self { style, steps })
+    }
+
+    /// The program, for a machine of the given byte order.
+    pub fn image(&self, order: Order) -> Image {
+        let context = if self.style.is_multiple_of(3) { Context::Skb } else { Context::Xdp };
+        let code = Builder::new(self, context).program();
+        Image {
+            order,
+            maps: maps(),
+            programs: vec![Program { name: PROGRAM.into(), context, code }],
+        }
+    }
+}
