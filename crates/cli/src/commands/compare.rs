@@ -1,0 +1,8 @@
+use crate::failure::{Failure, Outcome};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> Outcome {
+    Err(Failure::usage("compare is not written yet"))
+}

@@ -1,0 +1,80 @@
+//! Reports go to standard output; errors, warnings and progress to standard error.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use anstyle::{AnsiColor, Style};
+use ebpf_opt::printable;
+use ebpf_opt::verify::Progress;
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::files::shown;
+
+pub const BOLD: Style = Style::new().bold();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+/// Prints `text` as it is, without its colours where they are unwanted. Names in it must be
+/// [`printable`] already.
+///
+/// A reader that has gone away is no failure, so the exit status still tells of the work.
+pub fn print(text: impl Display) -> Result<(), Failure> {
+    let mut stdout = anstream::stdout().lock();
+    match stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::usage(format_args!("cannot write to standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints one line of a report, which may hold names from a file.
+pub fn line(text: impl Display) -> Result<(), Failure> {
+    print(printable(&text.to_string()) + "\n")
+}
+
+pub fn json(report: &impl Serialize) -> Result<(), Failure> {
+    let json = serde_json::to_string_pretty(report).map_err(Failure::usage)?;
+    // JSON may hold these bare, but a terminal would obey or drop them.
+    let escape = |c: char| match printable(c.encode_utf8(&mut [0; 4])) {
+        text if c >= '\x7f' && text.starts_with('\\') => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    print(json.chars().map(escape).collect::<String>() + "\n")
+}
+
+pub fn error(message: impl Display) {
+    diagnose("error", BAD.bold(), message);
+}
+
+pub fn warn(message: impl Display) {
+    diagnose("warning", DOUBTFUL.bold(), message);
+}
+
+pub fn note(message: impl Display) {
+    diagnose("note", BOLD, message);
+}
+
+fn diagnose(label: &str, style: Style, message: impl Display) {
+    let message = message.to_string();
+    let lines: Vec<_> = message.lines().map(printable).collect();
+    // There is nowhere left to report a failure of standard error.
+    let _ = writeln!(anstream::stderr(), "{style}{label}:{style:#} {}", lines.join("\n    "));
+}
+
+/// Counts in place on a terminal. In a log, gives a line at each tenth.
+pub fn progress(Progress { image, done, total, .. }: Progress<'_>) {
+    let (image, mut stderr) = (shown(image), io::stderr());
+    let _ = match done {
+        None => writeln!(stderr, "{image}: booting"),
+        Some(done) if stderr.is_terminal() && done < total => {
+            write!(stderr, "{image}: verified {done} of {total}\r")
+        }
+        Some(done) if done == total || done > 0 && done % (total / 10).max(10) == 0 => {
+            writeln!(stderr, "{image}: verified {done} of {total}")
+        }
+        Some(_) => Ok(()),
+    };
+}

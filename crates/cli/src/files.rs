@@ -1,0 +1,88 @@
+//! Reading inputs up to the size limit, and writing outputs whole or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use atomic_write_file::AtomicWriteFile;
+use ebpf_opt::{MAX_INPUT_BYTES, printable};
+
+use crate::failure::Failure;
+
+/// A path for a message.
+pub fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy()).into_owned()
+}
+
+/// A file that was read.
+pub struct Input {
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+    /// What followed the colon in `FILE:PROG`.
+    pub program: Option<String>,
+}
+
+impl Input {
+    pub fn read(path: &Path) -> Result<Input, Failure> {
+        let bytes = read_limited(path)
+            .map_err(|error| Failure::in_file(path, format_args!("cannot read it: {error}")))?;
+        Ok(Input { path: path.to_owned(), bytes, program: None })
+    }
+
+    pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Input>, Failure> {
+        paths.iter().map(|path| Input::read(path)).collect()
+    }
+
+    /// Reads `FILE` or `FILE:PROG`. A file whose own name has a colon is taken whole.
+    pub fn read_selection(argument: &Path) -> Result<Input, Failure> {
+        match argument.to_str().and_then(|text| text.rsplit_once(':')) {
+            Some((path, program)) if !argument.exists() => {
+                Ok(Input { program: Some(program.to_owned()), ..Input::read(path.as_ref())? })
+            }
+            _ => Input::read(argument),
+        }
+    }
+}
+
+impl AsRef<Path> for Input {
+    fn as_ref(&self) -> &Path {
+        &self.path
+    }
+}
+
+/// The bytes of each input, as the library takes them.
+pub fn contents(inputs: &[Input]) -> Vec<&[u8]> {
+    inputs.iter().map(|input| &input.bytes[..]).collect()
+}
+
+fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
+    let (file, limit) = (File::open(path)?, MAX_INPUT_BYTES as u64);
+    let size = file.metadata()?.len();
+    if size <= limit {
+        // A pipe or a device has no size to go by.
+        let mut bytes = Vec::with_capacity(size as usize);
+        if file.take(limit + 1).read_to_end(&mut bytes)? <= MAX_INPUT_BYTES {
+            return Ok(bytes);
+        }
+    }
+    Err(io::Error::other(format!("larger than {} MiB, which is the limit", limit >> 20)))
+}
+
+/// Replaces the file at `path`, which may be an input, or leaves it as it was.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
+    replace(path, bytes)
+        .map_err(|error| Failure::in_file(path, format_args!("cannot write it: {error}")))
+}
+
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let path = match fs::metadata(path) {
+        // /dev/null and pipes must stay what they are.
+        Ok(existing) if !existing.is_file() => return fs::write(path, bytes),
+        // So must a symbolic link.
+        Ok(_) => fs::canonicalize(path)?,
+        Err(_) => path.to_owned(),
+    };
+    let mut file = AtomicWriteFile::open(path)?;
+    file.write_all(bytes)?;
+    file.commit()
+}

@@ -1,0 +1,131 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use ebpf_opt::verify::Verifier;
+use ebpf_opt::{KernelVersion, Level, Options};
+
+use crate::console;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Args)]
+pub struct FormatFlag {
+    /// How to print the report
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Goal {
+    /// Never trade run time for slots
+    Speed,
+    /// Take the fewest slots, even where that is slower
+    Size,
+}
+
+// The flags of every command that rewrites.
+#[derive(Args)]
+pub struct RewriteFlags {
+    /// What to optimize for
+    #[arg(short = 'O', value_name = "GOAL", value_enum, default_value_t = Goal::Speed, help_heading = "Optimizer")]
+    goal: Goal,
+    /// The oldest kernel that the output must load on [default: 6.1; for guard, 6.9]
+    #[arg(long, value_name = "X.Y", help_heading = "Optimizer")]
+    kernel: Option<KernelVersion>,
+    /// Make no unaligned access, for CPUs other than x86-64 and arm64
+    #[arg(long, help_heading = "Optimizer")]
+    strict_alignment: bool,
+    /// Never inline or remove this function, so that it can still be traced
+    #[arg(long, value_name = "FUNC", help_heading = "Optimizer")]
+    keep: Vec<String>,
+    /// Run only these passes; `ebpf-opt passes` lists them
+    #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Optimizer")]
+    passes: Option<Vec<String>>,
+    /// Leave out these passes
+    #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Optimizer")]
+    skip: Vec<String>,
+    /// Freeze a read-only variable and remove the code that this makes dead
+    #[arg(long, value_name = "VAR=VALUE", value_parser = assignment, help_heading = "Optimizer")]
+    set: Vec<(String, i128)>,
+    #[command(flatten)]
+    verify: VerifyFlags,
+}
+
+impl RewriteFlags {
+    pub fn options(&self) -> Options {
+        let level = match self.goal {
+            Goal::Speed => Level::Speed,
+            Goal::Size => Level::Size,
+        };
+        let mut options = Options::new().level(level).strict_alignment(self.strict_alignment);
+        options = self.kernel.into_iter().fold(options, Options::kernel);
+        options = self.keep.iter().fold(options, Options::keep);
+        options = self.passes.iter().fold(options, Options::passes);
+        options = self.skip.iter().fold(options, Options::skip);
+        options = self.set.iter().fold(options, |options, (name, value)| options.set(name, *value));
+        self.verify.verifier().into_iter().fold(options, Options::verify)
+    }
+}
+
+#[derive(Args)]
+pub struct VerifyFlags {
+    /// Ask the running kernel's verifier; needs root, or CAP_BPF and CAP_NET_ADMIN
+    #[arg(long, help_heading = "Verifier")]
+    verify: bool,
+    #[command(flatten)]
+    kernels: KernelFlags,
+}
+
+impl VerifyFlags {
+    /// Any flag about the verifier asks for one.
+    pub fn verifier(&self) -> Option<Verifier> {
+        let KernelFlags { kernel_image, low_capabilities, .. } = &self.kernels;
+        (self.verify || *low_capabilities || !kernel_image.is_empty())
+            .then(|| self.kernels.verifier())
+    }
+}
+
+#[derive(Args)]
+pub struct KernelFlags {
+    /// Ask this kernel, booted in QEMU, and not the running one; needs no root, and may be repeated
+    #[arg(long, value_name = "FILE", help_heading = "Verifier")]
+    kernel_image: Vec<PathBuf>,
+    /// Boot with KVM, and not under software emulation
+    #[arg(long, requires = "kernel_image", help_heading = "Verifier")]
+    kvm: bool,
+    /// Give up on a guest that is silent for this long [default: 300]
+    #[arg(long, value_name = "SECONDS", requires = "kernel_image", help_heading = "Verifier")]
+    guest_timeout: Option<u32>,
+    /// Verify with only CAP_BPF and CAP_NET_ADMIN, which is stricter than root
+    #[arg(long, help_heading = "Verifier")]
+    low_capabilities: bool,
+}
+
+impl KernelFlags {
+    pub fn verifier(&self) -> Verifier {
+        let verifier = Verifier::new().kvm(self.kvm).low_capabilities(self.low_capabilities);
+        let timeout = self.guest_timeout.map(|seconds| Duration::from_secs(seconds.into()));
+        let verifier = timeout.into_iter().fold(verifier, Verifier::timeout);
+        self.kernel_image.iter().fold(verifier, Verifier::image).on_progress(console::progress)
+    }
+}
+
+/// Parses `VAR=VALUE`.
+pub fn assignment(text: &str) -> Result<(String, i128), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as VAR=VALUE")?;
+    let value = match value.trim().to_lowercase().as_str() {
+        "true" => Ok(1),
+        "false" => Ok(0),
+        hex if hex.starts_with("0x") => i128::from_str_radix(&hex[2..], 16),
+        decimal => decimal.parse(),
+    };
+    let value = value.map_err(|_| "the value is an integer such as 80 or 0x50, true or false")?;
+    Ok((name.trim().to_owned(), value))
+}

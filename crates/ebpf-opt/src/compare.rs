@@ -1,0 +1,1 @@
+//! Running two objects on the same packets.

@@ -1,0 +1,65 @@
+//! The one error type.
+
+/// The result of everything here that can fail.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a job was not done. Its text gives the cause and the way out.
+///
+/// ```
+/// let error = ebpf_opt::optimize(b"#!/bin/sh", &Default::default()).unwrap_err();
+/// assert_eq!(error.kind(), ebpf_opt::ErrorKind::Input);
+/// assert!(error.to_string().starts_with("not an ELF file"));
+/// ```
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Error {
+    kind: ErrorKind,
+    input: Option<usize>,
+    cause: Box<dyn std::error::Error + Send + Sync>,
+}
+
+/// Whose fault an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An input is damaged, too large, or not fit for the job.
+    Input,
+    /// An option is wrong, or does not suit the input.
+    Usage,
+    /// The result failed a check, such as a kernel's verifier.
+    Rejected,
+    /// There is no kernel to ask: privilege, QEMU or the `verify` feature is missing.
+    NoKernel,
+}
+
+impl Error {
+    pub(crate) fn new(
+        kind: ErrorKind,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Error {
+        Error { kind, input: None, cause: cause.into() }
+    }
+
+    /// For `map_err`: blames the input at this position.
+    pub(crate) fn in_input<E>(position: usize) -> impl Fn(E) -> Error
+    where
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        move |cause| Error::new(ErrorKind::Input, cause).at(position)
+    }
+
+    /// Says which input the error is about.
+    pub(crate) fn at(self, position: usize) -> Error {
+        Error { input: Some(position), ..self }
+    }
+
+    /// Whose fault it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The position, from 0, of the input that it is about, if it is about one.
+    pub fn input(&self) -> Option<usize> {
+        self.input
+    }
+}

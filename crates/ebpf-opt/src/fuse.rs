@@ -1,0 +1,1 @@
+//! Fusing a chain of programs into one.

@@ -1,0 +1,1 @@
+//! Heaps, unbounded loops and safe cancellation.

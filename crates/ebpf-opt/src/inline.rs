@@ -1,0 +1,1 @@
+//! Turning tail calls into jumps.

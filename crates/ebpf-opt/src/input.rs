@@ -1,0 +1,35 @@
+//! Reading objects, and finding programs in them.
+
+use ebpf_ir::{FuncId, Object};
+
+use crate::{Error, ErrorKind, Result};
+
+/// The largest input that is taken.
+pub const MAX_INPUT_BYTES: usize = ebpf_ir::limits::FILE_BYTES;
+
+/// How many names an error lists.
+const LISTED: usize = 20;
+
+/// Reads the ELF object that is the input at `position`.
+pub(crate) fn read(bytes: &[u8], position: usize) -> Result<Object> {
+    Object::read(bytes).map_err(Error::in_input(position))
+}
+
+/// The function called `name`, or an error that lists the programs.
+pub(crate) fn function(object: &Object, name: &str) -> Result<FuncId> {
+    object.function_named(name).ok_or_else(|| {
+        let programs = list(object.programs().map(|id| object.function_name(id)));
+        Error::new(ErrorKind::Usage, format!("no program is called {name:?}; it has {programs}"))
+    })
+}
+
+/// Names for a message.
+pub(crate) fn list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let names: Vec<_> =
+        names.into_iter().map(|name| crate::printable(name.as_ref()).into_owned()).collect();
+    match names.len() {
+        0 => "none".to_owned(),
+        1..=LISTED => names.join(", "),
+        count => format!("{} and {} more", names[..LISTED].join(", "), count - LISTED),
+    }
+}

@@ -1,0 +1,138 @@
+//! What every rewrite can be told.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ebpf_ir::Target;
+
+use crate::verify::Verifier;
+use crate::{Error, ErrorKind};
+
+/// What the optimizer aims for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Level {
+    /// Runs no pass. Fusing, inlining and guarding still happen.
+    Off,
+    /// Never trades run time for slots.
+    #[default]
+    Speed,
+    /// Takes the fewest slots, even where that is slower.
+    Size,
+}
+
+/// A series of Linux.
+///
+/// ```
+/// use ebpf_opt::KernelVersion;
+///
+/// assert_eq!("6.12.48+deb13-amd64".parse::<KernelVersion>()?, KernelVersion::new(6, 12));
+/// # Ok::<(), ebpf_opt::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KernelVersion(pub(crate) ebpf_ir::KernelVersion);
+
+impl KernelVersion {
+    /// The series `major.minor`.
+    pub const fn new(major: u16, minor: u16) -> KernelVersion {
+        KernelVersion(ebpf_ir::KernelVersion::new(major, minor))
+    }
+}
+
+impl FromStr for KernelVersion {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<KernelVersion, Error> {
+        text.parse().map(KernelVersion).map_err(|cause| Error::new(ErrorKind::Usage, cause))
+    }
+}
+
+impl fmt::Display for KernelVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Where the output must load, and how hard to optimize it.
+///
+/// ```
+/// use ebpf_opt::{KernelVersion, Level, Options};
+///
+/// let options = Options::new().level(Level::Size).kernel(KernelVersion::new(6, 6)).keep("parse");
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+#[allow(dead_code, reason = "the passes are on their way")]
+pub struct Options {
+    pub(crate) level: Level,
+    pub(crate) kernel: Option<KernelVersion>,
+    pub(crate) strict_alignment: bool,
+    pub(crate) keep: Vec<String>,
+    pub(crate) passes: Option<Vec<String>>,
+    pub(crate) skip: Vec<String>,
+    pub(crate) values: Vec<(String, i128)>,
+    pub(crate) fuel: Option<usize>,
+    pub(crate) verifier: Option<Verifier>,
+}
+
+impl Options {
+    /// Optimizes for speed, for Linux 6.1 and later, and asks no kernel.
+    pub fn new() -> Options {
+        Options::default()
+    }
+
+    /// What to aim for.
+    pub fn level(self, level: Level) -> Options {
+        Options { level, ..self }
+    }
+
+    /// The oldest kernel that the output must load on. A newer one allows more rewrites.
+    pub fn kernel(self, oldest: KernelVersion) -> Options {
+        Options { kernel: Some(oldest), ..self }
+    }
+
+    /// Makes no unaligned access, for CPUs other than x86-64 and arm64.
+    pub fn strict_alignment(self, strict_alignment: bool) -> Options {
+        Options { strict_alignment, ..self }
+    }
+
+    /// Never inlines or removes this function, so that it can still be traced.
+    pub fn keep(mut self, function: impl Into<String>) -> Options {
+        self.keep.push(function.into());
+        self
+    }
+
+    /// Runs only these passes.
+    pub fn passes(self, passes: impl IntoIterator<Item = impl Into<String>>) -> Options {
+        Options { passes: Some(passes.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Leaves out this pass.
+    pub fn skip(mut self, pass: impl Into<String>) -> Options {
+        self.skip.push(pass.into());
+        self
+    }
+
+    /// Freezes a read-only variable at `value`, and removes the code that this makes dead. A loader
+    /// can no longer change it.
+    pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Options {
+        self.values.push((variable.into(), value.into()));
+        self
+    }
+
+    /// Stops after this many rewrites, to find a wrong one by bisection.
+    pub fn fuel(self, rewrites: usize) -> Options {
+        Options { fuel: Some(rewrites), ..self }
+    }
+
+    /// Shows the output to a kernel. A program that loaded before and no longer does is retried with
+    /// fewer rewrites, and at worst with none.
+    pub fn verify(self, verifier: Verifier) -> Options {
+        Options { verifier: Some(verifier), ..self }
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        let kernel = self.kernel.map_or(Target::default().kernel, |kernel| kernel.0);
+        Target { kernel, strict_alignment: self.strict_alignment }
+    }
+}

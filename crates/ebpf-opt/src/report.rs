@@ -1,0 +1,71 @@
+//! What a rewrite hands back.
+
+use serde::Serialize;
+
+use crate::verify::Verification;
+
+/// A rewritten object, and an account of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output<R = Report> {
+    /// The new object.
+    pub bytes: Vec<u8>,
+    /// What was done.
+    pub report: R,
+}
+
+/// What the optimizer did to one object. A slot is 8 bytes of code; most instructions take one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Whether the output differs from the input.
+    pub changed: bool,
+    /// The slots of all functions, before the passes.
+    pub slots_before: usize,
+    /// The same, after them.
+    pub slots_after: usize,
+    /// The programs, in the object's order.
+    pub programs: Vec<ProgramReport>,
+    /// The passes that changed something, in the order in which they run.
+    pub passes: Vec<PassReport>,
+    /// The functions that were not understood, and so were carried through unchanged.
+    pub kept: Vec<KeptFunction>,
+    /// Whether the input had DWARF that the output lacks. BTF keeps the source lines.
+    pub dropped_dwarf: bool,
+    /// What each kernel that was asked made of the output.
+    pub verification: Vec<Verification>,
+}
+
+/// One program, with the functions that it calls.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProgramReport {
+    /// Its name.
+    pub name: String,
+    /// Its slots before the passes.
+    pub slots_before: usize,
+    /// Its slots after them.
+    pub slots_after: usize,
+}
+
+/// What one pass did.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PassReport {
+    /// Its name.
+    pub name: String,
+    /// How often it changed something.
+    pub rewrites: usize,
+    /// The slots that went. Some passes add slots, for speed or for others to remove.
+    pub slots_saved: isize,
+}
+
+/// A function that was carried through unchanged.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct KeptFunction {
+    /// Its name.
+    pub name: String,
+    /// What was not understood.
+    pub reason: String,
+}

@@ -1,0 +1,1 @@
+//! Fusing a stack of seccomp filters into one.

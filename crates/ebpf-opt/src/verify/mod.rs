@@ -1,0 +1,124 @@
+//! Asking a kernel's verifier, the running one or others in QEMU.
+//!
+//! Nothing is attached or pinned. Without the crate's `verify` feature, every question fails with
+//! [`ErrorKind::NoKernel`](crate::ErrorKind::NoKernel).
+
+#[cfg_attr(not(feature = "verify"), path = "absent.rs")]
+mod kernel;
+mod report;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+#[cfg(feature = "verify")]
+#[allow(unused_imports, reason = "its users are on their way")]
+pub(crate) use self::kernel::error as kernel_error;
+pub use self::report::{Cost, Failure, ProgramVerdict, Retry, Verdict, Verification};
+use crate::{Result, input};
+
+/// Which kernels to ask, and what a loader would tell them.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no kernel to tell"))]
+pub struct Verifier {
+    images: Vec<PathBuf>,
+    kvm: bool,
+    timeout: Option<Duration>,
+    low_capabilities: bool,
+    values: Vec<(String, i128)>,
+    listener: Option<Listener>,
+}
+
+/// How far a guest has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// Its kernel.
+    pub image: &'a Path,
+    /// The objects that it has judged, or `None` while it boots.
+    pub done: Option<usize>,
+    /// The objects that it was given.
+    pub total: usize,
+}
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no guest to hear"))]
+struct Listener(Arc<dyn Fn(Progress<'_>) + Send + Sync>);
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Listener")
+    }
+}
+
+/// One object to show to the kernels.
+#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no kernel to ask"))]
+pub(crate) struct Question<'a> {
+    pub bytes: &'a [u8],
+    /// The input to blame if the bytes cannot be read.
+    pub input: usize,
+}
+
+impl Verifier {
+    /// Asks the running kernel, which takes root or `CAP_BPF` and `CAP_NET_ADMIN`.
+    pub fn new() -> Verifier {
+        Verifier::default()
+    }
+
+    /// Asks this x86-64 kernel image, booted in QEMU, and not the running kernel. That needs no
+    /// privilege. Call it again for each further image.
+    ///
+    /// The guest runs a copy of the current executable, whose `main` must begin with [`serve_guest`].
+    pub fn image(mut self, image: impl Into<PathBuf>) -> Verifier {
+        self.images.push(image.into());
+        self
+    }
+
+    /// Boots images with KVM, and not under software emulation.
+    pub fn kvm(self, kvm: bool) -> Verifier {
+        Verifier { kvm, ..self }
+    }
+
+    /// How long a guest may be silent before it counts as hung. The default is five minutes.
+    pub fn timeout(self, timeout: Duration) -> Verifier {
+        Verifier { timeout: Some(timeout), ..self }
+    }
+
+    /// Loads with only `CAP_BPF` and `CAP_NET_ADMIN`, which makes the verifier stricter.
+    pub fn low_capabilities(self, low_capabilities: bool) -> Verifier {
+        Verifier { low_capabilities, ..self }
+    }
+
+    /// Gives a global variable its load-time value. The object is not changed.
+    pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Verifier {
+        self.values.push((variable.into(), value.into()));
+        self
+    }
+
+    /// Calls `listener` as a guest boots and works.
+    pub fn on_progress(self, listener: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Verifier {
+        Verifier { listener: Some(Listener(Arc::new(listener))), ..self }
+    }
+
+    /// What each kernel makes of an ELF object. A rejected program is a [`Verdict`], not an error.
+    pub fn verify(&self, object: &[u8]) -> Result<Vec<Verification>> {
+        Ok(self.verify_all(&[object])?.remove(0))
+    }
+
+    /// As [`verify`](Self::verify) for each object, with one boot of each image for all of them.
+    pub fn verify_all(&self, objects: &[&[u8]]) -> Result<Vec<Vec<Verification>>> {
+        let question = |input: usize| {
+            input::read(objects[input], input)?;
+            Ok(Question { bytes: objects[input], input })
+        };
+        kernel::ask(self, &(0..objects.len()).map(question).collect::<Result<Vec<_>>>()?)
+    }
+}
+
+/// In a guest that a [`Verifier`] booted, does its work and exits. Elsewhere, returns at once.
+pub fn serve_guest() {
+    #[cfg(feature = "verify")]
+    ebpf_opt_verify::serve_guest();
+}

@@ -1,0 +1,111 @@
+//! What a kernel said.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// One kernel's verdicts on one object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The kernel's release, as `uname -r` prints it.
+    pub kernel: String,
+    /// The programs, in the object's order.
+    pub programs: Vec<ProgramVerdict>,
+    /// What the object leaves to its loader, and what was chosen in that loader's stead.
+    pub assumptions: Vec<String>,
+}
+
+/// One kernel's verdict on one program.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProgramVerdict {
+    /// The program's name.
+    pub name: String,
+    /// The type that it was offered as, if it got that far.
+    #[serde(rename = "type")]
+    pub program_type: Option<String>,
+    /// Whether it loads.
+    pub verdict: Verdict,
+    /// What it cost, if it was accepted.
+    pub cost: Option<Cost>,
+    /// Why it was not accepted.
+    pub failure: Option<Failure>,
+    /// After optimizing: what the original cost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_before: Option<Cost>,
+    /// After a rewrite: what was given up, because a kernel rejected the first attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retry: Option<Retry>,
+}
+
+/// Whether a program loads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Verdict {
+    /// It loads.
+    Accepted,
+    /// The verifier read it and refused it.
+    Rejected,
+    /// Its code could not be judged here, for want of its type, its attach target or a map. After a
+    /// rewrite, also: the original does not load here either.
+    Unverifiable,
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Verdict::Accepted => "accepted",
+            Verdict::Rejected => "rejected",
+            Verdict::Unverifiable => "unverifiable",
+        })
+    }
+}
+
+/// What an accepted program cost the kernel, with the functions that it calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Instructions that the verifier walked, of the million that it allows.
+    pub processed: u32,
+    /// States that the verifier stored.
+    pub total_states: u32,
+    /// The most states that it held at once.
+    pub peak_states: u32,
+    /// Bytes of machine code; 0 if the JIT is off.
+    pub jit_bytes: u32,
+    /// Bytes of stack, summed over the functions.
+    pub stack_depth: u32,
+}
+
+/// Why a program did not load.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The cause, on one line.
+    pub reason: String,
+    /// Where the verifier stopped, as `file:line: text`, if the object has line information.
+    pub source: Option<String>,
+    /// The end of the verifier's log, which may be empty.
+    pub log: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.reason)?;
+        self.source.as_ref().map_or(Ok(()), |source| write!(f, " ({source})"))
+    }
+}
+
+/// How a program that had regressed was brought to load again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Retry {
+    /// Why the first attempt was rejected.
+    pub reason: String,
+    /// The passes that were left out for it.
+    pub skipped: Vec<String>,
+    /// Whether it was kept as it was, with no pass at all.
+    pub kept: bool,
+}
