@@ -1,0 +1,103 @@
+//! Folders of objects, each paired with its optimized form.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use object::Endianness;
+use object::elf::{FileHeader64, SHF_EXECINSTR};
+use object::read::elf::{FileHeader, SectionHeader};
+
+/// An object as it was found.
+pub struct Original {
+    /// The folder that was named on the command line.
+    pub root: String,
+    /// The subfolder of it that the object counts towards; empty at the top.
+    pub family: String,
+    pub relative: PathBuf,
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+}
+
+pub struct Pair {
+    pub old: Original,
+    pub new: Vec<u8>,
+}
+
+/// Every `*.o` under `folders`, but for those in or named by one of `excluded`.
+pub fn find(folders: &[PathBuf], excluded: &[String]) -> Result<Vec<Original>> {
+    let mut originals = Vec::new();
+    for folder in folders {
+        let mut paths = Vec::new();
+        walk(folder, excluded, &mut paths).with_context(|| folder.display().to_string())?;
+        ensure!(!paths.is_empty(), "{}: no *.o files", folder.display());
+        paths.sort();
+        let root = folder.file_name().unwrap_or(folder.as_os_str()).display().to_string();
+        for path in paths {
+            let relative = path.strip_prefix(folder)?.to_owned();
+            let family =
+                relative.parent().and_then(|parent| parent.iter().next()).unwrap_or_default();
+            let family = family.display().to_string();
+            originals.push(Original {
+                root: root.clone(),
+                family,
+                relative,
+                bytes: fs::read(&path)?,
+                path,
+            });
+        }
+    }
+    Ok(originals)
+}
+
+fn walk(folder: &Path, excluded: &[String], found: &mut Vec<PathBuf>) -> Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if excluded.iter().any(|name| path.ends_with(name)) {
+            continue;
+        }
+        if path.is_dir() {
+            walk(&path, excluded, found)?;
+        } else if path.extension().is_some_and(|extension| extension == "o") {
+            found.push(path);
+        }
+    }
+    Ok(())
+}
+
+/// The rows of a table: each subfolder, then its folder as a whole, with what falls under them.
+pub fn groups<'a, T>(
+    items: &'a [T],
+    original: impl Fn(&T) -> &Original,
+) -> Vec<(String, Vec<&'a T>)> {
+    let mut rows = Vec::new();
+    for folder in items.chunk_by(|a, b| original(a).root == original(b).root) {
+        let root = &original(&folder[0]).root;
+        for family in folder.chunk_by(|a, b| original(a).family == original(b).family) {
+            let name = &original(&family[0]).family;
+            if !name.is_empty() {
+                rows.push((format!("{root}/{name}"), family.iter().collect()));
+            }
+        }
+        rows.push((format!("**{root}**"), folder.iter().collect()));
+    }
+    rows
+}
+
+/// The name and bytes of each section of code. This does not use the optimizer's own reader.
+pub fn code_sections(elf: &[u8]) -> Result<Vec<(String, &[u8])>> {
+    let header = FileHeader64::<Endianness>::parse(elf)?;
+    let endian = header.endian()?;
+    let table = header.sections(endian, elf)?;
+    let code =
+        table.iter().filter(|section| section.sh_flags(endian) & u64::from(SHF_EXECINSTR) != 0);
+    code.map(|section| {
+        let name = String::from_utf8_lossy(table.section_name(endian, section)?).into_owned();
+        Ok((name, section.data(endian, elf)?))
+    })
+    .collect()
+}
+
+pub fn slots(elf: &[u8]) -> Result<u64> {
+    Ok(code_sections(elf)?.iter().map(|(_, code)| code.len() as u64 / 8).sum())
+}
