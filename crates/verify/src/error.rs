@@ -17,6 +17,11 @@ pub enum Error {
     /// The kernel cannot load programs for anyone.
     #[error("this kernel cannot load eBPF programs ({0}): it needs CONFIG_BPF_SYSCALL")]
     NoKernel(#[source] io::Error),
+    /// The process may not make a network namespace.
+    #[error(
+        "cannot make a network namespace to run programs in ({0}): run as root, or with CAP_SYS_ADMIN"
+    )]
+    NoNamespace(#[source] io::Error),
     /// QEMU is not installed.
     #[error("qemu-system-x86_64 is not on PATH: install QEMU (qemu-system-x86 on Debian)")]
     NoQemu,
@@ -83,6 +88,7 @@ impl Error {
             self,
             Self::NoPrivilege
                 | Self::NoKernel(_)
+                | Self::NoNamespace(_)
                 | Self::NoQemu
                 | Self::GuestStopped(_)
                 | Self::GuestTimeout { .. }

@@ -23,6 +23,7 @@ mod adapt;
 mod capabilities;
 mod error;
 mod guest;
+mod isolation;
 mod kinds;
 mod libbpf;
 mod load;
@@ -40,6 +41,7 @@ mod verify;
 
 pub use error::Error;
 pub use guest::{Guest, GuestCommand, GuestOutput, serve_guest};
+pub use isolation::isolated;
 pub use kinds::{MapType, ProgramType};
 pub use load::{Loaded, load, load_sharing};
 pub use map::{Map, MapShape};
