@@ -3,7 +3,8 @@
 use std::thread;
 
 use anyhow::{Result, ensure};
-use ebpf_opt_verify::{Cost, Options, Report};
+use ebpf_ir::ProgramType;
+use ebpf_opt_verify::{Cost, Options, ProgramReport, Report};
 
 use crate::change::{Changes, print_table, signed};
 use crate::kernels::{Answer, Kernel};
@@ -57,51 +58,49 @@ pub fn run(pairs: &[Pair], kernels: &[Kernel]) -> Result<usize> {
 }
 
 /// The outcomes as root, and with low capabilities.
+///
+/// Emulation is slow, so each question is only put where its answer can matter.
 fn judge<'a>(pairs: &'a [Pair], kernel: &Kernel) -> Result<[Vec<Outcome<'a>>; 2]> {
     // Falco's probe calls a `memcpy` that it does not define, and could not be judged otherwise.
     let options = |low| Options::new().stub_undefined_functions(true).low_capabilities(low);
-    let cases: Vec<_> = [false, true]
-        .into_iter()
-        .flat_map(|low| pairs.iter().map(move |pair| (pair, low)))
-        .collect();
-    let jobs: Vec<_> = cases.iter().map(|&(pair, low)| (&*pair.old.bytes, options(low))).collect();
-    let before = kernel.verify(&jobs)?;
+    let as_root =
+        kernel.verify(pairs.iter().map(|pair| Some((&*pair.old.bytes, options(false)))))?;
+    let low = kernel.verify(pairs.iter().zip(&as_root).map(|(pair, as_root)| {
+        let needs_no_perfmon = |program: &ProgramReport| {
+            let kind = ProgramType::all()
+                .find(|kind| program.program_type.is_some_and(|it| it.0 == kind.number()));
+            kind.is_none_or(|kind| !kind.needs_perfmon())
+        };
+        accepted(as_root).any(needs_no_perfmon).then(|| (&*pair.old.bytes, options(true)))
+    }))?;
 
-    // Rejections are slow, and only programs that loaded before matter.
-    let loadable: Vec<_> = before
-        .iter()
-        .map(|answer| answer.as_ref().ok().filter(|report| accepted(report).count() > 0))
-        .collect();
-    let jobs = cases.iter().zip(&loadable).filter_map(|(&(pair, low), report)| {
-        Some((&*pair.new, accepted((*report)?).fold(options(low), Options::only)))
-    });
-    let mut after = kernel.verify(&jobs.collect::<Vec<_>>())?.into_iter();
-
-    let outcomes = cases.iter().zip(loadable).map(|(&(pair, _), before)| match before {
-        Some(before) => compare(pair, before, &after.next().expect("an answer for each job")),
-        None => Outcome { pair, accepted: Vec::new(), lost: Vec::new() },
-    });
+    let cases =
+        |before, low| pairs.iter().zip(before).map(move |(pair, before)| (pair, before, low));
+    let cases: Vec<_> = cases(&as_root, false).chain(cases(&low, true)).collect();
+    let after = kernel.verify(cases.iter().map(|&(pair, before, low)| {
+        let names = accepted(before).map(|program| &program.name);
+        accepted(before).next().map(|_| (&*pair.new, names.fold(options(low), Options::only)))
+    }))?;
+    let outcomes =
+        cases.iter().zip(&after).map(|(&(pair, before, _), after)| match (before, after) {
+            (Some(Ok(before)), Some(Ok(after))) => compare(pair, before, after),
+            (_, Some(Err(error))) => {
+                let lost = accepted(before).map(|program| (program.name.clone(), error.clone()));
+                Outcome { pair, accepted: Vec::new(), lost: lost.collect() }
+            }
+            _ => Outcome { pair, accepted: Vec::new(), lost: Vec::new() },
+        });
     let mut as_root: Vec<_> = outcomes.collect();
     let low = as_root.split_off(pairs.len());
     Ok([as_root, low])
 }
 
-fn accepted(report: &Report) -> impl Iterator<Item = &str> {
-    report
-        .programs
-        .iter()
-        .filter(|program| program.verdict.is_accepted())
-        .map(|program| &*program.name)
+fn accepted(answer: &Option<Answer>) -> impl Iterator<Item = &ProgramReport> {
+    let programs = answer.iter().flatten().flat_map(|report| &report.programs);
+    programs.filter(|program| program.verdict.is_accepted())
 }
 
-fn compare<'a>(pair: &'a Pair, before: &Report, after: &Answer) -> Outcome<'a> {
-    let after = match after {
-        Ok(after) => after,
-        Err(error) => {
-            let lost = accepted(before).map(|name| (name.to_owned(), error.clone())).collect();
-            return Outcome { pair, accepted: Vec::new(), lost };
-        }
-    };
+fn compare<'a>(pair: &'a Pair, before: &Report, after: &Report) -> Outcome<'a> {
     let lost = after.regressions(before).map(|program| {
         let log = program
             .verdict

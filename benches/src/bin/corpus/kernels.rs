@@ -42,25 +42,32 @@ impl Kernel {
         Ok(Self { name: name.to_owned(), guest, cache })
     }
 
-    pub fn verify(&self, jobs: &[(&[u8], Options)]) -> Result<Vec<Answer>> {
+    /// The answer to each job that is there.
+    pub fn verify<'a>(
+        &self,
+        jobs: impl Iterator<Item = Option<(&'a [u8], Options)>>,
+    ) -> Result<Vec<Option<Answer>>> {
+        let jobs: Vec<_> = jobs.collect();
         let entry = |(object, options): &(&[u8], Options)| {
             Some(self.cache.as_ref()?.join(digest((object, serde_json::to_vec(options).ok()?))))
         };
-        let recall = |job| serde_json::from_slice(&fs::read(entry(job)?).ok()?).ok();
+        let recall =
+            |job: &Option<_>| serde_json::from_slice(&fs::read(entry(job.as_ref()?)?).ok()?).ok();
         let mut answers: Vec<Option<Answer>> = jobs.iter().map(recall).collect();
-        let open: Vec<_> = (0..jobs.len()).filter(|&job| answers[job].is_none()).collect();
-        let asked: Vec<_> = open.iter().map(|&job| (jobs[job].0, &jobs[job].1)).collect();
-        for (&job, result) in open.iter().zip(self.ask(&asked)?) {
+        let open = jobs.iter().zip(&mut answers).filter(|(_, answer)| answer.is_none());
+        let open: Vec<_> = open.filter_map(|(job, answer)| Some((job.as_ref()?, answer))).collect();
+        let asked: Vec<_> = open.iter().map(|((object, options), _)| (*object, options)).collect();
+        for ((job, place), result) in open.into_iter().zip(self.ask(&asked)?) {
             let answer = match result {
                 Err(error) if error.is_no_kernel() => return Err(error.into()),
                 result => result.map_err(|error| error.to_string()),
             };
-            if let Some(entry) = entry(&jobs[job]) {
+            if let Some(entry) = entry(job) {
                 fs::write(entry, serde_json::to_vec(&answer)?)?;
             }
-            answers[job] = Some(answer);
+            *place = Some(answer);
         }
-        Ok(answers.into_iter().flatten().collect())
+        Ok(answers)
     }
 
     fn ask(&self, jobs: &[(&[u8], &Options)]) -> Result<Vec<Result<Report, Error>>, Error> {

@@ -66,10 +66,7 @@ fn walk(folder: &Path, excluded: &[String], found: &mut Vec<PathBuf>) -> Result<
 }
 
 /// The rows of a table: each subfolder, then its folder as a whole, with what falls under them.
-pub fn groups<'a, T>(
-    items: &'a [T],
-    original: impl Fn(&T) -> &Original,
-) -> Vec<(String, Vec<&'a T>)> {
+pub fn groups<T>(items: &[T], original: impl Fn(&T) -> &Original) -> Vec<(String, Vec<&T>)> {
     let mut rows = Vec::new();
     for folder in items.chunk_by(|a, b| original(a).root == original(b).root) {
         let root = &original(&folder[0]).root;
