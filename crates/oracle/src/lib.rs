@@ -7,4 +7,8 @@ pub mod behaviour;
 pub mod generate;
 pub mod image;
 pub mod isa;
+pub mod kernel;
+pub mod link;
 pub mod machine;
+pub mod smt;
+pub mod validate;

@@ -10,6 +10,7 @@ mod calls;
 mod control;
 mod inputs;
 mod memory;
+mod object;
 mod pointers;
 mod shrink;
 mod state;
@@ -20,6 +21,7 @@ use crate::image::{Context, Image, MapKind, MapSpec, Program};
 use crate::isa::Order;
 use builder::Builder;
 pub use inputs::{Input, inputs};
+pub use object::object;
 pub use shrink::{shrink, without};
 
 /// The name of the one program in a generated image.

@@ -1,16 +1,19 @@
 //! The interpreter against known answers, and the generator against the interpreter.
 
 use ebpf_opt_oracle::behaviour::Behaviour;
-use ebpf_opt_oracle::generate::{PROGRAM, Recipe, inputs};
+use ebpf_opt_oracle::generate::{PROGRAM, Recipe, inputs, object};
 use ebpf_opt_oracle::image::{Context, Image, Program};
 use ebpf_opt_oracle::isa::{Order, decode, encode, listing};
+use ebpf_opt_oracle::kernel::{Kernel, is_repeatable};
+use ebpf_opt_oracle::link::link;
 use ebpf_opt_oracle::machine::Machine;
+use ebpf_opt_verify::testing;
 use proptest::prelude::*;
 
 #[test]
 fn conformance_vectors_give_their_results() {
     let Some(path) = std::env::var_os("EBPF_OPT_CONFORMANCE") else {
-        return crate::skip("conformance_vectors", "EBPF_OPT_CONFORMANCE to name their file");
+        return testing::skip("EBPF_OPT_CONFORMANCE names no file of vectors");
     };
     let vectors = std::fs::read_to_string(path).unwrap();
     assert!(vectors.lines().count() > 300);
@@ -26,6 +29,29 @@ fn conformance_vectors_give_their_results() {
     }
 }
 
+#[test]
+fn the_kernel_accepts_generated_programs_and_agrees_with_the_interpreter() {
+    const PROGRAMS: u64 = 500;
+    if !testing::has_kernel() {
+        return;
+    }
+    let (kernel, mut accepted) = (Kernel::new().unwrap(), 0);
+    for number in 0..PROGRAMS {
+        let image = Recipe::numbered(number).image(Order::Little);
+        let program = &image.programs[0];
+        let Ok(loaded) = kernel.load(program, false).unwrap() else {
+            continue;
+        };
+        accepted += 1;
+        for input in inputs(&image, number).take(4).filter(|_| is_repeatable(program)) {
+            let real = kernel.run(&loaded, &input).unwrap();
+            let ours = Behaviour::interpreted(&image, PROGRAM, &input).unwrap().as_seen_by(&real);
+            assert_eq!(real.difference(&ours), None, "{number}:\n{}", listing(&program.code));
+        }
+    }
+    assert!(accepted > PROGRAMS * 9 / 10, "only {accepted} programs were accepted");
+}
+
 proptest! {
     #![proptest_config(crate::seeded(1000))]
 
@@ -34,6 +60,8 @@ proptest! {
         let image = recipe.image(if big { Order::Big } else { Order::Little });
         let code = &image.programs[0].code;
         prop_assert_eq!(&decode(&encode(code, image.order), image.order).unwrap(), code);
+        let read = ebpf_ir::Object::read(&object(&image).write().unwrap()).unwrap();
+        prop_assert_eq!(link(&read).unwrap().programs[0].code.len(), code.len());
         for input in inputs(&image, recipe.style).take(4) {
             if let Err(fault) = Behaviour::interpreted(&image, PROGRAM, &input) {
                 prop_assert!(false, "{fault}\n{}", listing(code));

@@ -1,7 +1,10 @@
 //! Tests of the judges, and of the optimizer by them.
 
 mod interpreter;
+mod validator;
 
+use ebpf_opt_oracle::smt::Solver;
+use ebpf_opt_verify::testing;
 use proptest::test_runner::{Config, RngSeed};
 
 /// The same cases on every run.
@@ -9,9 +12,7 @@ fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// Passes over a test that cannot run here, except in CI.
-#[expect(clippy::print_stderr, reason = "a skip must be seen")]
-fn skip(test: &str, need: &str) {
-    assert!(std::env::var("CI").as_deref() != Ok("true"), "{test} needs {need}");
-    eprintln!("skipped {test}: it needs {need}");
+/// A running z3. Without one the test is skipped.
+fn solver() -> Option<Solver> {
+    Solver::start().inspect_err(|error| testing::skip(&format!("z3 does not start: {error}"))).ok()
 }

@@ -1,0 +1,194 @@
+//! A small loader: from an object to an [`Image`] that the interpreter runs.
+
+use ebpf_ir::{
+    Contents, CoreReloc, Endian, FuncId, MapDefinition, Object, Place, ProgramType, RawInsn, Reloc,
+    SectionId, SymbolId, map_type,
+};
+
+use crate::image::{Context, Image, MapKind, MapSpec, Program};
+use crate::isa::{DecodeError, Order, decode};
+
+/// Why an object cannot be interpreted.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum LinkError {
+    #[error("{0}: {1}")]
+    Code(String, DecodeError),
+    #[error("{0} is neither a map nor a variable")]
+    Extern(String),
+}
+
+/// The byte order of an object.
+pub fn order(object: &Object) -> Order {
+    if object.endian == Endian::Big { Order::Big } else { Order::Little }
+}
+
+/// What a function's section says of its context.
+pub fn context(object: &Object, function: FuncId) -> Context {
+    match object.program_type(function) {
+        Some(ProgramType::Xdp) => Context::Xdp,
+        Some(program_type) if program_type.has_skb_context() => Context::Skb,
+        _ => Context::Memory,
+    }
+}
+
+/// What a wide load's symbol stands for.
+pub(crate) enum Referent {
+    /// An index into the object's maps.
+    Map(usize),
+    Data(SectionId, u32),
+    Extern,
+}
+
+pub(crate) fn referent(
+    object: &Object,
+    maps: &[MapDefinition],
+    id: SymbolId,
+    addend: i32,
+) -> Referent {
+    let Place::Section { section, offset } = object.symbols[id].place else {
+        return Referent::Extern;
+    };
+    let offset = offset.wrapping_add_signed(addend.into());
+    let is_here = |map: &MapDefinition| {
+        object.symbols[map.symbol].place == Place::Section { section, offset }
+    };
+    maps.iter().position(is_here).map_or(Referent::Data(section, offset as u32), Referent::Map)
+}
+
+struct Linker<'a> {
+    object: &'a Object,
+    sections: Vec<SectionId>,
+    maps: Vec<MapDefinition>,
+    programs: Vec<FuncId>,
+}
+
+/// Links every program, with each CO-RE relocation left at the value it was compiled with.
+pub fn link(object: &Object) -> Result<Image, LinkError> {
+    link_with(object, |_, compiled| compiled)
+}
+
+/// Links every program. `core` gives a CO-RE relocation's value from the one it was compiled with.
+///
+/// Each section of variables becomes an array named after it. These come ahead of the other maps.
+pub fn link_with(
+    object: &Object,
+    core: impl Fn(&CoreReloc, u64) -> u64,
+) -> Result<Image, LinkError> {
+    let sections = object.sections.iter().filter(|(_, section)| section.holds_variables());
+    let linker = Linker {
+        object,
+        sections: sections.map(|(id, _)| id).collect(),
+        maps: object.maps(),
+        programs: object.programs().collect(),
+    };
+    let data = linker.sections.iter().map(|&section| linker.data(section));
+    let programs = linker.programs.iter().map(|&program| linker.program(program, &core));
+    Ok(Image {
+        order: order(object),
+        maps: data.chain(linker.maps.iter().map(|map| linker.map(map))).collect(),
+        programs: programs.collect::<Result<_, _>>()?,
+    })
+}
+
+impl Linker<'_> {
+    fn data(&self, section: SectionId) -> MapSpec {
+        let section = &self.object.sections[section];
+        let (size, initial) = match &section.contents {
+            Contents::Zeros(size) => (*size as usize, Vec::new()),
+            _ => (section.bytes().len(), vec![(vec![0; 4], section.bytes().to_vec())]),
+        };
+        MapSpec { initial, ..MapSpec::new(&section.name, MapKind::Array, size, 1) }
+    }
+
+    fn map(&self, map: &MapDefinition) -> MapSpec {
+        use map_type::*;
+        let kinds = [
+            (BPF_MAP_TYPE_ARRAY, MapKind::Array),
+            (BPF_MAP_TYPE_PERCPU_ARRAY, MapKind::Array),
+            (BPF_MAP_TYPE_PROG_ARRAY, MapKind::Programs),
+            (BPF_MAP_TYPE_RINGBUF, MapKind::Stream),
+            (BPF_MAP_TYPE_PERF_EVENT_ARRAY, MapKind::Stream),
+        ];
+        let word = |value: u64| {
+            let mut bytes = vec![0; 4];
+            order(self.object).write(&mut bytes, value);
+            bytes
+        };
+        let initial = map.initial_values.iter().filter_map(|&(index, target)| {
+            let function = self.object.pointed_function(target)?;
+            let program = self.programs.iter().position(|&program| program == function)?;
+            Some((word(index.into()), word(program as u64)))
+        });
+        MapSpec {
+            name: self.object.symbol_name(map.symbol).into(),
+            kind: kinds
+                .into_iter()
+                .find(|kind| map.is(kind.0))
+                .map_or(MapKind::Hash, |kind| kind.1),
+            key_size: map.key_size as usize,
+            value_size: map.value_size as usize,
+            max_entries: map.max_entries as usize,
+            initial: initial.collect(),
+        }
+    }
+
+    fn program(
+        &self,
+        root: FuncId,
+        core: &impl Fn(&CoreReloc, u64) -> u64,
+    ) -> Result<Program, LinkError> {
+        let object = self.object;
+        let (mut slots, mut starts) = (Vec::new(), Vec::new());
+        for function in object.reachable_functions(root) {
+            starts.push((function, slots.len()));
+            slots.extend(&object.functions[function].code.slots);
+        }
+        let mut code: Vec<RawInsn> = slots.iter().map(|slot: &ebpf_ir::Slot| slot.raw).collect();
+        for (at, slot) in slots.iter().enumerate() {
+            match slot.reloc {
+                None => {}
+                Some(Reloc::Function(callee)) => {
+                    let start = starts.iter().find(|start| start.0 == callee).expect("reachable").1;
+                    code[at].imm = start as i32 - at as i32 - 1;
+                    code[at].src = if slot.raw.is_wide() { 4 } else { 1 };
+                }
+                Some(Reloc::Core(id)) => {
+                    patch(&mut code[at..], |old| core(&object.core_relocs[id], old))
+                }
+                Some(Reloc::Symbol { symbol, .. }) => {
+                    let resolved = match referent(object, &self.maps, symbol, slot.raw.imm) {
+                        Referent::Map(index) => Some((1, self.sections.len() + index, 0)),
+                        Referent::Data(section, offset) => self
+                            .sections
+                            .iter()
+                            .position(|&id| id == section)
+                            .map(|map| (2, map, offset)),
+                        Referent::Extern => None,
+                    };
+                    let unknown = || LinkError::Extern(object.symbol_name(symbol).into());
+                    let (kind, map, offset) = resolved.ok_or_else(unknown)?;
+                    (code[at].src, code[at].imm, code[at + 1].imm) =
+                        (kind, map as i32, offset as i32);
+                }
+            }
+        }
+        let bytes: Vec<u8> = code.iter().flat_map(|raw| raw.to_bytes(object.endian)).collect();
+        let name = object.function_name(root).into_owned();
+        let code =
+            decode(&bytes, order(object)).map_err(|error| LinkError::Code(name.clone(), error))?;
+        Ok(Program { name, context: context(object, root), code })
+    }
+}
+
+/// Changes the field of the first instruction that a CO-RE relocation fills in.
+fn patch(code: &mut [RawInsn], value: impl FnOnce(u64) -> u64) {
+    match code[0].opcode & 7 {
+        0 => {
+            let new = value(u64::from(code[1].imm as u32) << 32 | u64::from(code[0].imm as u32));
+            (code[0].imm, code[1].imm) = (new as i32, (new >> 32) as i32);
+        }
+        1..=3 => code[0].offset = value(code[0].offset as u64) as i16,
+        _ => code[0].imm = value(code[0].imm as u64) as i32,
+    }
+}

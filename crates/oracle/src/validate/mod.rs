@@ -1,0 +1,125 @@
+//! Proves that two versions of a function behave the same, knowing nothing of how one was made
+//! from the other.
+//!
+//! Both are executed symbolically, in step, from the same inputs. They must branch alike, make the
+//! same calls with the same arguments and the same stack bytes behind them, write the same to
+//! memory outside the frame, and return the same. Registers and frames are never compared, so they
+//! may be used in any way. Where paths meet, each value becomes a choice by the path taken; where
+//! a loop starts, bits that change become unknowns, shared by the bits that stay equal.
+//!
+//! Most claims hold by the shape of their terms. z3 gets the rest.
+//!
+//! The model has one thread, takes packet, map and context memory to be apart, and takes every
+//! call to change all memory outside the frame.
+
+mod arithmetic;
+mod loops;
+mod memory;
+mod pair;
+mod query;
+mod shape;
+mod side;
+mod signatures;
+mod terms;
+mod translate;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::io;
+
+use crate::image::Context;
+use crate::isa::{Op, Operand, Order};
+use crate::smt::{Solver, Verdict};
+use memory::Memory;
+use pair::Pair;
+use side::{Side, World};
+use terms::{Atom, Bit, Terms};
+pub use translate::Translator;
+use walk::Walk;
+
+/// One version of a function. Maps, data and functions are named by keys that both versions share,
+/// and every call but a helper's is an [`Op::Kfunc`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Function {
+    /// Targets count from the function's start.
+    pub code: Vec<Op>,
+    /// The instructions whose constant or offset the loader fills in, with a key for the value.
+    pub patches: BTreeMap<usize, u32>,
+}
+
+/// What is known around a function.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Environment {
+    pub order: Order,
+    /// Whether `r1` is known to be a context, and of which kind.
+    pub context: Option<Context>,
+    /// How many low bits of `r0` the caller sees.
+    pub result_bits: u32,
+    /// The sizes of key and value, by map.
+    pub map_sizes: BTreeMap<u32, (u32, u32)>,
+    /// For each callee, `.` for an argument that it takes and `-` for one that it ignores. One that
+    /// is not listed takes five.
+    pub arguments: BTreeMap<u32, String>,
+}
+
+/// A claim that was not proved.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Doubt {
+    pub verdict: Verdict,
+    pub subject: &'static str,
+    /// The instruction that each version stands at.
+    pub at: [usize; 2],
+}
+
+/// The lowest frame offset that any constant in the code could stand for.
+fn floor(functions: [&Function; 2]) -> i64 {
+    let constants =
+        functions.iter().flat_map(|function| &function.code).filter_map(|op| match *op {
+            Op::Load { from: at, .. } | Op::Store { to: at, .. } | Op::Atomic { at, .. } => {
+                Some(at.offset.into())
+            }
+            Op::Alu { src: Operand::Imm(imm), .. } => Some(i64::from(imm)),
+            _ => None,
+        });
+    constants.filter(|constant| (-2048..0).contains(constant)).min().unwrap_or(0) & !7
+}
+
+/// The first claim that is refuted, or failing that the first that is undecided.
+pub fn validate(
+    solver: &mut Solver,
+    environment: &Environment,
+    before: &Function,
+    after: &Function,
+) -> io::Result<Option<Doubt>> {
+    let mut terms = Terms::new();
+    let mut input =
+        |name, number, bits, targets| terms.atom(Atom::Input(name, number), bits, targets);
+    let first = if environment.context.is_some() { terms::CONTEXT } else { terms::OUTSIDE_FRAME };
+    let targets = |reg| if reg == 1 { first } else { terms::OUTSIDE_FRAME };
+    let cells = (1..6).map(|reg| (reg, input("argument", reg as u64, 64, targets(reg)))).collect();
+    let side = Side { at: 0, cells, memory: Memory::new(input("memory", 0, 1, 0)) };
+    let entry = Pair { path: Bit::ONE, sides: [side.clone(), side] };
+    let frame = input("frame", 0, 64, terms::FRAME);
+    let (unset, unset_byte) = (input("unset", 0, 64, 0), input("unset", 1, 8, 0));
+    let world =
+        World { terms, environment, frame, unset, unset_byte, floor: floor([before, after]) };
+    let Some(mut walk) = Walk::new(world, solver, [before, after]) else {
+        return Ok(Some(Doubt {
+            verdict: Verdict::Undecided,
+            subject: "end of the code",
+            at: [0; 2],
+        }));
+    };
+    let mut doubt = None;
+    for claim in walk.claims(&entry)? {
+        let found = |verdict| Doubt { verdict, subject: claim.subject, at: claim.at };
+        match walk.prove(claim.path, claim.holds)? {
+            Verdict::Proved => {}
+            Verdict::Refuted if claim.is_exact => return Ok(Some(found(Verdict::Refuted))),
+            _ => doubt = doubt.or(Some(found(Verdict::Undecided))),
+        }
+    }
+    Ok(doubt)
+}

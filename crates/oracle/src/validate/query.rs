@@ -1,0 +1,189 @@
+//! Asks z3 what the shape of the terms does not settle.
+
+use std::collections::VecDeque;
+use std::io;
+
+use rustc_hash::FxHashSet;
+
+use super::terms::{Atom, Bit, Node, Sum, Terms, Word};
+use crate::smt::{self, Solver, Verdict, extend, extract, number, sort};
+
+/// How far back from the claim definitions are followed, at each attempt. Whatever lies beyond is
+/// left free, which can lose a proof but never make a false one.
+pub const DEPTHS: [u32; 3] = [4, 12, 400];
+const MAX_DEFINITIONS: usize = 12_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Name {
+    Node(usize),
+    Atom(u32),
+    Word(Word),
+}
+
+struct Query<'t> {
+    terms: &'t Terms,
+    names: Vec<(String, String)>,
+    facts: Vec<String>,
+    seen: FxHashSet<Name>,
+    pending: VecDeque<(Name, u32)>,
+    depth: u32,
+    is_cut: bool,
+    is_vague: bool,
+}
+
+impl Query<'_> {
+    fn text(name: Name) -> String {
+        match name {
+            Name::Node(index) => format!("n{index}"),
+            Name::Atom(index) => format!("a{index}"),
+            Name::Word(word) => format!("w{}", word.0),
+        }
+    }
+
+    fn mention(&mut self, name: Name) -> String {
+        if self.seen.insert(name) {
+            let bits = if matches!(name, Name::Node(_)) { 1 } else { 64 };
+            self.names.push((Self::text(name), sort(bits)));
+            match name {
+                Name::Word(_) => self.pending.push_front((name, self.depth)),
+                _ => self.pending.push_back((name, self.depth + 1)),
+            }
+        }
+        Self::text(name)
+    }
+
+    /// `count` bits that follow one another in their atom, or a single bit of any other kind.
+    fn run(&mut self, first: Bit, count: u32) -> String {
+        let plain = match self.terms.nodes[first.index()] {
+            Node::Zero => number(0, count),
+            Node::Part(atom, low) => extract(&self.mention(Name::Atom(atom)), low.into(), count),
+            _ => self.mention(Name::Node(first.index())),
+        };
+        if first.is_negated() { format!("(bvnot {plain})") } else { plain }
+    }
+
+    fn concatenation(&mut self, bits: &[Bit]) -> String {
+        let terms = self.terms;
+        let follows = |a: &Bit, b: &Bit| match (terms.nodes[a.index()], terms.nodes[b.index()]) {
+            _ if a.is_negated() != b.is_negated() => false,
+            (Node::Part(a, i), Node::Part(b, j)) => a == b && i + 1 == j,
+            (a, b) => a == Node::Zero && b == Node::Zero,
+        };
+        let runs = bits.chunk_by(follows).map(|run| self.run(run[0], run.len() as u32));
+        runs.reduce(|low, high| format!("(concat {high} {low})")).expect("some bits")
+    }
+
+    fn sum(&mut self, sum: &Sum, bits: u32) -> String {
+        sum.terms.iter().fold(number(sum.constant, bits), |total, &(word, multiple)| {
+            let word = extract(&self.mention(Name::Word(word)), 0, bits);
+            format!("(bvadd {total} (bvmul {} {word}))", number(multiple, bits))
+        })
+    }
+
+    fn atom(&mut self, atom: &Atom) -> Option<String> {
+        let flag = |holds: String| format!("(ite {holds} {} {})", number(1, 64), number(0, 64));
+        Some(match atom {
+            Atom::Input(..) => return None,
+            Atom::Vague(..) => {
+                self.is_vague = true;
+                return None;
+            }
+            Atom::Byte(version, address) => {
+                let (version, address) =
+                    (self.mention(Name::Word(*version)), self.sum(address, 64));
+                extend(&format!("(memory {version} {address})"), 8, false)
+            }
+            Atom::Sum(bits, sum) => extend(&self.sum(sum, *bits), *bits, false),
+            &Atom::Operation(op, wide, a, b) => {
+                smt::alu(op, wide, &self.mention(Name::Word(a)), &self.mention(Name::Word(b)))
+            }
+            Atom::Any(bits) => flag(format!(
+                "(distinct {} {})",
+                self.concatenation(bits),
+                number(0, bits.len() as u32)
+            )),
+            &Atom::Below(a, b) => flag(format!(
+                "(bvult {} {})",
+                self.mention(Name::Word(a)),
+                self.mention(Name::Word(b))
+            )),
+        })
+    }
+
+    fn definition(&mut self, name: Name) -> Option<String> {
+        let terms = self.terms;
+        match name {
+            Name::Word(word) => Some(self.concatenation(&terms.bits(word))),
+            Name::Atom(index) => self.atom(&terms.atoms[index as usize].0),
+            Name::Node(index) => Some(match terms.nodes[index] {
+                Node::And(a, b) => format!("(bvand {} {})", self.run(a, 1), self.run(b, 1)),
+                Node::Xor(a, b) => format!("(bvxor {} {})", self.run(a, 1), self.run(b, 1)),
+                Node::Choice(c, a, b) => {
+                    format!(
+                        "(ite (= {} #b1) {} {})",
+                        self.run(c, 1),
+                        self.run(a, 1),
+                        self.run(b, 1)
+                    )
+                }
+                Node::Zero | Node::Part(..) => unreachable!("these are written in place"),
+            }),
+        }
+    }
+
+    fn define_up_to(&mut self, max_depth: u32) {
+        while let Some((name, depth)) = self.pending.pop_front() {
+            self.depth = depth;
+            if depth > max_depth || self.facts.len() > MAX_DEFINITIONS {
+                self.is_cut = true;
+            } else if let Some(definition) = self.definition(name) {
+                self.facts.push(format!("(= {} {definition})", Self::text(name)));
+            }
+        }
+    }
+}
+
+/// Whether `claim` is one of the conditions that `path` is made of.
+fn is_on_path(terms: &Terms, path: Bit, claim: Bit) -> bool {
+    let mut pending = vec![path];
+    while let Some(bit) = pending.pop() {
+        match terms.nodes[bit.index()] {
+            _ if bit == claim => return true,
+            Node::And(a, b) if !bit.is_negated() => pending.extend([a, b]),
+            _ => {}
+        }
+    }
+    false
+}
+
+/// Whether `claim` is set whenever `path` is, or nothing if a greater depth may tell. Only a
+/// counterexample that rests on nothing left free or vague refutes the claim.
+pub fn prove(
+    solver: &mut Solver,
+    terms: &Terms,
+    path: Bit,
+    claim: Bit,
+    depth: u32,
+) -> io::Result<Option<Verdict>> {
+    if claim == Bit::ONE || path == Bit::ZERO || is_on_path(terms, path, claim) {
+        return Ok(Some(Verdict::Proved));
+    }
+    let memory = ("memory".into(), "((_ BitVec 64) (_ BitVec 64)) (_ BitVec 8)".into());
+    let mut query = Query {
+        terms,
+        names: vec![memory],
+        facts: vec!["true".into()],
+        seen: FxHashSet::default(),
+        pending: VecDeque::new(),
+        depth: 0,
+        is_cut: false,
+        is_vague: false,
+    };
+    let claim = format!("(bvuge {} {})", query.run(claim, 1), query.run(path, 1));
+    query.define_up_to(depth);
+    Ok(match solver.prove(&query.names, &query.facts, &claim)? {
+        Verdict::Refuted if query.is_cut => None,
+        Verdict::Refuted if query.is_vague => Some(Verdict::Undecided),
+        verdict => Some(verdict),
+    })
+}

@@ -1,0 +1,293 @@
+//! Walks both versions in step, from one pair of matching branches or loop heads to the next.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use rustc_hash::FxHashMap;
+
+use super::Function;
+use super::loops::Invariant;
+use super::pair::{Claim, Ledger, Pair};
+use super::query::{DEPTHS, prove};
+use super::shape::{Shape, successors};
+use super::side::{Stop, World};
+use super::terms::Bit;
+use crate::isa::Op;
+use crate::smt::{Solver, Verdict};
+
+/// Far more than a counter needs to show that all of its 64 bits change.
+const MAX_WALKS: usize = 200;
+/// Past this many questions about one function, the rest go unasked.
+const MAX_QUESTIONS: usize = 300;
+/// Stops a side that goes round a loop which the other does not have.
+const MAX_LONE_MOVES: usize = 1000;
+
+/// How the two sides go on from a point where they meet.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Meeting {
+    LoopHead,
+    /// Both branch, and take their branches together or else oppositely.
+    Both {
+        opposite: bool,
+    },
+    /// One side alone branches.
+    One(usize),
+    MayGoto,
+}
+
+/// Points are visited in this order: by the ranks of their instructions.
+type Point = ([usize; 2], Meeting);
+
+struct Visited {
+    /// The index of the last point that every way here passes.
+    dominator: usize,
+    /// For a loop head, the state of any round.
+    state: Option<Pair>,
+}
+
+pub struct Walk<'a> {
+    pub world: World<'a>,
+    solver: &'a mut Solver,
+    last_question: usize,
+    functions: [&'a Function; 2],
+    shapes: [Shape; 2],
+    /// By path and claim, the depth that has been tried and its result.
+    answers: FxHashMap<(Bit, Bit), (u32, Option<Verdict>)>,
+    invariants: FxHashMap<Point, Invariant>,
+    round: Round,
+}
+
+#[derive(Default)]
+struct Round {
+    ledger: Ledger,
+    /// Merged states, with their dominators.
+    waiting: BTreeMap<Point, (Pair, usize)>,
+    indices: FxHashMap<Point, usize>,
+    visited: Vec<Visited>,
+    weakened: bool,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(
+        world: World<'a>,
+        solver: &'a mut Solver,
+        functions: [&'a Function; 2],
+    ) -> Option<Self> {
+        Some(Self {
+            world,
+            last_question: solver.questions + MAX_QUESTIONS,
+            solver,
+            functions,
+            shapes: [Shape::of(&functions[0].code)?, Shape::of(&functions[1].code)?],
+            answers: FxHashMap::default(),
+            invariants: FxHashMap::default(),
+            round: Round::default(),
+        })
+    }
+
+    fn attempt(&mut self, path: Bit, claim: Bit, depth: u32) -> io::Result<Option<Verdict>> {
+        let (tried, verdict) = self.answers.entry((path, claim)).or_default();
+        if verdict.is_none() && *tried < depth && self.solver.questions < self.last_question {
+            (*tried, *verdict) =
+                (depth, prove(self.solver, &self.world.terms, path, claim, depth)?);
+        }
+        Ok(*verdict)
+    }
+
+    pub fn prove(&mut self, path: Bit, claim: Bit) -> io::Result<Verdict> {
+        let verdict =
+            DEPTHS.into_iter().find_map(|depth| self.attempt(path, claim, depth).transpose());
+        verdict.unwrap_or(Ok(Verdict::Undecided))
+    }
+
+    /// The index of a claim that holds. All get a cheap attempt before any gets a dear one.
+    fn prove_any(&mut self, path: Bit, claims: &[Bit]) -> io::Result<Option<usize>> {
+        for depth in DEPTHS {
+            for (index, &claim) in claims.iter().enumerate() {
+                if self.attempt(path, claim, depth)? == Some(Verdict::Proved) {
+                    return Ok(Some(index));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The claims that together make the versions equivalent.
+    pub fn claims(&mut self, entry: &Pair) -> io::Result<Vec<Claim>> {
+        for _ in 0..MAX_WALKS {
+            self.round = Round::default();
+            self.round.visited.push(Visited { dominator: 0, state: None });
+            self.advance(entry.clone(), [false; 2], 0)?;
+            while let Some((point, (pair, dominator))) = self.round.waiting.pop_first() {
+                self.visit(point, pair, dominator)?;
+            }
+            if !self.round.weakened {
+                return Ok(std::mem::take(&mut self.round.ledger.claims));
+            }
+        }
+        let mut ledger = Ledger::default();
+        entry.claim(&mut ledger, Bit::ZERO, "loop invariants", false);
+        Ok(ledger.claims)
+    }
+
+    fn run(&mut self, pair: &mut Pair, side: usize, leaving: bool) -> Stop {
+        pair.sides[side].run(
+            &mut self.world,
+            self.functions[side],
+            &self.shapes[side].heads,
+            leaving,
+        )
+    }
+
+    /// Runs both sides on to where they next meet. `leaving` tells which have passed a loop head.
+    fn advance(&mut self, mut pair: Pair, mut leaving: [bool; 2], from: usize) -> io::Result<()> {
+        let mut lone_moves = 0;
+        let meeting = loop {
+            let stops = [0, 1].map(|side| self.run(&mut pair, side, leaving[side]));
+            leaving = stops.map(|stop| stop != Stop::LoopHead);
+            match stops {
+                [Stop::LoopHead, Stop::LoopHead] => break Meeting::LoopHead,
+                [Stop::Event(Op::Exit), Stop::Event(Op::Exit)] => {
+                    pair.exit(&mut self.world, &mut self.round.ledger);
+                    return Ok(());
+                }
+                [Stop::Event(Op::MayGoto(_)), Stop::Event(Op::MayGoto(_))] => {
+                    break Meeting::MayGoto;
+                }
+                [Stop::Event(a), Stop::Event(b)] => {
+                    if !pair.event(&mut self.world, &mut self.round.ledger, [a, b]) {
+                        pair.claim(&mut self.round.ledger, Bit::ZERO, "order of calls", false);
+                        return Ok(());
+                    }
+                    leaving = [false; 2];
+                }
+                [Stop::LoopHead, Stop::Event(_)] | [Stop::Event(_), Stop::LoopHead] => {
+                    lone_moves += 1;
+                    leaving = [true; 2];
+                }
+                _ => match self.match_branches(&mut pair, stops, &mut leaving)? {
+                    Some(Meeting::One(_)) if stops.contains(&Stop::LoopHead) => {
+                        lone_moves += 1;
+                        leaving = [true; 2];
+                    }
+                    Some(meeting) => break meeting,
+                    None => lone_moves += 1,
+                },
+            }
+            if lone_moves > MAX_LONE_MOVES {
+                pair.claim(&mut self.round.ledger, Bit::ZERO, "shape of loops", false);
+                return Ok(());
+            }
+        };
+        self.arrive(pair, meeting, from);
+        Ok(())
+    }
+
+    /// Pairs the branches that the sides stand at, or moves a side past one that goes only one way.
+    fn match_branches(
+        &mut self,
+        pair: &mut Pair,
+        stops: [Stop; 2],
+        leaving: &mut [bool; 2],
+    ) -> io::Result<Option<Meeting>> {
+        let (mut claims, mut moves) = (Vec::new(), Vec::new());
+        for (side, stop) in stops.into_iter().enumerate() {
+            if let Stop::Branch(condition, target) = stop {
+                claims.extend([condition, !condition]);
+                moves.extend([(side, target), (side, pair.sides[side].at + 1)]);
+            }
+        }
+        if let [a, _, b, _] = claims[..] {
+            let differ = self.world.terms.xor(a, b);
+            if let Some(opposite) = differ.known() {
+                return Ok(Some(Meeting::Both { opposite }));
+            }
+            claims.extend([!differ, differ]);
+        }
+        let Some(proved) = self.prove_any(pair.path, &claims)? else {
+            return Ok(Some(Meeting::One(usize::from(!matches!(stops[0], Stop::Branch(..))))));
+        };
+        let Some(&(side, next)) = moves.get(proved) else {
+            return Ok(Some(Meeting::Both { opposite: proved == claims.len() - 1 }));
+        };
+        pair.assume(&mut self.world, claims[proved]);
+        (pair.sides[side].at, leaving[side]) = (next, false);
+        Ok(None)
+    }
+
+    fn common_dominator(&self, mut a: usize, mut b: usize) -> usize {
+        while a != b {
+            (a, b) = (a.min(b), self.round.visited[a.max(b)].dominator);
+        }
+        a
+    }
+
+    fn arrive(&mut self, mut pair: Pair, meeting: Meeting, from: usize) {
+        pair.settle_memory(&mut self.world, &mut self.round.ledger);
+        let point = ([0, 1].map(|side| self.shapes[side].ranks[pair.at()[side]]), meeting);
+        if let Some(&index) = self.round.indices.get(&point) {
+            let closes_loop = self.common_dominator(index, from) == index;
+            match &self.round.visited[index].state {
+                Some(head) if closes_loop => {
+                    let invariant = self.invariants.entry(point).or_default();
+                    self.round.weakened |= invariant.weaken(&mut self.world, head, &pair);
+                }
+                _ => pair.claim(&mut self.round.ledger, Bit::ZERO, "shape of loops", false),
+            }
+            return;
+        }
+        let merged = match self.round.waiting.remove(&point) {
+            Some((earlier, dominator)) => {
+                (earlier.merge(&pair, &mut self.world), self.common_dominator(dominator, from))
+            }
+            None => (pair, from),
+        };
+        self.round.waiting.insert(point, merged);
+    }
+
+    fn visit(&mut self, point: Point, mut pair: Pair, dominator: usize) -> io::Result<()> {
+        let index = self.round.visited.len();
+        self.round.indices.insert(point, index);
+        self.round.visited.push(Visited { dominator, state: None });
+        let (leader, follows) = match point.1 {
+            Meeting::LoopHead => {
+                let name = self.round.ledger.input(&mut self.world, 1, 0);
+                self.invariants.entry(point).or_default().generalize(
+                    &mut self.world,
+                    &mut pair,
+                    name,
+                );
+                self.round.visited[index].state = Some(pair.clone());
+                return self.advance(pair, [true; 2], index);
+            }
+            Meeting::Both { opposite } => (0, Some(opposite)),
+            Meeting::MayGoto => (0, Some(false)),
+            Meeting::One(side) => (side, None),
+        };
+        let (at, functions) = (pair.at(), self.functions);
+        let condition = match functions[leader].code[at[leader]] {
+            Op::Branch { cond, wide, left, right, .. } => {
+                pair.sides[leader].condition(&mut self.world, cond, wide, left, right)
+            }
+            _ => {
+                let has_budget = self.round.ledger.input(&mut self.world, 1, 0);
+                self.world.terms.bits(has_budget)[0]
+            }
+        };
+        for taken in [false, true] {
+            let (mut next, mut leaving) = (pair.clone(), [true; 2]);
+            next.assume(&mut self.world, condition.flipped_if(!taken));
+            let moves = [(leader, Some(taken)), (1, follows.map(|opposite| taken != opposite))];
+            for (side, taken) in moves {
+                let Some(taken) = taken else { continue };
+                next.sides[side].at =
+                    successors(&functions[side].code, at[side])[usize::from(taken)];
+                leaving[side] = false;
+            }
+            if next.path != Bit::ZERO {
+                self.advance(next, leaving, index)?;
+            }
+        }
+        Ok(())
+    }
+}
