@@ -1,7 +1,10 @@
 //! Reports go to standard output; errors, warnings and progress to standard error.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
 use ebpf_opt::printable;
@@ -35,6 +38,12 @@ pub fn line(text: impl Display) -> Result<(), Failure> {
     print(printable(&text.to_string()) + "\n")
 }
 
+/// Begins the report on the file at `position` among several.
+pub fn heading(position: usize, path: &Path) -> Result<(), Failure> {
+    let gap = if position == 0 { "" } else { "\n" };
+    print(format_args!("{gap}{BOLD}{}{BOLD:#}\n", shown(path)))
+}
+
 pub fn json(report: &impl Serialize) -> Result<(), Failure> {
     let json = serde_json::to_string_pretty(report).map_err(Failure::usage)?;
     // JSON may hold these bare, but a terminal would obey or drop them.
@@ -43,6 +52,20 @@ pub fn json(report: &impl Serialize) -> Result<(), Failure> {
         _ => c.to_string(),
     };
     print(json.chars().map(escape).collect::<String>() + "\n")
+}
+
+/// Prints a report on each of several files.
+pub fn json_by_file<'a, R: Serialize>(
+    reports: impl IntoIterator<Item = (&'a Path, R)>,
+) -> Result<(), Failure> {
+    #[derive(Serialize)]
+    struct Named<'a, R> {
+        file: Cow<'a, str>,
+        #[serde(flatten)]
+        report: R,
+    }
+    let named = |(path, report): (&'a Path, R)| Named { file: path.to_string_lossy(), report };
+    json(&BTreeMap::from([("objects", Vec::from_iter(reports.into_iter().map(named)))]))
 }
 
 pub fn error(message: impl Display) {

@@ -68,6 +68,12 @@ fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
     Err(io::Error::other(format!("larger than {} MiB, which is the limit", limit >> 20)))
 }
 
+/// Makes the folder for several outputs, if it is missing.
+pub fn create_folder(path: &Path) -> Result<(), Failure> {
+    fs::create_dir_all(path)
+        .map_err(|error| Failure::in_file(path, format_args!("cannot make the folder: {error}")))
+}
+
 /// Replaces the file at `path`, which may be an input, or leaves it as it was.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
     replace(path, bytes)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use ebpf_opt::verify::Verifier;
-use ebpf_opt::{KernelVersion, Level, Options};
+use ebpf_opt::{KernelVersion, Level, Options, ProgramType};
 
 use crate::console;
 
@@ -20,6 +20,58 @@ pub struct FormatFlag {
     /// How to print the report
     #[arg(long, value_enum, default_value_t = Format::Table)]
     pub format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum FiguresFormat {
+    Table,
+    Json,
+    /// For a pull request
+    Markdown,
+    /// With veristat's column names
+    Csv,
+}
+
+// The flags of the commands that measure.
+#[derive(Args)]
+pub struct FiguresFlags {
+    /// How to print the report
+    #[arg(long, value_enum, default_value_t = FiguresFormat::Table)]
+    pub format: FiguresFormat,
+    #[command(flatten)]
+    verify: VerifyFlags,
+    #[command(flatten)]
+    constants: ConstantFlags,
+}
+
+impl FiguresFlags {
+    pub fn verifier(&self) -> Option<Verifier> {
+        let implied = || (!self.constants.set.is_empty()).then(|| self.verify.kernels.verifier());
+        self.verify.verifier().or_else(implied).map(|verifier| self.constants.supply(verifier))
+    }
+}
+
+#[derive(Args)]
+pub struct ConstantFlags {
+    /// Verify with this load-time value of a global variable
+    #[arg(long, value_name = "VAR=VALUE", value_parser = assignment, help_heading = "Verifier")]
+    set: Vec<(String, i128)>,
+}
+
+impl ConstantFlags {
+    pub fn supply(&self, verifier: Verifier) -> Verifier {
+        self.set.iter().fold(verifier, |verifier, (name, value)| verifier.set(name, *value))
+    }
+}
+
+#[derive(Args)]
+pub struct RawFlags {
+    /// The input is bare little-endian bytecode, and not an ELF object
+    #[arg(long, requires = "program_type")]
+    raw: bool,
+    /// The program type of bare bytecode, as bpftool spells it
+    #[arg(long = "type", value_name = "TYPE", requires = "raw")]
+    pub program_type: Option<ProgramType>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -54,6 +106,9 @@ pub struct RewriteFlags {
     /// Freeze a read-only variable and remove the code that this makes dead
     #[arg(long, value_name = "VAR=VALUE", value_parser = assignment, help_heading = "Optimizer")]
     set: Vec<(String, i128)>,
+    /// Stop after this many rewrites, to find a wrong one by bisection
+    #[arg(long, value_name = "N", help_heading = "Optimizer")]
+    max_rewrites: Option<usize>,
     #[command(flatten)]
     verify: VerifyFlags,
 }
@@ -66,6 +121,7 @@ impl RewriteFlags {
         };
         let mut options = Options::new().level(level).strict_alignment(self.strict_alignment);
         options = self.kernel.into_iter().fold(options, Options::kernel);
+        options = self.max_rewrites.into_iter().fold(options, Options::max_rewrites);
         options = self.keep.iter().fold(options, Options::keep);
         options = self.passes.iter().fold(options, Options::passes);
         options = self.skip.iter().fold(options, Options::skip);

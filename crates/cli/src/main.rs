@@ -2,12 +2,14 @@
 #![allow(dead_code, reason = "the commands that use the plumbing are on their way")]
 
 mod commands;
+mod comparison;
 mod console;
 mod failure;
 mod files;
 mod flags;
 mod summary;
 mod table;
+mod verdicts;
 
 use std::process::ExitCode;
 
@@ -15,9 +17,18 @@ use clap::Parser;
 
 use crate::commands::Command;
 
+const EXAMPLES: &str = "\
+Examples:
+  ebpf-opt optimize filter.o -o filter.opt.o
+  ebpf-opt fuse firewall.o balancer.o -o chain.o --verify
+  ebpf-opt verify chain.o --kernel-image /boot/vmlinuz-6.1.0-40-amd64
+  ebpf-opt check *.o --baseline ebpf-baseline.json
+
+Exit status: 0 done; 1 a check failed; 2 bad usage or unusable input; 3 no kernel to ask.";
+
 /// Makes compiled eBPF smaller and faster, with no source and no change of loader
 #[derive(Parser)]
-#[command(name = "ebpf-opt", version, max_term_width = 100)]
+#[command(name = "ebpf-opt", version, max_term_width = 100, after_help = EXAMPLES)]
 struct Cli {
     #[command(subcommand)]
     command: Command,

@@ -1,18 +1,67 @@
 //! The part of a report that all rewrites share.
 
-use ebpf_opt::Report;
+use ebpf_opt::{Report, printable};
 
-use crate::console;
 use crate::failure::Failure;
+use crate::table::{Cell, Table};
+use crate::{console, verdicts};
 
 /// Prints slots by program and by pass, and the kernels' verdicts.
 pub fn print(report: &Report) -> Result<(), Failure> {
-    console::line(format_args!("{} -> {} slots", report.slots_before, report.slots_after))
+    let mut programs = Table::new(["Program", "Slots before", "After", "Change"]);
+    let mut row = |name: Cell, before: usize, after: usize| {
+        programs.row([
+            name,
+            Cell::number(before),
+            Cell::number(after),
+            Cell::change(before as u64, after as u64),
+        ]);
+    };
+    for program in &report.programs {
+        row(Cell::text(&program.name), program.slots_before, program.slots_after);
+    }
+    if !matches!(&report.programs[..], [only] if only.slots_before == report.slots_before) {
+        row(Cell::word("(whole object)"), report.slots_before, report.slots_after);
+    }
+    console::print(programs)?;
+
+    let mut passes = Table::new(["Pass", "Rewrites", "Slots saved"]);
+    for pass in &report.passes {
+        passes.row([
+            Cell::word(&pass.name),
+            Cell::number(pass.rewrites),
+            Cell::number(pass.slots_saved),
+        ]);
+    }
+    if !passes.is_empty() {
+        console::print(format_args!("\n{passes}"))?;
+    } else if !report.changed {
+        console::print("\nNothing to improve: the output is a copy of the input.\n")?;
+    }
+    if !report.verification.is_empty() {
+        console::print("\n")?;
+        verdicts::print(&report.verification)?;
+    }
+    Ok(())
 }
 
 /// Tells on standard error what was kept, dropped or retried. Call it for every format.
 pub fn warn(report: &Report) {
+    warn_with("", report);
+}
+
+/// As [`warn`], where `prefix` names the file.
+pub fn warn_with(prefix: &str, report: &Report) {
     for function in &report.kept {
-        console::warn(format_args!("{} was kept as it was: {}", function.name, function.reason));
+        console::warn(printable(&format!(
+            "{prefix}{} was kept as it was: {}",
+            function.name, function.reason
+        )));
     }
+    if report.dropped_dwarf {
+        console::note(format_args!(
+            "{prefix}DWARF was dropped, as moved code makes it wrong; BTF keeps the source lines"
+        ));
+    }
+    verdicts::warn(prefix, &report.verification);
 }

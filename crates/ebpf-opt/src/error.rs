@@ -15,6 +15,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Error {
     kind: ErrorKind,
     input: Option<usize>,
+    rejected_programs: Vec<String>,
     cause: Box<dyn std::error::Error + Send + Sync>,
 }
 
@@ -37,7 +38,11 @@ impl Error {
         kind: ErrorKind,
         cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
     ) -> Error {
-        Error { kind, input: None, cause: cause.into() }
+        Error { kind, input: None, rejected_programs: Vec::new(), cause: cause.into() }
+    }
+
+    pub(crate) fn rejection(message: &str, rejected_programs: Vec<String>) -> Error {
+        Error { rejected_programs, ..Error::new(ErrorKind::Rejected, message) }
     }
 
     /// For `map_err`: blames the input at this position.
@@ -61,5 +66,10 @@ impl Error {
     /// The position, from 0, of the input that it is about, if it is about one.
     pub fn input(&self) -> Option<usize> {
         self.input
+    }
+
+    /// The programs of the result that a kernel rejected, if that is the error.
+    pub fn rejected_programs(&self) -> &[String] {
+        &self.rejected_programs
     }
 }

@@ -1,8 +1,8 @@
 //! Reading objects, and finding programs in them.
 
-use ebpf_ir::{FuncId, Object};
+use ebpf_ir::{Binding, FuncId, Object, Place, Symbol, SymbolKind};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, ProgramType, Result};
 
 /// The largest input that is taken.
 pub const MAX_INPUT_BYTES: usize = ebpf_ir::limits::FILE_BYTES;
@@ -15,12 +15,35 @@ pub(crate) fn read(bytes: &[u8], position: usize) -> Result<Object> {
     Object::read(bytes).map_err(Error::in_input(position))
 }
 
+/// Reads bare bytecode, and gives its program the name that a kernel's report has for it.
+pub(crate) fn read_raw(code: &[u8], program_type: ProgramType) -> Result<Object> {
+    let mut object = Object::read_raw(code, program_type.0).map_err(Error::in_input(0))?;
+    if let Some((id, program)) = object.functions.iter_mut().next() {
+        program.symbol = Some(object.symbols.push(Symbol {
+            name: "raw".to_owned(),
+            kind: SymbolKind::Function,
+            binding: Binding::Global,
+            visibility: 0,
+            place: Place::Function(id),
+            size: 0,
+        }));
+    }
+    Ok(object)
+}
+
 /// The function called `name`, or an error that lists the programs.
 pub(crate) fn function(object: &Object, name: &str) -> Result<FuncId> {
     object.function_named(name).ok_or_else(|| {
         let programs = list(object.programs().map(|id| object.function_name(id)));
         Error::new(ErrorKind::Usage, format!("no program is called {name:?}; it has {programs}"))
     })
+}
+
+pub(crate) fn no_variable(name: &str) -> Error {
+    Error::new(
+        ErrorKind::Usage,
+        format!("there is no variable {name:?} to set; check its spelling"),
+    )
 }
 
 /// Names for a message.

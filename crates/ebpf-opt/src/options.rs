@@ -53,6 +53,36 @@ impl fmt::Display for KernelVersion {
     }
 }
 
+/// The kind of hook that bare bytecode is written for. It is parsed from bpftool's spelling.
+///
+/// ```
+/// assert_eq!("tc".parse::<ebpf_opt::ProgramType>()?.to_string(), "sched_cls");
+/// # Ok::<(), ebpf_opt::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ProgramType(pub(crate) ebpf_ir::ProgramType);
+
+impl FromStr for ProgramType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<ProgramType, Error> {
+        ebpf_ir::ProgramType::from_name(name).map(ProgramType).ok_or_else(|| {
+            let names =
+                Vec::from_iter(ebpf_ir::ProgramType::all().map(|known| known.name())).join(", ");
+            Error::new(
+                ErrorKind::Usage,
+                format!("no program type is called {name:?}; there are {names}"),
+            )
+        })
+    }
+}
+
+impl fmt::Display for ProgramType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 /// Where the output must load, and how hard to optimize it.
 ///
 /// ```
@@ -62,7 +92,6 @@ impl fmt::Display for KernelVersion {
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-#[allow(dead_code, reason = "the passes are on their way")]
 pub struct Options {
     pub(crate) level: Level,
     pub(crate) kernel: Option<KernelVersion>,
@@ -121,7 +150,7 @@ impl Options {
     }
 
     /// Stops after this many rewrites, to find a wrong one by bisection.
-    pub fn fuel(self, rewrites: usize) -> Options {
+    pub fn max_rewrites(self, rewrites: usize) -> Options {
         Options { fuel: Some(rewrites), ..self }
     }
 

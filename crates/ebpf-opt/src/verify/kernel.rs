@@ -7,33 +7,52 @@ use ebpf_opt_verify as kernel;
 use super::{Cost, Failure, ProgramVerdict, Progress, Question, Verdict, Verification, Verifier};
 use crate::{Error, ErrorKind, Result};
 
-/// For each question, the answer of each kernel.
+type Job<'a> = (&'a [u8], &'a kernel::Options);
+type Answers = Vec<std::result::Result<kernel::Report, kernel::Error>>;
+
 pub(super) fn ask(
     verifier: &Verifier,
     questions: &[Question<'_>],
 ) -> Result<Vec<Vec<Verification>>> {
-    let options = verifier.values.iter().fold(
+    let common = verifier.values.iter().fold(
         kernel::Options::new().low_capabilities(verifier.low_capabilities),
         |options, (name, value)| options.set(name, *value),
     );
-    let jobs: Vec<_> = questions.iter().map(|question| (question.bytes, &options)).collect();
+    let options =
+        |question: &Question<'_>| question.only.iter().fold(common.clone(), kernel::Options::only);
+    let options: Vec<_> = questions.iter().map(options).collect();
+    let jobs: Vec<_> = questions.iter().map(|question| question.bytes).zip(&options).collect();
+    let raw = questions.first().and_then(|question| question.raw);
+    let raw = raw.map(|program_type| kernel::ProgramType(program_type.0.number()));
     let by_kernel = if verifier.images.is_empty() {
-        vec![jobs.iter().map(|(bytes, options)| kernel::verify(bytes, options)).collect()]
+        let here = |&(bytes, options): &Job<'_>| match raw {
+            Some(program_type) => kernel::verify_raw(bytes, program_type, options),
+            None => kernel::verify(bytes, options),
+        };
+        vec![jobs.iter().map(here).collect()]
     } else {
-        verifier.images.iter().map(|image| boot(verifier, image, &jobs)).collect::<Result<_>>()?
+        verifier
+            .images
+            .iter()
+            .map(|image| boot(verifier, image, &jobs, raw))
+            .collect::<Result<_>>()?
     };
     let mut answers = vec![Vec::new(); questions.len()];
     for reports in by_kernel {
         for ((report, question), answers) in reports.into_iter().zip(questions).zip(&mut answers) {
-            answers.push(verification(report.map_err(|cause| error(cause, Some(question.input)))?));
+            let report = report.map_err(|cause| error(cause, question.input))?;
+            answers.push(verification(report, verifier.low_capabilities));
         }
     }
     Ok(answers)
 }
 
-type Answers = Vec<std::result::Result<kernel::Report, kernel::Error>>;
-
-fn boot(verifier: &Verifier, image: &Path, jobs: &[(&[u8], &kernel::Options)]) -> Result<Answers> {
+fn boot(
+    verifier: &Verifier,
+    image: &Path,
+    jobs: &[Job<'_>],
+    raw: Option<kernel::ProgramType>,
+) -> Result<Answers> {
     let tell = |done| {
         if let Some(listener) = &verifier.listener {
             listener.0(Progress { image, done, total: jobs.len() });
@@ -42,7 +61,11 @@ fn boot(verifier: &Verifier, image: &Path, jobs: &[(&[u8], &kernel::Options)]) -
     let guest = kernel::Guest::new(image).kvm(verifier.kvm);
     let guest = verifier.timeout.into_iter().fold(guest, kernel::Guest::timeout);
     tell(None);
-    guest.verify(jobs, |done| tell(Some(done))).map_err(|cause| error(cause, None))
+    let answers = match raw {
+        Some(program_type) => guest.verify_raw(jobs, program_type, |done| tell(Some(done))),
+        None => guest.verify(jobs, |done| tell(Some(done))),
+    };
+    answers.map_err(|cause| error(cause, None))
 }
 
 /// A missing kernel is no input's fault.
@@ -54,7 +77,7 @@ pub(crate) fn error(cause: kernel::Error, input: Option<usize>) -> Error {
     }
 }
 
-fn verification(report: kernel::Report) -> Verification {
+fn verification(report: kernel::Report, low_capabilities: bool) -> Verification {
     let program = |program: kernel::ProgramReport| ProgramVerdict {
         name: program.name,
         program_type: program.program_type.map(|program_type| program_type.to_string()),
@@ -80,6 +103,7 @@ fn verification(report: kernel::Report) -> Verification {
     };
     Verification {
         kernel: report.kernel,
+        low_capabilities,
         programs: report.programs.into_iter().map(program).collect(),
         assumptions: report.assumptions,
     }

@@ -16,7 +16,7 @@ use std::time::Duration;
 #[allow(unused_imports, reason = "its users are on their way")]
 pub(crate) use self::kernel::error as kernel_error;
 pub use self::report::{Cost, Failure, ProgramVerdict, Retry, Verdict, Verification};
-use crate::{Result, input};
+use crate::{ProgramType, Result, input};
 
 /// Which kernels to ask, and what a loader would tell them.
 #[derive(Clone, Debug, Default)]
@@ -58,7 +58,11 @@ impl fmt::Debug for Listener {
 pub(crate) struct Question<'a> {
     pub bytes: &'a [u8],
     /// The input to blame if the bytes cannot be read.
-    pub input: usize,
+    pub input: Option<usize>,
+    /// The type of bare bytecode.
+    pub raw: Option<ProgramType>,
+    /// The programs to ask about; all if empty.
+    pub only: &'a [String],
 }
 
 impl Verifier {
@@ -109,11 +113,36 @@ impl Verifier {
 
     /// As [`verify`](Self::verify) for each object, with one boot of each image for all of them.
     pub fn verify_all(&self, objects: &[&[u8]]) -> Result<Vec<Vec<Verification>>> {
-        let question = |input: usize| {
-            input::read(objects[input], input)?;
-            Ok(Question { bytes: objects[input], input })
-        };
-        kernel::ask(self, &(0..objects.len()).map(question).collect::<Result<Vec<_>>>()?)
+        let mut unknown: Vec<_> = self.values.iter().map(|(name, _)| name).collect();
+        let mut questions = Vec::new();
+        for (position, &bytes) in objects.iter().enumerate() {
+            let object = input::read(bytes, position)?;
+            unknown.retain(|name| object.symbol_named(name).is_none());
+            questions.push(Question { bytes, input: Some(position), raw: None, only: &[] });
+        }
+        unknown.first().map_or_else(|| self.ask(&questions), |name| Err(input::no_variable(name)))
+    }
+
+    /// As [`verify`](Self::verify), for bare bytecode. Code that uses maps is unverifiable, as it
+    /// does not say what they are.
+    pub fn verify_raw(&self, code: &[u8], program_type: ProgramType) -> Result<Vec<Verification>> {
+        input::read_raw(code, program_type)?;
+        if let Some((name, _)) = self.values.first() {
+            return Err(input::no_variable(name));
+        }
+        let question = Question { bytes: code, input: Some(0), raw: Some(program_type), only: &[] };
+        Ok(self.ask(&[question])?.remove(0))
+    }
+
+    /// Adds values that were checked elsewhere.
+    pub(crate) fn assuming(mut self, values: &[(String, i128)]) -> Verifier {
+        self.values.extend_from_slice(values);
+        self
+    }
+
+    /// For each question, the answer of each kernel. All are about ELF, or all about bytecode.
+    pub(crate) fn ask(&self, questions: &[Question<'_>]) -> Result<Vec<Vec<Verification>>> {
+        kernel::ask(self, questions)
     }
 }
 

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub struct Verification {
     /// The kernel's release, as `uname -r` prints it.
     pub kernel: String,
+    /// Whether it was asked with only `CAP_BPF` and `CAP_NET_ADMIN`.
+    pub low_capabilities: bool,
     /// The programs, in the object's order.
     pub programs: Vec<ProgramVerdict>,
     /// What the object leaves to its loader, and what was chosen in that loader's stead.
@@ -89,6 +91,12 @@ pub struct Failure {
     pub source: Option<String>,
     /// The end of the verifier's log, which may be empty.
     pub log: String,
+}
+
+impl Failure {
+    pub(crate) fn new(reason: &str) -> Failure {
+        Failure { reason: reason.to_owned(), source: None, log: String::new() }
+    }
 }
 
 impl fmt::Display for Failure {

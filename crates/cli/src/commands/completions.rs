@@ -1,0 +1,25 @@
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use crate::failure::{Outcome, Status};
+use crate::{Cli, console};
+
+const EXAMPLES: &str = "\
+Examples:
+  source <(ebpf-opt completions bash)
+  ebpf-opt completions fish > ~/.config/fish/completions/ebpf-opt.fish";
+
+/// Print a shell's completion script
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The shell
+    shell: Shell,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "ebpf-opt", &mut script);
+    console::print(String::from_utf8_lossy(&script))?;
+    Ok(Status::Done)
+}

@@ -1,0 +1,141 @@
+use std::path::{Path, PathBuf};
+
+use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict};
+use ebpf_opt::{ProgramStats, Stats, printable};
+
+use crate::failure::{Failure, Outcome};
+use crate::files::{self, Input, shown};
+use crate::flags::{FiguresFlags, FiguresFormat};
+use crate::table::{Cell, Table};
+use crate::{console, verdicts};
+
+const EXAMPLES: &str = "\
+Examples:
+  ebpf-opt stats build/*.o
+  sudo ebpf-opt stats build/*.o --verify --format csv > figures.csv";
+
+/// Count each program's slots, stack, maps and tail calls, with the functions that it calls
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The objects
+    #[arg(value_name = "IN.o", required = true)]
+    inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    figures: FiguresFlags,
+}
+
+/// One program on one kernel, or on none.
+struct Row<'a> {
+    path: &'a Path,
+    program: &'a ProgramStats,
+    answer: Option<(&'a str, &'a ProgramVerdict)>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let inputs = Input::read_all(&args.inputs)?;
+    let all = measure(&inputs, &args.figures)?;
+    let by_file = || inputs.iter().map(|input| &*input.path).zip(&all);
+    let rows: Vec<_> = by_file().flat_map(|(path, stats)| rows(path, stats)).collect();
+    match args.figures.format {
+        FiguresFormat::Table => console::print(table(&rows))?,
+        FiguresFormat::Markdown => console::print(table(&rows).markdown())?,
+        FiguresFormat::Csv => console::print(csv(&rows).csv())?,
+        FiguresFormat::Json => console::json_by_file(by_file())?,
+    }
+    for (path, stats) in by_file() {
+        for (kernel, ProgramVerdict { name, verdict, failure, .. }) in
+            verdicts::each(&stats.verification)
+        {
+            if let (Verdict::Rejected, Some(failure)) = (verdict, failure) {
+                console::error(printable(&format!(
+                    "{}: Linux {kernel} rejects {name}: {failure}",
+                    shown(path)
+                )));
+            }
+        }
+    }
+    Ok(verdicts::status(all.iter().map(|stats| &stats.verification)))
+}
+
+/// The figures of each input, with a warning for what a kernel could not judge.
+pub fn measure(inputs: &[Input], flags: &FiguresFlags) -> Result<Vec<Stats>, Failure> {
+    let all = ebpf_opt::stats_all(&files::contents(inputs), flags.verifier().as_ref())
+        .map_err(Failure::among(inputs))?;
+    for (input, stats) in inputs.iter().zip(&all) {
+        verdicts::warn(&(shown(&input.path) + ": "), &stats.verification);
+    }
+    Ok(all)
+}
+
+fn rows<'a>(path: &'a Path, stats: &'a Stats) -> impl Iterator<Item = Row<'a>> {
+    stats.programs.iter().flat_map(move |program| {
+        let own =
+            verdicts::each(&stats.verification).filter(|(_, verdict)| verdict.name == program.name);
+        let answers: Vec<_> = own.map(Some).collect();
+        let unasked = answers.is_empty().then_some(None);
+        answers.into_iter().chain(unasked).map(move |answer| Row { path, program, answer })
+    })
+}
+
+impl Row<'_> {
+    fn kernel(&self) -> Cell {
+        self.answer.map(|(kernel, _)| Cell::text(kernel)).unwrap_or_default()
+    }
+
+    fn verdict(&self) -> Option<Verdict> {
+        self.answer.map(|(_, program)| program.verdict)
+    }
+
+    fn cost(&self, of: fn(Cost) -> u32) -> Cell {
+        Cell::optional(self.answer.and_then(|(_, program)| program.cost).map(of))
+    }
+}
+
+fn table(rows: &[Row<'_>]) -> Table {
+    let verified = rows.iter().any(|row| row.answer.is_some());
+    let own = ["Object", "Program", "Slots", "Stack", "Maps", "Tail calls"];
+    let kernels = verified.then_some(["Kernel", "Verdict", "Processed", "JIT bytes"]);
+    let mut table = Table::new(own.into_iter().chain(kernels.into_iter().flatten()));
+    for row @ Row { path, program, .. } in rows {
+        table.row([
+            Cell::text(path.display()),
+            Cell::text(&program.name),
+            Cell::number(program.slots),
+            Cell::number(program.stack_depth),
+            Cell::number(program.maps),
+            Cell::number(program.tail_calls),
+            row.kernel(),
+            row.verdict().map(verdicts::cell).unwrap_or_default(),
+            row.cost(|cost| cost.processed),
+            row.cost(|cost| cost.jit_bytes),
+        ]);
+    }
+    table
+}
+
+/// The last three columns are ours, and the others veristat's.
+fn csv(rows: &[Row<'_>]) -> Table {
+    let headings = "file_name,prog_name,verdict,total_insns,total_states,peak_states,prog_size,\
+        prog_size_jited,prog_type,stack_depth,max_stack_depth,maps,tail_calls,kernel";
+    let mut table = Table::new(headings.split(','));
+    for row @ Row { path, program, .. } in rows {
+        table.row([
+            Cell::text(path.display()),
+            Cell::text(&program.name),
+            verdicts::csv_cell(row.verdict()),
+            row.cost(|cost| cost.processed),
+            row.cost(|cost| cost.total_states),
+            row.cost(|cost| cost.peak_states),
+            Cell::number(program.slots),
+            row.cost(|cost| cost.jit_bytes),
+            program.program_type.as_ref().map(Cell::word).unwrap_or_default(),
+            row.cost(|cost| cost.stack_depth),
+            Cell::number(program.stack_depth),
+            Cell::number(program.maps),
+            Cell::number(program.tail_calls),
+            row.kernel(),
+        ]);
+    }
+    table
+}

@@ -1,0 +1,177 @@
+//! Showing two builds side by side, for `check` and `diff`.
+
+use ebpf_opt::check::{Comparison, Figure, Metric, Presence, ProgramComparison, Violation};
+use ebpf_opt::printable;
+
+use crate::console::{self, BAD};
+use crate::failure::Failure;
+use crate::flags::FiguresFormat;
+use crate::table::{Cell, Table, markdown_code};
+use crate::verdicts;
+
+/// veristat's name for each figure, and for the last two, ours.
+const CSV_COLUMNS: [(Metric, &str); 6] = [
+    (Metric::Processed, "total_insns"),
+    (Metric::Slots, "prog_size"),
+    (Metric::JitBytes, "prog_size_jited"),
+    (Metric::StackDepth, "max_stack_depth"),
+    (Metric::Maps, "maps"),
+    (Metric::TailCalls, "tail_calls"),
+];
+
+pub fn print(comparison: &Comparison, format: FiguresFormat) -> Result<(), Failure> {
+    let (table, tally) = (changes(comparison), tally(comparison));
+    match format {
+        FiguresFormat::Json => console::json(comparison),
+        FiguresFormat::Csv => console::print(csv(comparison).csv()),
+        _ if table.is_empty() => console::line(tally),
+        FiguresFormat::Table => console::print(format_args!("{table}\n{tally}\n")),
+        FiguresFormat::Markdown => {
+            let item = |violation: String| format!("- {}\n", markdown_code(&violation));
+            let list: String = violations(comparison).map(item).collect();
+            let gap = if list.is_empty() { "" } else { "\n" };
+            console::print(format_args!("{tally}\n\n{list}{gap}{}", table.markdown()))
+        }
+    }
+}
+
+/// Names each program that failed on standard error, where a log shows it wherever the report went.
+pub fn complain(comparison: &Comparison) {
+    violations(comparison).for_each(|violation| console::error(printable(&violation)));
+}
+
+fn violations(comparison: &Comparison) -> impl Iterator<Item = String> {
+    comparison.programs.iter().flat_map(|ProgramComparison { object, name, violations, .. }| {
+        violations.iter().map(move |violation| format!("{object}: {name}: {violation}"))
+    })
+}
+
+fn status_word(status: Presence) -> &'static str {
+    match status {
+        Presence::Unchanged => "unchanged",
+        Presence::Added => "added",
+        Presence::Removed => "removed",
+        _ => "changed",
+    }
+}
+
+fn tally(comparison: &Comparison) -> String {
+    let programs = || comparison.programs.iter();
+    let statuses = [Presence::Unchanged, Presence::Changed, Presence::Added, Presence::Removed];
+    let counts = statuses
+        .map(|status| (programs().filter(|p| p.status == status).count(), status_word(status)));
+    let failed = (programs().filter(|program| !program.violations.is_empty()).count(), "failed");
+    let counts = counts.into_iter().chain([failed]).filter(|&(count, _)| count > 0);
+    let counts: Vec<_> = counts.map(|(count, word)| format!("{count} {word}")).collect();
+    if counts.is_empty() {
+        "No programs.".to_owned()
+    } else {
+        format!("Programs: {}.", counts.join(", "))
+    }
+}
+
+/// A row for each figure or verdict that differs or fails, and the slots of added and removed programs.
+fn changes(comparison: &Comparison) -> Table {
+    let mut table =
+        Table::new(["Object", "Program", "Figure", "Before", "After", "Change", "Note"]);
+    for program in &comparison.programs {
+        let is_one_sided = matches!(program.status, Presence::Added | Presence::Removed);
+        let mut row = |label: String, cells: [Cell; 3], note: Option<Cell>| {
+            let names = [Cell::text(&program.object), Cell::text(&program.name), Cell::text(label)];
+            table.row(names.into_iter().chain(cells).chain(note));
+        };
+        for figure in &program.figures {
+            let presence = (is_one_sided && figure.metric == Metric::Slots)
+                .then(|| Cell::word(status_word(program.status)));
+            let note =
+                fault(program, figure).map(|fault| Cell::word(fault).styled(BAD)).or(presence);
+            if figure.differs() || note.is_some() {
+                let change = figure
+                    .before
+                    .zip(figure.after)
+                    .map(|(before, after)| Cell::change(before, after));
+                let on = figure
+                    .kernel
+                    .as_ref()
+                    .map(|kernel| format!(" on {kernel}"))
+                    .unwrap_or_default();
+                let cells = [
+                    Cell::optional(figure.before),
+                    Cell::optional(figure.after),
+                    change.unwrap_or_default(),
+                ];
+                row(format!("{}{on}", figure.metric), cells, note);
+            }
+        }
+        for change in &program.verdicts {
+            let is_here = |violation: &Violation| matches!(violation, Violation::NewlyRejected { kernel, .. } if *kernel == change.kernel);
+            let note = program
+                .violations
+                .iter()
+                .any(is_here)
+                .then(|| Cell::word("newly rejected").styled(BAD));
+            if note.is_some() || change.before.is_some_and(|before| before != change.after) {
+                let cells = [
+                    change.before.map(verdicts::cell).unwrap_or_default(),
+                    verdicts::cell(change.after),
+                    Cell::default(),
+                ];
+                row(format!("verdict on {}", change.kernel), cells, note);
+            }
+        }
+    }
+    table
+}
+
+fn fault(program: &ProgramComparison, wanted: &Figure) -> Option<String> {
+    program.violations.iter().rev().find_map(|violation| match violation {
+        Violation::Grew { figure, .. } if figure == wanted => Some("grew too much".to_owned()),
+        Violation::OverBudget { figure, budget, .. } if figure == wanted => {
+            Some(format!("over the budget of {budget}"))
+        }
+        _ => None,
+    })
+}
+
+/// A row for each program and kernel, with the endings that veristat's comparison gives its columns.
+fn csv(comparison: &Comparison) -> Table {
+    let figures = CSV_COLUMNS
+        .iter()
+        .flat_map(|(_, name)| ["base", "comp", "diff"].map(|side| format!("{name}_{side}")));
+    let headings = ["file_name", "prog_name", "verdict_base", "verdict_comp"].map(String::from);
+    let mut table = Table::new(
+        headings.into_iter().chain(figures).chain(["kernel", "status", "passed"].map(String::from)),
+    );
+    for program in &comparison.programs {
+        let unasked = program.verdicts.is_empty().then_some(None);
+        for change in program.verdicts.iter().map(Some).chain(unasked) {
+            let kernel = change.map(|change| &change.kernel);
+            let mut cells = vec![Cell::text(&program.object), Cell::text(&program.name)];
+            cells.extend(
+                [change.and_then(|c| c.before), change.map(|c| c.after)].map(verdicts::csv_cell),
+            );
+            for (metric, _) in CSV_COLUMNS {
+                let is_wanted = |f: &&Figure| {
+                    f.metric == metric && (f.kernel.is_none() || f.kernel.as_ref() == kernel)
+                };
+                let figure = program.figures.iter().find(is_wanted);
+                let (before, after) =
+                    figure.map(|figure| (figure.before, figure.after)).unwrap_or_default();
+                let difference =
+                    before.zip(after).map(|(before, after)| i128::from(after) - i128::from(before));
+                cells.extend([
+                    Cell::optional(before),
+                    Cell::optional(after),
+                    Cell::optional(difference),
+                ]);
+            }
+            cells.push(kernel.map(Cell::text).unwrap_or_default());
+            cells.extend([
+                Cell::word(status_word(program.status)),
+                Cell::word(program.violations.is_empty()),
+            ]);
+            table.row(cells);
+        }
+    }
+    table
+}

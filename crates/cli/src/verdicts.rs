@@ -1,0 +1,108 @@
+//! Showing what kernels said.
+
+use ebpf_opt::printable;
+use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict, Verification};
+
+use crate::console::{self, BAD, DOUBTFUL, GOOD};
+use crate::failure::{Failure, Status};
+use crate::table::{Cell, Table};
+
+pub fn cell(verdict: Verdict) -> Cell {
+    Cell::word(verdict).styled(match verdict {
+        Verdict::Accepted => GOOD,
+        Verdict::Rejected => BAD,
+        _ => DOUBTFUL,
+    })
+}
+
+/// A verdict in veristat's words.
+pub fn csv_cell(verdict: Option<Verdict>) -> Cell {
+    let word = |verdict| if verdict == Verdict::Accepted { "success" } else { "failure" };
+    verdict.map(word).map(Cell::word).unwrap_or_default()
+}
+
+/// Each verdict, with its kernel's release.
+pub fn each(answers: &[Verification]) -> impl Iterator<Item = (&str, &ProgramVerdict)> {
+    answers
+        .iter()
+        .flat_map(|answer| answer.programs.iter().map(|program| (&*answer.kernel, program)))
+}
+
+/// Prints the verdicts and their costs, and the end of the log for each rejection.
+pub fn print(answers: &[Verification]) -> Result<(), Failure> {
+    let mut table = Table::new(["Program", "Kernel", "Verdict", "Processed", "JIT bytes", "Stack"]);
+    for (kernel, program) in each(answers) {
+        let figure = |of: fn(Cost) -> u32| match (program.cost_before.map(of), program.cost.map(of))
+        {
+            (Some(before), Some(after)) if before != after => {
+                Cell::number(format_args!("{before} -> {after}"))
+            }
+            (_, after) => Cell::optional(after),
+        };
+        table.row([
+            Cell::text(&program.name),
+            Cell::text(kernel),
+            cell(program.verdict),
+            figure(|cost| cost.processed),
+            figure(|cost| cost.jit_bytes),
+            figure(|cost| cost.stack_depth),
+        ]);
+    }
+    console::print(table)?;
+    for (kernel, program) in each(answers) {
+        if let (Verdict::Rejected, Some(failure)) = (program.verdict, &program.failure) {
+            console::print("\n")?;
+            console::line(format_args!("Linux {kernel} rejects {}: {failure}", program.name))?;
+            for line in failure.log.lines() {
+                console::print(format_args!("    {}\n", printable(&line.replace('\t', " "))))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Tells on standard error what could not be judged, what was assumed, and what was retried.
+/// `prefix` names the file.
+pub fn warn(prefix: &str, answers: &[Verification]) {
+    let mut told = std::collections::HashSet::new();
+    for assumption in answers.iter().flat_map(|answer| &answer.assumptions) {
+        if told.insert(assumption) {
+            console::note(printable(&format!(
+                "{prefix}to verify it, this was assumed: {assumption}"
+            )));
+        }
+    }
+    for (kernel, ProgramVerdict { name, verdict, failure, .. }) in each(answers) {
+        if let (Verdict::Unverifiable, Some(failure)) = (verdict, failure) {
+            console::warn(printable(&format!(
+                "{prefix}{name} is unverifiable on {kernel}: {failure}"
+            )));
+        }
+    }
+    // Every kernel's answer tells of the same retries.
+    for program in answers.iter().take(1).flat_map(|answer| &answer.programs) {
+        let Some(retry) = &program.retry else { continue };
+        let way_out = match retry.kept {
+            true => "kept as it was".to_owned(),
+            false => format!("optimized without the pass {}", retry.skipped.join(", ")),
+        };
+        let name = &program.name;
+        console::warn(printable(&format!(
+            "{prefix}{name} regressed and was {way_out}; Linux {}",
+            retry.reason
+        )));
+    }
+}
+
+/// Fails on a rejection, and when no kernel could judge any program: that is no pass.
+pub fn status<'a>(all: impl IntoIterator<Item = &'a Vec<Verification>>) -> Status {
+    let verdicts: Vec<_> =
+        all.into_iter().flat_map(|answers| each(answers)).map(|(_, p)| p.verdict).collect();
+    if !verdicts.is_empty() && verdicts.iter().all(|&verdict| verdict == Verdict::Unverifiable) {
+        console::error(
+            "no program could be judged; ask a kernel that can load them, with --kernel-image",
+        );
+        return Status::NoKernel;
+    }
+    Status::of_check(!verdicts.contains(&Verdict::Rejected))
+}

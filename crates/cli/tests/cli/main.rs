@@ -1,0 +1,5 @@
+//! The command as a user runs it.
+
+mod dump;
+mod faults;
+mod support;

@@ -1,0 +1,156 @@
+//! One run of the passes over an object, with some programs held back.
+
+use std::collections::HashSet;
+
+use crate::no_passes as peephole;
+use ebpf_ir::{FuncId, Object};
+
+use super::{Origins, Rewrite};
+use crate::calls::Calls;
+use crate::{
+    Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport, Report,
+    Result,
+};
+
+/// What is given up for a program that a kernel rejected. It holds for the functions that it calls too.
+#[derive(Clone, Debug)]
+pub(super) struct Concession {
+    pub program: String,
+    /// Why it was rejected.
+    pub reason: String,
+    /// The one pass that it goes without, or `None` for all of them.
+    pub skip: Option<String>,
+}
+
+pub(super) fn run(
+    rewrite: &Rewrite<'_>,
+    options: &Options,
+    concessions: &[Concession],
+) -> Result<Output> {
+    let mut object = rewrite.object.clone();
+    let mut report = Report { changed: rewrite.origins.same_as().is_none(), ..Report::default() };
+    let stages =
+        if options.level == Level::Off { Vec::new() } else { stages(&object, concessions) };
+    for (stage, Stage { skip, leave }) in stages.into_iter().enumerate() {
+        let mut settings = settings(&object, options);
+        settings.skip.extend(skip);
+        settings.leave =
+            leave.into_iter().filter(|name| object.function_named(name).is_some()).collect();
+        let done = peephole::optimize(&mut object, &settings)
+            .map_err(|cause| Error::new(ErrorKind::Usage, cause))?;
+        report.changed |= done.changed;
+        add_passes(&mut report.passes, &done);
+        if stage == 0 {
+            report.kept = kept_functions(&done);
+        }
+    }
+    let bytes = match rewrite.origins {
+        Origins::Unchanged(bytes) | Origins::Raw(bytes, _) if !report.changed => bytes.to_vec(),
+        Origins::Raw(..) => object.write_raw(),
+        _ => object.write().map_err(|cause| Error::new(ErrorKind::Input, cause))?,
+    };
+    report.dropped_dwarf = report.changed && object.had_dwarf;
+    (report.slots_before, report.slots_after) = (rewrite.object.slots(), object.slots());
+    report.programs = programs(&rewrite.object, &object);
+    Ok(Output { bytes, report })
+}
+
+/// One call of the optimizer.
+struct Stage {
+    skip: Option<String>,
+    leave: Vec<String>,
+}
+
+/// First every function that no concession touches, then those of each pass that is left out. A
+/// function that programs with different concessions share is left alone.
+fn stages(object: &Object, concessions: &[Concession]) -> Vec<Stage> {
+    let functions = |wanted: &dyn Fn(&Concession) -> bool| -> HashSet<FuncId> {
+        let of_program = |concession: &Concession| match object.function_named(&concession.program)
+        {
+            Some(program) => object.reachable_functions(program),
+            // The kernel's name for it is not ours, so any function may be meant.
+            None => object.functions.iter().map(|(id, _)| id).collect(),
+        };
+        concessions.iter().filter(|concession| wanted(concession)).flat_map(of_program).collect()
+    };
+    let names = |left: &dyn Fn(&FuncId) -> bool| {
+        let ids = object.functions.iter().map(|(id, _)| id);
+        ids.filter(left).map(|id| object.function_name(id).into_owned()).collect()
+    };
+    let touched = functions(&|_| true);
+    let mut stages = vec![Stage { skip: None, leave: names(&|id| touched.contains(id)) }];
+    for skip in concessions.iter().map(|concession| &concession.skip) {
+        if stages.iter().all(|stage| stage.skip != *skip) {
+            let own =
+                &functions(&|other| other.skip == *skip) - &functions(&|other| other.skip != *skip);
+            stages.push(Stage { skip: skip.clone(), leave: names(&|id| !own.contains(id)) });
+        }
+    }
+    stages
+}
+
+/// The options, without the names that are meant for other objects.
+fn settings(object: &Object, options: &Options) -> peephole::Options {
+    peephole::Options {
+        level: if options.level == Level::Size {
+            peephole::Level::Size
+        } else {
+            peephole::Level::Speed
+        },
+        target: options.target(),
+        only: options.passes.clone(),
+        skip: options.skip.clone(),
+        keep: options
+            .keep
+            .iter()
+            .filter(|name| object.function_named(name).is_some())
+            .cloned()
+            .collect(),
+        set: options
+            .values
+            .iter()
+            .filter(|(name, _)| object.symbol_named(name).is_some())
+            .cloned()
+            .collect(),
+        fuel: options.fuel,
+        ..peephole::Options::default()
+    }
+}
+
+fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {
+    for pass in done.passes.iter().filter(|pass| pass.rewrites > 0) {
+        let position =
+            passes.iter().position(|known| known.name == pass.name).unwrap_or_else(|| {
+                passes.push(PassReport {
+                    name: pass.name.to_string(),
+                    rewrites: 0,
+                    slots_saved: 0,
+                });
+                passes.len() - 1
+            });
+        passes[position].rewrites += pass.rewrites;
+        passes[position].slots_saved += pass.slots_saved as isize;
+    }
+}
+
+fn kept_functions(done: &peephole::Report) -> Vec<KeptFunction> {
+    let kept = done.functions.iter().filter_map(|function| Some((function, function.kept?)));
+    kept.map(|(function, why)| KeptFunction {
+        name: function.name.clone(),
+        reason: why.to_string(),
+    })
+    .collect()
+}
+
+fn programs(before: &Object, after: &Object) -> Vec<ProgramReport> {
+    let (calls_before, calls_after) = (Calls::of(before), Calls::of(after));
+    let slots = |object: &Object, calls: &Calls, program| {
+        calls.callees_first(program).iter().map(|&id| object.functions[id].code.slots.len()).sum()
+    };
+    let program = |id| ProgramReport {
+        name: after.function_name(id).into_owned(),
+        slots_before: slots(before, &calls_before, id),
+        slots_after: slots(after, &calls_after, id),
+    };
+    after.programs().filter(|&id| before.functions.get(id).is_some()).map(program).collect()
+}

@@ -1,0 +1,170 @@
+//! What each program costs.
+
+use std::collections::{HashMap, HashSet};
+
+use ebpf_ir::helpers::TAIL_CALL;
+use ebpf_ir::{Entity, Function, Object, Place, Reloc, SectionId, Slot};
+use serde::Serialize;
+
+use crate::calls::Calls;
+use crate::verify::{Verification, Verifier};
+use crate::{Result, input};
+
+/// The figures of one object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The slots of all functions, each counted once.
+    pub slots: usize,
+    /// The programs, in the object's order.
+    pub programs: Vec<ProgramStats>,
+    /// What each kernel that was asked made of them.
+    pub verification: Vec<Verification>,
+}
+
+/// The figures of one program, with the functions that it calls.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ProgramStats {
+    /// Its name.
+    pub name: String,
+    /// Its section.
+    pub section: String,
+    /// Its type as bpftool spells it, unless the section leaves that to the loader.
+    #[serde(rename = "type")]
+    pub program_type: Option<String>,
+    /// Its code, in slots of 8 bytes.
+    pub slots: usize,
+    /// The bytes of stack on its deepest chain of calls, before the kernel rounds each frame up.
+    pub stack_depth: usize,
+    /// The maps that it refers to. As in the kernel, each section of global data is one.
+    pub maps: usize,
+    /// The places where it makes a tail call.
+    pub tail_calls: usize,
+}
+
+/// Measures an ELF object, without privilege and without a kernel.
+///
+/// ```
+/// # let object = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/tail_calls.o"))?;
+/// let stats = ebpf_opt::stats(&object)?;
+/// let dispatch = stats.programs.iter().find(|program| program.name == "dispatch").unwrap();
+/// assert_eq!(dispatch.maps, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn stats(object: &[u8]) -> Result<Stats> {
+    Ok(measure(&input::read(object, 0)?))
+}
+
+/// As [`stats`] for each object, and with the verdicts of the `verifier`'s kernels if there is one.
+pub fn stats_all(objects: &[&[u8]], verifier: Option<&Verifier>) -> Result<Vec<Stats>> {
+    let one = |position: usize| Ok(measure(&input::read(objects[position], position)?));
+    let mut all = (0..objects.len()).map(one).collect::<Result<Vec<_>>>()?;
+    if let Some(verifier) = verifier {
+        for (stats, verification) in all.iter_mut().zip(verifier.verify_all(objects)?) {
+            stats.verification = verification;
+        }
+    }
+    Ok(all)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum MapKey {
+    /// A definition at an offset.
+    Defined(SectionId, u64),
+    Variables(SectionId),
+    Kconfig,
+    /// Defined in another object, by the symbol with this index.
+    Foreign(usize),
+}
+
+/// The figures of a function without its callees.
+#[derive(Default)]
+struct Own {
+    frame: usize,
+    maps: HashSet<MapKey>,
+    tail_calls: usize,
+}
+
+fn measure(object: &Object) -> Stats {
+    let externs = Externs::of(object);
+    let own = |function: &Function| Own {
+        frame: frame(function),
+        maps: function.code.slots.iter().filter_map(|slot| externs.map(object, slot)).collect(),
+        tail_calls: function
+            .code
+            .slots
+            .iter()
+            .filter(|slot| slot.raw.calls_helper(TAIL_CALL))
+            .count(),
+    };
+    let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(f))).collect();
+    let calls = Calls::of(object);
+    let program = |id| {
+        let functions = calls.callees_first(id);
+        let mut depths = HashMap::new();
+        for &function in &functions {
+            let below =
+                calls.callees(function).iter().filter_map(|callee| depths.get(callee)).max();
+            depths.insert(function, own[&function].frame + below.unwrap_or(&0));
+        }
+        ProgramStats {
+            name: object.function_name(id).into_owned(),
+            section: object.sections[object.functions[id].section].name.clone(),
+            program_type: object.program_type(id).map(|program_type| program_type.to_string()),
+            slots: functions.iter().map(|&f| object.functions[f].code.slots.len()).sum(),
+            stack_depth: depths[&id],
+            maps: functions.iter().flat_map(|f| &own[f].maps).collect::<HashSet<_>>().len(),
+            tail_calls: functions.iter().map(|f| own[f].tail_calls).sum(),
+        }
+    };
+    let programs = object.programs().map(program).collect();
+    Stats { slots: object.slots(), programs, verification: Vec::new() }
+}
+
+fn frame(_function: &Function) -> usize {
+    0
+}
+
+/// The undefined symbols that BTF places in sections that become maps.
+struct Externs<'a> {
+    kconfig: HashSet<&'a [u8]>,
+    maps: HashSet<&'a [u8]>,
+}
+
+impl<'a> Externs<'a> {
+    fn of(object: &'a Object) -> Externs<'a> {
+        let names = |section| {
+            let of_btf = |btf: &'a ebpf_ir::btf::Btf| {
+                btf.section_variables(section)
+                    .iter()
+                    .map(|entry| btf.bytes(btf[entry.variable].name))
+            };
+            object.btf.iter().flat_map(of_btf).collect()
+        };
+        Externs { kconfig: names(".kconfig"), maps: names(".maps") }
+    }
+
+    /// The map that a loader puts into this slot.
+    fn map(&self, object: &Object, slot: &Slot) -> Option<MapKey> {
+        let Some(Reloc::Symbol { symbol: id, .. }) = slot.reloc else { return None };
+        let symbol = &object.symbols[id];
+        match symbol.place {
+            Place::Section { section: id, offset } if slot.raw.is_wide() => {
+                let section = &object.sections[id];
+                Some(if section.name == ".maps" || section.holds_legacy_maps() {
+                    MapKey::Defined(id, offset.wrapping_add_signed(slot.raw.imm.into()))
+                } else {
+                    MapKey::Variables(id)
+                })
+            }
+            Place::Undefined if self.kconfig.contains(symbol.name.as_bytes()) => {
+                Some(MapKey::Kconfig)
+            }
+            Place::Undefined if self.maps.contains(symbol.name.as_bytes()) => {
+                Some(MapKey::Foreign(id.index()))
+            }
+            _ => None,
+        }
+    }
+}
