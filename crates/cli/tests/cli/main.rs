@@ -1,5 +1,7 @@
 //! The command as a user runs it.
 
+#[cfg(feature = "verify")]
+mod compare;
 mod dump;
 mod faults;
 mod support;

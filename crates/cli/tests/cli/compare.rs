@@ -1,0 +1,165 @@
+use ebpf_opt_verify::testing::has_kernel;
+use serde_json::Value;
+
+use crate::support::{Folder, Run};
+
+fn udp_to(port: u16) -> Vec<u8> {
+    let mut frame = vec![0; 60];
+    frame[12..15].copy_from_slice(&[0x08, 0x00, 0x45]);
+    frame[23] = 17;
+    frame[26] = 10;
+    frame[36..38].copy_from_slice(&port.to_be_bytes());
+    frame
+}
+
+fn words(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn pcap(link_type: u32, packets: &[Vec<u8>]) -> Vec<u8> {
+    let record = |packet: &Vec<u8>| {
+        [words(&[0, 0, packet.len() as u32, packet.len() as u32]), packet.clone()].concat()
+    };
+    [
+        words(&[0xa1b2_c3d4, 0x0004_0002, 0, 0, 65_535, link_type]),
+        packets.iter().flat_map(record).collect(),
+    ]
+    .concat()
+}
+
+/// The packets' lengths must be multiples of 4.
+fn pcapng(packets: &[Vec<u8>]) -> Vec<u8> {
+    let block = |kind, body: Vec<u8>| {
+        let length = body.len() as u32 + 12;
+        [words(&[kind, length]), body, words(&[length])].concat()
+    };
+    let mut file =
+        [block(0x0a0d_0d0a, words(&[0x1a2b_3c4d, 1, !0, !0])), block(1, words(&[1, 0]))].concat();
+    for packet in packets {
+        file.extend(block(
+            6,
+            [words(&[0, 0, 0, packet.len() as u32, packet.len() as u32]), packet.clone()].concat(),
+        ));
+    }
+    file
+}
+
+fn against(folder: &Folder, program: &str, flags: &str) -> Run {
+    folder.run(format!("compare planted.o:right --with planted.o:{program} {flags}").trim())
+}
+
+fn first(run: &Run) -> Value {
+    run.json()["programs"][0].take()
+}
+
+#[test]
+fn two_compilers_agree_program_by_program() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["functions.o", "functions.clang-22.o"]);
+    let report = folder
+        .run("compare functions.o --with functions.clang-22.o --packets 50 --format json")
+        .exits(0)
+        .json();
+    for (program, name) in
+        [(&report["programs"][0], "by_protocol"), (&report["programs"][1], "by_port")]
+    {
+        assert_eq!(
+            (&program["name"], &program["outcome"], &program["runs"]),
+            (&name.into(), &"same".into(), &200.into())
+        );
+        assert_eq!(program["verdicts"].as_object().unwrap().len(), 2);
+        assert!(program["time"]["old_ns"].is_f64() && program["time"]["new_ns"].is_f64());
+    }
+}
+
+#[test]
+fn generated_packets_find_each_planted_fault() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/planted.o"]);
+    against(&folder, "wrong_on_hit", "").exits(1).prints(&[
+        "different",
+        "with the maps filled, differs in the verdict",
+        "old: 1",
+        "new: 0",
+    ]);
+    for (program, subject) in [
+        ("wrong_map", "map by_port, key 35000000, from byte 0"),
+        ("wrong_packet", "the packet, from byte"),
+        ("wrong_variable", "variable last_port"),
+    ] {
+        let difference = &first(&against(&folder, program, "--format json").exits(1))["difference"];
+        assert!(difference["subject"].as_str().unwrap().starts_with(subject), "{difference}");
+        assert!(difference["packet"].as_str().unwrap().contains("0035"), "{difference}");
+    }
+}
+
+#[test]
+fn the_first_differing_packet_of_a_capture_is_named() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/planted.o"]);
+    let frames: Vec<_> = (1..=100).rev().map(udp_to).collect();
+    let with_header =
+        |header: &[u8]| Vec::from_iter(frames.iter().map(|frame| [header, &frame[14..]].concat()));
+    let mut cooked = [0; 20];
+    cooked[0] = 8;
+    for capture in [
+        pcap(1, &frames),
+        pcapng(&frames),
+        pcap(101, &with_header(&[])),
+        pcap(276, &with_header(&cooked)),
+    ] {
+        folder.write("traffic", capture);
+        against(&folder, "wrong_map", "--pcap traffic")
+            .exits(1)
+            .prints(&["packet 48 (60 bytes)", "map by_port"]);
+    }
+}
+
+#[test]
+fn random_numbers_excuse_only_an_original_that_reads_them() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/planted.o"]);
+    let run = folder.run("compare planted.o:sampling --with planted.o:sampling");
+    run.exits(0).prints(&["nondeterministic"]).says(&["bpf_get_prandom_u32"]);
+    against(&folder, "sampling", "").exits(1).prints(&["different"]);
+}
+
+#[test]
+fn a_new_object_that_does_not_load_fails_the_check() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/mixed_verdicts.o"]);
+    let run = folder.run("compare mixed_verdicts.o:privileged --with mixed_verdicts.o:unchecked");
+    run.exits(1).says(&["unchecked does not load", "mixed_verdicts.c:11"]);
+}
+
+#[test]
+fn unusable_input_is_named() {
+    let folder = Folder::with(&["verify/planted.o", "core.o"]);
+    let whole = pcap(1, &[udp_to(1), udp_to(2)]);
+    for (capture, cause) in [
+        (b"10.0.0.1 > 10.0.0.2: UDP, length 18".to_vec(), "not a pcap"),
+        (pcap(1, &[]), "no packets"),
+        (whole[..whole.len() - 5].to_vec(), "cut short after 1 packets"),
+        (pcap(105, &[udp_to(1)]), "link type"),
+    ] {
+        folder.write("traffic", capture);
+        against(&folder, "right", "--pcap traffic").exits(2).says(&["error: traffic: ", cause]);
+    }
+    against(&folder, "absent", "").exits(2).says(&["no program is called \"absent\""]);
+    against(&folder, "right", "--set absent=1").exits(2).says(&["\"absent\""]);
+    against(&folder, "right", "--packets 0").exits(2).says(&["from 1 to"]);
+    folder
+        .run("compare core.o --with core.o")
+        .exits(2)
+        .says(&["core.o: ", "cannot be run on packets"]);
+}

@@ -1,1 +1,0 @@
-//! Running two objects on the same packets.
