@@ -31,6 +31,10 @@ impl Changes {
         percent(self.ratios().sum::<f64>() / self.len() as f64)
     }
 
+    pub fn geometric_mean(&self) -> f64 {
+        percent((self.ratios().map(f64::ln).sum::<f64>() / self.len() as f64).exp())
+    }
+
     pub fn worst(&self) -> f64 {
         percent(self.ratios().fold(f64::NAN, f64::max))
     }

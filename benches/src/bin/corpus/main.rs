@@ -3,11 +3,16 @@
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "this is a command")]
 
 mod acceptance;
+mod behaviour;
 mod change;
+mod chart;
 mod kernels;
 mod objects;
 mod optimizer;
+mod passes;
 mod size;
+mod smallest;
+mod speed;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,11 +31,22 @@ enum Measure {
     Slots,
     /// Programs newly rejected, instructions processed and JIT bytes, on each kernel
     Verifier,
+    /// Slots per program under -O size, as ELF and as raw bytecode
+    Size,
+    /// The slots that each pass removes
+    Passes,
+    /// Verdicts, packets and maps of packet programs, on this kernel
+    Behaviour,
+    /// The same, and their time per packet
+    RunTime,
+    /// The optimizer's own time and memory, on the largest object and on larger ones made from it
+    Speed,
 }
 
 /// Measures ebpf-opt on folders of objects.
 ///
-/// Exits with 1 if an object could not be optimized or a program is newly rejected.
+/// Exits with 1 if an object could not be optimized, or a program is newly rejected or behaves
+/// differently.
 #[derive(Parser)]
 struct Arguments {
     /// Folders to search for *.o; each subfolder gets a row
@@ -63,6 +79,9 @@ struct Arguments {
     /// Also exit with 1 unless this share of all slots goes
     #[arg(long, value_name = "PERCENT")]
     require_gain: Option<f64>,
+    /// Draw the gain per pass into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// Flags for `ebpf-opt optimize`
     #[arg(last = true)]
     flags: Vec<String>,
@@ -123,6 +142,19 @@ fn main() -> Result<ExitCode> {
             0 => {}
             count => failures.push(format!("{count} new rejections")),
         }
+    }
+    if arguments.wants(Measure::Size) {
+        smallest::run(&pairs, &optimizer)?;
+    }
+    if arguments.wants(Measure::Passes) || arguments.chart.is_some() {
+        let gains = passes::run(&pairs, &optimizer)?;
+        arguments.chart.as_ref().map(|path| fs::write(path, chart::draw(&gains))).transpose()?;
+    }
+    if arguments.wants(Measure::Behaviour) || arguments.wants(Measure::RunTime) {
+        failures.extend(behaviour::run(&pairs, arguments.wants(Measure::RunTime))?);
+    }
+    if arguments.wants(Measure::Speed) {
+        speed::run(&pairs, &optimizer)?;
     }
     failures.iter().for_each(|failure| eprintln!("FAILED: {failure}"));
     Ok(if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
