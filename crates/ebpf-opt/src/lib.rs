@@ -1,4 +1,28 @@
 //! Makes compiled eBPF smaller and faster: bytes in, bytes and a report out.
+//!
+//! ```
+//! # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures"))?;
+//! let object = std::fs::read("xdp_ports.o")?;
+//! let output = ebpf_opt::optimize(&object, &ebpf_opt::Options::new())?;
+//! println!("{} slots, in {} bytes to load", output.report.slots_after, output.bytes.len());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The output is an ordinary ELF object for libbpf, aya or cilium/ebpf. On every kernel from
+//! [`Options::kernel`] upwards, what loaded before loads after and behaves the same.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Shrink an object, or bare bytecode | [`optimize`], [`optimize_raw`] |
+//! | Make one program of a chain | [`fuse`] |
+//! | Turn tail calls into jumps | [`inline`] |
+//! | Allow heaps and unbounded loops | [`guard`] |
+//! | Make one filter of a seccomp stack | [`seccomp`] |
+//! | Ask a kernel's verifier | [`verify`] |
+//! | Measure, and hold figures to a baseline | [`stats`], [`check`] |
+//!
+//! Nothing here prints or keeps state between calls. The crate is pure Rust and needs no privilege,
+//! unless its `verify` feature is on: that builds libbpf, to talk to a kernel.
 
 mod calls;
 pub mod check;
