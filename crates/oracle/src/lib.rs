@@ -4,6 +4,7 @@
 //! made twice to go unseen.
 
 pub mod behaviour;
+pub mod campaign;
 pub mod generate;
 pub mod image;
 pub mod isa;

@@ -6,6 +6,7 @@
 mod arithmetic;
 mod builder;
 mod bytewise;
+pub mod c;
 mod calls;
 mod control;
 mod inputs;
@@ -14,6 +15,7 @@ mod object;
 mod pointers;
 mod shrink;
 mod state;
+mod windows;
 
 use proptest::prelude::*;
 
@@ -23,6 +25,7 @@ use builder::Builder;
 pub use inputs::{Input, inputs};
 pub use object::object;
 pub use shrink::{shrink, without};
+pub use windows::windows;
 
 /// The name of the one program in a generated image.
 pub const PROGRAM: &str = "generated";

@@ -1,0 +1,120 @@
+//! The long differential run. It exits with 1 if the product got anything wrong.
+#![allow(clippy::print_stdout, reason = "this is a command")]
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use ebpf_opt_oracle::campaign::bytecode::Judge;
+use ebpf_opt_oracle::campaign::{Tally, Trouble, compiled};
+use ebpf_opt_oracle::generate::Recipe;
+use ebpf_opt_oracle::kernel::Kernel;
+use ebpf_opt_verify::{Guest, GuestCommand};
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Part {
+    /// Bytecode in the interpreter (1,000,000 programs).
+    Interpreter,
+    /// Bytecode loaded and run in this kernel (100,000).
+    Host,
+    /// Bytecode loaded in each stock kernel (10,000).
+    Stock,
+    /// C from clang 14, 19 and 22, in the interpreter, this kernel and the stock kernels (1,100).
+    Compiled,
+    /// What `stock` runs in its guests.
+    #[value(hide = true)]
+    Load,
+}
+
+/// Compares generated programs with their rewrites.
+#[derive(Parser)]
+struct Arguments {
+    #[arg(default_values = ["interpreter", "host", "stock", "compiled"])]
+    parts: Vec<Part>,
+    /// The number of the first program.
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// How many programs each part examines.
+    #[arg(long)]
+    count: Option<u64>,
+    /// Stops each part after this long.
+    #[arg(long, default_value_t = 86_400)]
+    seconds: u64,
+    /// A stock kernel's image; may be repeated.
+    #[arg(long = "kernel-image")]
+    images: Vec<PathBuf>,
+}
+
+impl Arguments {
+    fn numbers(&self, usual_count: u64) -> Range<u64> {
+        self.first..self.first + self.count.unwrap_or(usual_count)
+    }
+
+    fn in_time(&self, usual_count: u64) -> impl Iterator<Item = u64> {
+        let deadline = Instant::now() + Duration::from_secs(self.seconds);
+        self.numbers(usual_count).take_while(move |_| Instant::now() < deadline)
+    }
+
+    fn bytecode(&self, judge: &Judge, usual_count: u64, tally: &mut Tally) -> Result<(), Trouble> {
+        self.in_time(usual_count).try_for_each(|number| {
+            judge.examine(&Recipe::numbered(number), tally, |text| {
+                println!("\nprogram {number}: {text}")
+            })
+        })
+    }
+
+    fn stock(&self) -> Result<bool, Trouble> {
+        if self.images.is_empty() {
+            return Err("name the stock kernels with --kernel-image".into());
+        }
+        let limits = [
+            ("first", self.first),
+            ("count", self.numbers(10_000).count() as u64),
+            ("seconds", self.seconds),
+        ];
+        let limits = limits.map(|(name, value)| format!("--{name}={value}"));
+        let command = GuestCommand::new(std::env::current_exe()?).args(["load"]).args(limits);
+        let mut passed = true;
+        for image in &self.images {
+            println!("{}", image.display());
+            let guest = Guest::new(image).timeout(Duration::from_secs(self.seconds + 1200));
+            passed &= guest.run(&command, |line| println!("{line}"))?.status == 0;
+        }
+        Ok(passed)
+    }
+
+    /// Whether the part found nothing wrong.
+    fn run(&self, part: Part) -> Result<bool, Trouble> {
+        let (mut tally, start) = (Tally::default(), Instant::now());
+        let in_kernel = |runs| Kernel::new().map(|kernel| Judge::Kernel { kernel, runs });
+        match part {
+            Part::Interpreter => self.bytecode(&Judge::Interpreter, 1_000_000, &mut tally)?,
+            Part::Host => self.bytecode(&in_kernel(true)?, 100_000, &mut tally)?,
+            Part::Load => self.bytecode(&in_kernel(false)?, 10_000, &mut tally)?,
+            Part::Stock => return self.stock(),
+            Part::Compiled => {
+                let (mut campaign, report) =
+                    (compiled::Campaign::new()?, |text| println!("\n{text}"));
+                self.in_time(1100)
+                    .try_for_each(|number| campaign.examine(number, &mut tally, report))?;
+                self.images
+                    .iter()
+                    .try_for_each(|image| campaign.offer(image, &mut tally, report))?;
+            }
+        }
+        println!("\n{part:?}, {} s\n{tally}", start.elapsed().as_secs());
+        Ok(tally.failures.is_empty())
+    }
+}
+
+fn main() -> Result<ExitCode, Trouble> {
+    ebpf_opt_verify::serve_guest();
+    let arguments = Arguments::parse();
+    let mut passed = true;
+    for &part in &arguments.parts {
+        passed &= arguments.run(part)?;
+    }
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,186 @@
+//! Puts generated programs through the product, and has the judges compare before and after.
+
+pub mod bytecode;
+pub mod compiled;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
+
+use ebpf_opt::{KernelVersion, Level, Options, Output, Report};
+
+use crate::behaviour::Behaviour;
+use crate::generate::{Input, PROGRAM};
+use crate::image::Image;
+
+/// Why a campaign could not go on. What the product gets wrong is a [`Failure`] instead.
+pub type Trouble = Box<dyn std::error::Error>;
+
+/// How many inputs each program is run on.
+const INPUTS: usize = 6;
+/// More failures of one kind by one pass are counted and not described.
+const REPORTS_PER_CAUSE: usize = 2;
+
+/// What went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Symptom {
+    /// The product refused a valid program, or panicked.
+    Error,
+    /// The interpreter sees a difference.
+    Behaviour,
+    /// The kernel sees a difference.
+    KernelBehaviour,
+    /// The verifier accepts the original alone.
+    Rejected,
+    /// The same, but only with low capabilities.
+    RejectedWithLowCapabilities,
+    /// The validator has a counterexample.
+    Refuted,
+    /// A second run changes the output.
+    Unsettled,
+}
+
+/// A broken promise.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Failure {
+    pub symptom: Symptom,
+    pub detail: String,
+}
+
+impl Symptom {
+    fn with(self, detail: impl fmt::Display) -> Failure {
+        Failure { symptom: self, detail: detail.to_string() }
+    }
+}
+
+/// What a campaign has seen so far.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// How often each check was made, by its name.
+    pub checks: BTreeMap<&'static str, u64>,
+    /// How often each pass fired.
+    pub rewrites: BTreeMap<String, usize>,
+    /// By symptom and guilty pass.
+    pub failures: BTreeMap<(Symptom, String), usize>,
+}
+
+impl Tally {
+    fn count(&mut self, check: &'static str) {
+        *self.checks.entry(check).or_default() += 1;
+    }
+
+    fn count_rewrites(&mut self, report: &Report) {
+        for pass in &report.passes {
+            *self.rewrites.entry(pass.name.clone()).or_default() += pass.rewrites;
+        }
+    }
+
+    /// Counts a failure, and tells whether it is worth describing.
+    fn is_news(&mut self, symptom: Symptom, pass: &str) -> bool {
+        let count = self.failures.entry((symptom, pass.into())).or_default();
+        *count += 1;
+        *count <= REPORTS_PER_CAUSE
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.checks.iter().try_for_each(|(check, count)| writeln!(f, "{count:>10} {check}"))?;
+        self.rewrites
+            .iter()
+            .try_for_each(|(pass, count)| writeln!(f, "{count:>10} rewrites by {pass}"))?;
+        let mut failures = self.failures.iter();
+        failures.try_for_each(|((symptom, pass), count)| {
+            writeln!(f, "{count:>10} FAILED: {symptom:?} after {pass}")
+        })
+    }
+}
+
+/// The options that a campaign varies.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub level: Level,
+    pub kernel: KernelVersion,
+    pub strict_alignment: bool,
+    pub fuel: Option<usize>,
+}
+
+impl Settings {
+    /// Both levels, mostly for the default target, and never for one newer than `newest`.
+    pub fn numbered(number: u64, newest: KernelVersion) -> [Self; 2] {
+        let mut rng = fastrand::Rng::with_seed(number);
+        let (major, minor) =
+            [(6, 1), (6, 1), (6, 1), (6, 1), (6, 12), (6, 12), (5, 4)][rng.usize(..7)];
+        let (kernel, strict_alignment) =
+            (KernelVersion::new(major, minor).min(newest), rng.u8(..16) == 0);
+        [Level::Speed, Level::Size].map(|level| Self {
+            level,
+            kernel,
+            strict_alignment,
+            fuel: None,
+        })
+    }
+
+    fn options(self) -> Options {
+        let options = Options::new()
+            .level(self.level)
+            .kernel(self.kernel)
+            .strict_alignment(self.strict_alignment);
+        self.fuel.into_iter().fold(options, Options::max_rewrites)
+    }
+
+    /// The least fuel at which something `fails`, and the pass that spends the last of it.
+    fn blame(
+        self,
+        report: impl Fn(Self) -> Option<Report>,
+        mut fails: impl FnMut(Self) -> bool,
+    ) -> (Self, String) {
+        let with = |fuel| Self { fuel: Some(fuel), ..self };
+        let (mut good, mut bad) = (0, 1 << 12);
+        while bad - good > 1 {
+            let middle = usize::midpoint(good, bad);
+            *(if fails(with(middle)) { &mut bad } else { &mut good }) = middle;
+        }
+        let [before, after] = [good, bad].map(|fuel| report(with(fuel)).unwrap_or_default().passes);
+        let is_unchanged =
+            |name: &str, count| before.iter().any(|old| old.name == name && old.rewrites == count);
+        let guilty =
+            after.iter().find(|pass| pass.rewrites > 0 && !is_unchanged(&pass.name, pass.rewrites));
+        (with(bad), guilty.map_or("an unknown pass".into(), |pass| pass.name.clone()))
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = if self.level == Level::Size { "size" } else { "speed" };
+        let alignment = if self.strict_alignment { " --strict-alignment" } else { "" };
+        write!(f, "-O {level} --kernel {}{alignment}", self.kernel)
+    }
+}
+
+/// Calls the product, whose errors and panics are failures alike.
+fn attempt<R>(call: impl FnOnce() -> ebpf_opt::Result<Output<R>>) -> Result<Output<R>, Failure> {
+    let result =
+        panic::catch_unwind(AssertUnwindSafe(call)).map_err(|_| Symptom::Error.with("a panic"))?;
+    result.map_err(|error| Symptom::Error.with(error))
+}
+
+/// Compares two images on the inputs on which the first runs without a fault.
+fn interpret(before: &Image, after: &Image, inputs: &[Input]) -> Result<(), Failure> {
+    for input in inputs {
+        let Ok(expected) = Behaviour::interpreted(before, PROGRAM, input) else { continue };
+        let got = Behaviour::interpreted(after, PROGRAM, input)
+            .map_err(|fault| Symptom::Behaviour.with(fault))?;
+        expected
+            .difference(&got)
+            .map_or(Ok(()), |difference| Err(Symptom::Behaviour.with(difference)))?;
+    }
+    Ok(())
+}
+
+/// The series of the running kernel.
+fn running_kernel() -> Result<KernelVersion, Trouble> {
+    Ok(ebpf_opt_verify::kernel_release().parse()?)
+}
