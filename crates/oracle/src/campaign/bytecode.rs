@@ -136,7 +136,10 @@ impl Judge {
             (false, Symptom::Rejected, "outputs accepted as root"),
             (true, Symptom::RejectedWithLowCapabilities, "outputs accepted with low capabilities"),
         ];
-        for (low, symptom, check) in checks {
+        // With low capabilities 6.1 walks a loop to its limit, which takes minutes under emulation.
+        let goes_back = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) | Op::Branch { target: to, .. } if to <= at);
+        let has_loop = before.program().code.iter().enumerate().any(goes_back);
+        for (low, symptom, check) in checks.into_iter().filter(|check| !(check.0 && has_loop)) {
             let new = match kernel.load(after.program(), low)? {
                 Ok(new) => new,
                 Err(log) if kernel.load(before.program(), low)?.is_ok() => {

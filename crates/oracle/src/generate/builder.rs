@@ -37,6 +37,9 @@ pub struct Builder {
     pub context: Context,
     /// Whether instructions of ISA v4 may be used.
     pub newest_isa: bool,
+    /// Whether to avoid what 6.1 refuses with low capabilities: loops, registers added to packet
+    /// or stack pointers, and narrow writes over spills.
+    pub modest: bool,
     pub function: Function,
     pub finished: Vec<Vec<Op>>,
     pub results: u32,
@@ -78,6 +81,7 @@ impl Builder {
             context,
             newest_isa: rng.u8(..8) == 0,
             narrow_percent: [0, 30, 30, 70][rng.usize(..4)],
+            modest: rng.u8(..5) < 2,
             function: Function::new(0, Label(0)),
             finished: Vec::new(),
             results: 0,

@@ -168,7 +168,7 @@ pub fn repeated_tail(b: &mut Builder) {
 }
 
 pub fn bounded_loop(b: &mut Builder) {
-    if b.function.loops == 2 || !b.may_branch(1) {
+    if b.modest || b.function.loops == 2 || !b.may_branch(1) {
         return;
     }
     let (locked, rounds) = (b.function.locked, b.rng.i32(1..5));

@@ -70,13 +70,17 @@ fn scratch_bytes(b: &Builder, access: Access) -> Option<(usize, u64)> {
 /// Notes that plain data is about to be written, and first clears a slot that holds a pointer.
 pub fn prepare_write(b: &mut Builder, access: Access) {
     let Some((slot, mut bytes)) = scratch_bytes(b, access) else { return };
-    if b.function.state.slots[slot] != Kind::Scalar && access.size < 8 {
+    let holds_spill = b.modest && b.function.state.spilled & 1 << slot != 0;
+    let makes_spill = bytes >> (slot * 8) & 1 == 1;
+    if (holds_spill || b.function.state.slots[slot] != Kind::Scalar) && access.size < 8 {
         let to = Access { base: FRAME, offset: slot as i16 * 8 - SCRATCH, size: 8 };
         b.emit(Op::Store { to, src: Operand::Imm(0) });
         bytes = 0xff << (slot * 8);
     }
     b.function.state.slots[slot] = Kind::Scalar;
     b.function.state.written |= bytes;
+    b.function.state.spilled &= !(1 << slot);
+    b.function.state.spilled |= u8::from(makes_spill) << slot;
 }
 
 pub fn write(b: &mut Builder, to: Access, src: Operand) {
@@ -216,7 +220,7 @@ pub fn atomic(b: &mut Builder) {
     let can_compare = b.is_free(0) && b.kind(0) == Kind::Scalar;
     let op = b.pick(&[update, update, Atomic::Exchange]);
     let op = if can_compare && b.chance(50) { Atomic::CompareExchange } else { op };
-    if place.is_aligned(size) {
+    if place.is_aligned(size) && !(b.modest && place.pointer.on_stack()) {
         b.emit(Op::Atomic { op, at: place.at(0, size), src });
     }
 }

@@ -23,7 +23,7 @@ pub fn packet(b: &mut Builder) {
         return;
     }
     let mut index = None;
-    if b.chance(20) {
+    if !b.modest && b.chance(20) {
         let reg = b.variable();
         let mask = b.pick(&[7, 15, 0x1c]);
         b.alu(And, true, reg, Imm(mask));
@@ -75,7 +75,7 @@ pub fn derive(b: &mut Builder) {
     b.mov(dst, base);
     for _ in 0..b.pick(&[1, 1, 2]) {
         let by = place_at(b, dst, 1, 1).offset;
-        if b.chance(80) {
+        if b.modest || b.chance(80) {
             advance(b, dst, by);
         } else if let Kind::Pointer(pointer) = b.kind(dst) {
             let holder = b.spare();
@@ -107,6 +107,10 @@ fn access_through(b: &mut Builder, base: u8) {
 pub fn window(b: &mut Builder, dst: u8, base: u8, length: i16) {
     let place = place_at(b, base, length, 8);
     initialize(b, place, length);
+    if b.modest && place.pointer.area == Area::Frame && place.is_aligned(8) {
+        // Whoever gets the pointer may write single bytes.
+        (0..length / 8).for_each(|slot| write(b, place.at(slot * 8, 8), Imm(0)));
+    }
     b.mov(dst, base);
     advance(b, dst, place.offset);
     let area = if place.pointer.on_stack() { Area::Stack } else { place.pointer.area };
@@ -216,7 +220,11 @@ fn bound(b: &mut Builder, index: u8, other: u8, limit: i32, skip: Label) {
         10 => check(b, index),
         11 => {
             let value = b.rng.i32(0..=limit);
-            let slot = Access { base: FRAME, offset: -SCRATCH - 16, size: b.pick(&[4, 8]) };
+            let slot = Access {
+                base: FRAME,
+                offset: -SCRATCH - 16,
+                size: if b.modest { 8 } else { b.pick(&[4, 8]) },
+            };
             b.constant(other, value as u64);
             b.emit(Op::Store { to: slot, src: Reg(other) });
             b.emit(Op::Store {
@@ -257,7 +265,8 @@ pub fn indexed(b: &mut Builder) {
         _ => {}
     }
     // A variable offset into a packet needs a check of its own.
-    let source = if pointer.area == Area::Packet { other } else { base };
+    let source =
+        if pointer.area == Area::Packet || b.modest && pointer.on_stack() { other } else { base };
     if source == other {
         global(b, other);
     }

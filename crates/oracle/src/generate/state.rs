@@ -64,13 +64,15 @@ pub struct State {
     pub registers: [Kind; 10],
     /// Which scratch bytes hold plain data, as a bit for each.
     pub written: u64,
+    /// The slots that may have been written at their start, which makes a spill.
+    pub spilled: u8,
     /// What each eight-byte slot holds. Any slot that may hold a pointer is not `Scalar`.
     pub slots: [Kind; SCRATCH as usize / 8],
 }
 
 impl State {
     pub fn new() -> Self {
-        Self { registers: [Kind::Unusable; 10], written: 0, slots: [Kind::Scalar; _] }
+        Self { registers: [Kind::Unusable; 10], written: 0, spilled: 0, slots: [Kind::Scalar; _] }
     }
 
     pub fn join(mut self, other: &Self) -> Self {
@@ -79,6 +81,7 @@ impl State {
             *mine = mine.join(*theirs);
         }
         self.written &= other.written;
+        self.spilled |= other.spilled;
         self
     }
 
