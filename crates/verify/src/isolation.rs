@@ -9,9 +9,10 @@ use crate::Error;
 /// A packet that a program clones or redirects there goes nowhere, and per-CPU maps always use the
 /// same slot. This takes `CAP_SYS_ADMIN`.
 pub fn isolated<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, Error> {
-    crate::check_kernel()?;
     thread::scope(|scope| {
-        let worker = thread::Builder::new().spawn_scoped(scope, || isolate().map(|()| work()));
+        let worker = thread::Builder::new().spawn_scoped(scope, || {
+            isolate().and_then(|()| crate::check_kernel()).map(|()| work())
+        });
         let worker = worker.map_err(Error::during("start a thread"))?;
         worker.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
     })

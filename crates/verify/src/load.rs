@@ -31,13 +31,14 @@ pub fn load(object: &[u8], options: &Options) -> Result<Loaded, Error> {
 
 /// As [`load`], using each of `shared` in place of the object's own map of that name.
 pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result<Loaded, Error> {
-    let adapted = adapt(object, options, Purpose::Running, shared)?;
+    let purpose = Purpose::Running(options.hash_capacity);
+    let adapted = adapt(object, options, purpose, shared)?;
     check_kernel()?;
     if let Some(name) = adapted.unknown_variables.into_iter().next() {
         return Err(Error::NotFound { kind: "initialised variable", name });
     }
     let elf = adapted.elf.map_err(Error::Object)?;
-    let prepare = || Prepared::new(&elf, options, Purpose::Running, shared).map_err(Error::Object);
+    let prepare = || Prepared::new(&elf, options, purpose, shared).map_err(Error::Object);
     let find_culprit = |prepared: &mut Prepared, only_untyped: bool| {
         for (name, program) in prepared.object.programs().collect::<Vec<_>>() {
             // SAFETY: the program belongs to `prepared`.

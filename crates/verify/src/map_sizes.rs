@@ -9,7 +9,8 @@ use crate::MapShape;
 pub(crate) enum Purpose {
     /// Only the verifier will see them, so capacity that it ignores need not be allocated.
     Verifying,
-    Running,
+    /// Programs will use them. Hash maps have at most this many entries.
+    Running(Option<u32>),
 }
 
 const ASSUMED_ENTRIES: u32 = 256;
@@ -62,6 +63,10 @@ pub(crate) fn complete(
         } else if kind.is_hash() || is_stack_trace {
             shape.max_entries = shape.max_entries.min(ASSUMED_ENTRIES);
         }
+    } else if let Purpose::Running(Some(capacity)) = purpose
+        && kind.is_hash()
+    {
+        shape.max_entries = shape.max_entries.min(capacity);
     }
     shape
 }

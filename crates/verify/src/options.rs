@@ -10,6 +10,8 @@ pub struct Options {
     pub(crate) low_capabilities: bool,
     pub(crate) values: Vec<(String, Value)>,
     pub(crate) stub_undefined_functions: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) hash_capacity: Option<u32>,
     pub(crate) only: Vec<String>,
     pub(crate) program_type: Option<ProgramType>,
     pub(crate) attach_targets: Vec<(String, String)>,
@@ -82,6 +84,13 @@ impl Options {
     #[must_use]
     pub fn stub_undefined_functions(mut self, stub: bool) -> Self {
         self.stub_undefined_functions = stub;
+        self
+    }
+
+    /// Shrinks larger hash maps to this many entries, which makes them quicker to create and list.
+    #[must_use]
+    pub fn hash_capacity(mut self, entries: u32) -> Self {
+        self.hash_capacity = Some(entries);
         self
     }
 

@@ -14,6 +14,8 @@ const ROUNDS: [Option<Filling>; 4] =
     [None, Some(Filling::Flags), Some(Filling::Small), Some(Filling::Random)];
 /// Maps are compared after each packet while they are small, and then as often as this allows.
 const ENTRIES_READ_PER_RUN: usize = 16;
+/// Listing even an empty hash map walks all its buckets.
+const ENTRIES_PER_LISTING: usize = 4;
 const BYTES_PER_ENTRY: usize = 1024;
 /// How many bytes of a differing value are shown.
 const SHOWN_BYTES: usize = 16;
@@ -35,7 +37,7 @@ struct Lockstep<'a> {
 pub(super) fn run(plan: &Plan<'_>, packets: &[Vec<u8>], seed: u64) -> Result<Comparison> {
     let fields = &Fields::of(packets);
     let start = || {
-        let session = Session::load(plan, || {})?;
+        let session = Session::load(plan, packets.len(), || {})?;
         Ok(Lockstep {
             session,
             packets,
@@ -145,7 +147,8 @@ impl Lockstep<'_> {
         let mut read = 0;
         for contents in self.session.contents() {
             let (subject, old, new) = contents?;
-            read += old.values().map(|value| 1 + value.len() / BYTES_PER_ENTRY).sum::<usize>();
+            read += ENTRIES_PER_LISTING
+                + old.values().map(|value| 1 + value.len() / BYTES_PER_ENTRY).sum::<usize>();
             if old == new {
                 continue;
             }

@@ -21,6 +21,10 @@ const NONDETERMINISTIC: [&str; 8] = [
     "get_socket_cookie",
 ];
 
+/// Hash maps are no larger than the packets can fill: Cilium's take seconds to create and list.
+const ENTRIES_PER_PACKET: usize = 8;
+const SPARE_ENTRIES: usize = 1024;
+
 /// An object that was read.
 pub(super) struct Input<'a> {
     pub member: Member<'a>,
@@ -114,13 +118,20 @@ impl Plan<'_> {
         renamed.filter(|name| self.new.input.object.symbol_named(name).is_some()).unwrap_or(name)
     }
 
-    /// How to load `subjects`, which are programs of one object.
-    pub(super) fn load_options(&self, subjects: &[&Subject<'_>]) -> kernel::Options {
+    /// How to load `subjects`, which are programs of one object, to run on so many packets.
+    pub(super) fn load_options(
+        &self,
+        subjects: &[&Subject<'_>],
+        packets: usize,
+    ) -> kernel::Options {
         let Input { object, position, .. } = subjects[0].input;
         let targets =
             subjects[0].tail_call_targets().map(|id| object.function_name(id).into_owned());
         let programs = subjects.iter().map(|subject| subject.name.clone()).chain(targets);
-        let mut options = programs.fold(kernel::Options::new(), kernel::Options::only);
+        let capacity =
+            u32::try_from(SPARE_ENTRIES + packets * ENTRIES_PER_PACKET).unwrap_or(u32::MAX);
+        let mut options =
+            programs.fold(kernel::Options::new().hash_capacity(capacity), kernel::Options::only);
         for (name, value) in self.values {
             let is_new = *position == self.new.input.position;
             let renames =

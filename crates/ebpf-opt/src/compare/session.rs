@@ -50,7 +50,11 @@ pub(super) struct Session<'a> {
 
 impl<'a> Session<'a> {
     /// `pause` is called after the originals are loaded, and before the new object is.
-    pub(super) fn load(plan: &'a Plan<'a>, pause: impl FnOnce()) -> Result<Session<'a>> {
+    pub(super) fn load(
+        plan: &'a Plan<'a>,
+        packets: usize,
+        pause: impl FnOnce(),
+    ) -> Result<Session<'a>> {
         let groups = group_by_load(&plan.old);
         let mut loads: Vec<Loaded> = Vec::new();
         let mut load_of = vec![0; plan.old.len()];
@@ -68,7 +72,7 @@ impl<'a> Session<'a> {
             let input = subjects[0].input;
             let loaded = kernel::load_sharing(
                 input.member.bytes,
-                &plan.load_options(&subjects),
+                &plan.load_options(&subjects, packets),
                 &shared.collect::<Vec<_>>(),
             );
             members.iter().for_each(|&member| load_of[member] = loads.len());
@@ -77,7 +81,7 @@ impl<'a> Session<'a> {
         pause();
         let input = plan.new.input;
         // The original loads, so this is a finding and not an unusable input.
-        let new = kernel::load(input.member.bytes, &plan.load_options(&[&plan.new]))
+        let new = kernel::load(input.member.bytes, &plan.load_options(&[&plan.new], packets))
             .map_err(|cause| Error::new(ErrorKind::Rejected, cause).at(input.position))?;
 
         let mut session =

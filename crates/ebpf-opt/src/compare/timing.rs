@@ -34,7 +34,7 @@ pub(super) fn measure(
     let (mut old, mut new) = (Vec::new(), Vec::new());
     for _ in 0..options.timed_loads {
         space();
-        let session = Session::load(plan, &mut space)?;
+        let session = Session::load(plan, packets.len(), &mut space)?;
         session.fill(&fields, Filling::Flags, options.seed);
         space();
         let empty = idle_program(session.new_program()?.program_type(), 1)?;

@@ -147,14 +147,16 @@ fn install(archive: &mut Archive, program: &Path) -> io::Result<Vec<PathBuf>> {
     let (source, target) = if program.as_os_str().as_bytes().contains(&b'/') {
         (program.to_owned(), path::absolute(program)?)
     } else {
-        let search_path = env::var_os("PATH").unwrap_or_default();
-        let found = env::split_paths(&search_path)
-            .map(|folder| folder.join(program))
-            .find(|path| path.is_file());
-        (found.ok_or(io::ErrorKind::NotFound)?, Path::new("/bin").join(program))
+        let missing = || io::Error::new(io::ErrorKind::NotFound, "it is not on PATH");
+        (find_on_path(program).ok_or_else(missing)?, Path::new("/bin").join(program))
     };
     archive.add_file(&target, &std::fs::read(&source)?)?;
     archive.mirror_libraries(&source)
+}
+
+pub(super) fn find_on_path(program: impl AsRef<Path>) -> Option<PathBuf> {
+    let folders = env::var_os("PATH")?;
+    env::split_paths(&folders).map(|folder| folder.join(&program)).find(|path| path.is_file())
 }
 
 fn quote(word: &OsStr) -> Vec<u8> {

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use self::agent::serve_guest;
 pub use self::command::GuestCommand;
-use self::command::STATUS_LABEL;
+use self::command::{STATUS_LABEL, find_on_path};
 use crate::Error;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -76,12 +76,11 @@ impl Guest {
         mut on_line: impl FnMut(&str),
     ) -> Result<GuestOutput, Error> {
         self.check_image()?;
+        let qemu = find_on_path("qemu-system-x86_64").ok_or(Error::NoQemu)?;
         let (archive, size) = command.pack(&self.config())?;
         let mut console = tempfile::tempfile().map_err(Error::during("create a temporary file"))?;
-        let mut qemu = self.start(archive, size, &console).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => Error::NoQemu,
-            _ => Error::during("start QEMU")(error),
-        })?;
+        let mut qemu =
+            self.start(&qemu, archive, size, &console).map_err(Error::during("start QEMU"))?;
         let output = read_lines(qemu.0.stdout.take().expect("piped"), self.timeout, &mut on_line);
         drop(qemu);
 
@@ -129,10 +128,16 @@ impl Guest {
 
     /// QEMU reads the files from its standard input, and writes the command's output to its
     /// standard output and the kernel's to its standard error. So none of them needs a name.
-    fn start(&self, archive: File, archive_size: usize, console: &File) -> io::Result<Qemu> {
+    fn start(
+        &self,
+        qemu: &Path,
+        archive: File,
+        archive_size: usize,
+        console: &File,
+    ) -> io::Result<Qemu> {
         // The guest holds the archive and its unpacked files, which may fill half of memory.
         let memory = BASE_MEMORY_MIB + 3 * (archive_size >> 20);
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let mut qemu = Command::new(qemu);
         qemu.args(["-accel", if self.kvm { "kvm" } else { "tcg" }, "-cpu", "max"])
             .args(["-m", &memory.to_string(), "-nodefaults", "-nic", "none", "-display", "none"])
             .args(["-no-reboot", "-initrd", "/dev/stdin", "-append", KERNEL_ARGUMENTS])
@@ -198,6 +203,9 @@ fn read_lines(
 
 /// The end of the console, up to the line that announces a panic: its dump says little.
 fn last_words(console: &str) -> String {
+    if console.trim().is_empty() {
+        return "(none: the image may be cut short, or lack a serial console)".to_owned();
+    }
     let lines: Vec<_> = console.lines().collect();
     let end = lines
         .iter()
