@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use ebpf_opt_oracle::campaign::bytecode::Judge;
-use ebpf_opt_oracle::campaign::{Tally, Trouble, compiled};
-use ebpf_opt_oracle::generate::Recipe;
+use ebpf_opt_oracle::campaign::{Tally, Trouble, compiled, proofs};
+use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
+use ebpf_opt_oracle::smt::Solver;
 use ebpf_opt_verify::{Guest, GuestCommand};
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -23,6 +24,10 @@ enum Part {
     Stock,
     /// C from clang 14, 19 and 22, in the interpreter, this kernel and the stock kernels (1,100).
     Compiled,
+    /// Every rewrite of a short run of arithmetic, proved by z3.
+    Windows,
+    /// Bytecode under the symbolic validator (1,000).
+    Validator,
     /// What `stock` runs in its guests.
     #[value(hide = true)]
     Load,
@@ -31,7 +36,7 @@ enum Part {
 /// Compares generated programs with their rewrites.
 #[derive(Parser)]
 struct Arguments {
-    #[arg(default_values = ["interpreter", "host", "stock", "compiled"])]
+    #[arg(default_values = ["interpreter", "host", "stock", "compiled", "windows", "validator"])]
     parts: Vec<Part>,
     /// The number of the first program.
     #[arg(long, default_value_t = 0)]
@@ -93,6 +98,16 @@ impl Arguments {
             Part::Interpreter => self.bytecode(&Judge::Interpreter, 1_000_000, &mut tally)?,
             Part::Host => self.bytecode(&in_kernel(true)?, 100_000, &mut tally)?,
             Part::Load => self.bytecode(&in_kernel(false)?, 10_000, &mut tally)?,
+            Part::Windows => {
+                let (mut solver, mut deadline) = (Solver::start()?, self.in_time(u64::MAX / 2));
+                let rewrites = proofs::rewrites(windows(), &mut tally);
+                for rewrite in rewrites.iter().take_while(|_| deadline.next().is_some()) {
+                    rewrite.prove(&mut solver, &mut tally, |text| println!("\n{text}"))?;
+                }
+            }
+            Part::Validator => {
+                self.bytecode(&Judge::Validator(Solver::start()?.into()), 1000, &mut tally)?;
+            }
             Part::Stock => return self.stock(),
             Part::Compiled => {
                 let (mut campaign, report) =

@@ -2,6 +2,7 @@
 
 pub mod bytecode;
 pub mod compiled;
+pub mod proofs;
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -4,7 +4,7 @@ use super::builder::{Builder, Function};
 use super::memory::{self, Place, initialize, place_at, prepare_write, write};
 use super::pointers::{advance, window};
 use super::state::{Area, Kind, Pointer};
-use super::{ARRAY, HASH, PAIRS, RING, maps};
+use super::{ARRAY, HASH, JUMPS, PAIRS, RING, maps};
 use crate::image::Context;
 use crate::isa::Alu::{Add, And};
 use crate::isa::Cond::{Eq, Ne};
@@ -168,6 +168,40 @@ pub fn plain_helper(b: &mut Builder) {
         }
         _ => {}
     }
+}
+
+/// The source is an argument of any type, so nothing but its value says that it is on the stack.
+pub fn probe_read(b: &mut Builder) {
+    if b.modest {
+        return;
+    }
+    let (length, from) = (b.pick(&[1, 4, 8]), in_frame(b, 8));
+    let to = place_at(b, FRAME, length, length);
+    if to.offset + length <= from.offset || from.offset + 8 <= to.offset {
+        prepare_write(b, to.at(0, length));
+        pass(b, 3, from);
+        pass(b, 1, to);
+        b.constant(2, length as u64);
+        b.call(Op::Helper(PROBE_READ_KERNEL));
+    }
+}
+
+/// Only XDP programs make one, as a program array belongs to the first type that uses it.
+pub fn tail_call(b: &mut Builder) {
+    if b.context != Context::Xdp || b.function.depth > 0 {
+        return;
+    }
+    let (index, constant) = (b.scalar(), b.rng.u64(..3));
+    if b.chance(50) {
+        b.constant(3, constant);
+    } else {
+        b.mov(3, index);
+        b.alu(And, true, 3, Imm(3));
+    }
+    b.load_context(1);
+    pass_map(b, 2, JUMPS);
+    b.call(Op::Helper(TAIL_CALL));
+    b.set(0, Kind::Unusable);
 }
 
 /// Sets the argument registers from `r1` on, each of which is then locked.

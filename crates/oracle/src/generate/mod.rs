@@ -37,6 +37,7 @@ const ARRAY: u32 = 2;
 const HASH: u32 = 3;
 const PAIRS: u32 = 4;
 const RING: u32 = 5;
+const JUMPS: u32 = 6;
 
 /// The maps of every generated program.
 pub fn maps() -> Vec<MapSpec> {
@@ -47,6 +48,7 @@ pub fn maps() -> Vec<MapSpec> {
         MapSpec::new("hash", MapKind::Hash, 16, 64),
         MapSpec { key_size: 12, ..MapSpec::new("pairs", MapKind::Hash, 8, 64) },
         MapSpec { key_size: 0, ..MapSpec::new("ring", MapKind::Stream, 0, 4096) },
+        MapSpec::new("jumps", MapKind::Programs, 4, 2),
     ]
 }
 
@@ -89,6 +91,8 @@ const IDIOMS: &[(u32, Idiom)] = &[
     (3, calls::buffer_helper),
     (2, calls::plain_helper),
     (3, calls::subprogram),
+    (2, calls::probe_read),
+    (2, calls::tail_call),
 ];
 
 /// What a program is made from.

@@ -1,6 +1,7 @@
 //! One run of a program, instruction by instruction.
 
 use super::context::{self, Packet};
+use super::helper::TAIL_CALL;
 use super::memory::kernel_byte;
 use super::{Event, Fault, Machine, Outcome};
 use crate::image::{Context, Program};
@@ -9,7 +10,6 @@ use crate::isa::{Access, Atomic, FRAME, Op, Operand, Order, Reg, Wide, low_mask,
 const MAX_STEPS: u32 = 4_000_000;
 const MAX_FRAMES: usize = 8;
 const MAX_TAIL_CALLS: u32 = 33;
-const TAIL_CALL: i32 = 12;
 pub const MAP_HANDLES: u64 = 0x7ffe_0000_0000_0000;
 pub const FUNCTION_HANDLES: u64 = 0x7ffd_0000_0000_0000;
 pub const KERNEL_MEMORY: u64 = 0xffff_0000_0000_0000;

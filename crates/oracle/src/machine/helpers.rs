@@ -18,6 +18,7 @@ pub mod number {
     pub const RANDOM: i32 = 7;
     pub const PROCESSOR_ID: i32 = 8;
     pub const SKB_STORE_BYTES: i32 = 9;
+    pub const TAIL_CALL: i32 = 12;
     pub const PID_TGID: i32 = 14;
     pub const UID_GID: i32 = 15;
     pub const REDIRECT: i32 = 23;

@@ -25,9 +25,12 @@ mod translate;
 mod walk;
 
 use std::collections::BTreeMap;
-use std::io;
+use std::{fmt, io};
 
-use crate::image::Context;
+use ebpf_ir::{Entity, FuncId};
+
+use crate::generate::object;
+use crate::image::{Context, Image};
 use crate::isa::{Op, Operand, Order};
 use crate::smt::{Solver, Verdict};
 use memory::Memory;
@@ -71,6 +74,13 @@ pub struct Doubt {
     pub subject: &'static str,
     /// The instruction that each version stands at.
     pub at: [usize; 2],
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { verdict, subject, at: [before, after] } = self;
+        write!(f, "{verdict:?}: {subject}, at instruction {before} before and {after} after")
+    }
 }
 
 /// The lowest frame offset that any constant in the code could stand for.
@@ -122,4 +132,18 @@ pub fn validate(
         }
     }
     Ok(doubt)
+}
+
+/// As [`validate`], for the entry functions of two generated images.
+pub fn validate_entries(
+    solver: &mut Solver,
+    before: &Image,
+    after: &Image,
+) -> io::Result<Option<Doubt>> {
+    let (objects, entry) = ([before, after].map(object), FuncId::new(0));
+    let translator = Translator::new(&objects[0]);
+    let translate = |object: &ebpf_ir::Object| translator.function(&object.functions[entry].code);
+    let [before, after] =
+        objects.each_ref().map(|object| translate(object).expect("it was encoded here"));
+    validate(solver, &translator.environment(entry), &before, &after)
 }

@@ -1,21 +1,16 @@
 //! The validator must prove what is plainly right, and never what the interpreter shows wrong.
 
-use ebpf_ir::{Entity, FuncId};
 use ebpf_opt_oracle::behaviour::Behaviour;
-use ebpf_opt_oracle::generate::{PROGRAM, Recipe, inputs, object};
+use ebpf_opt_oracle::generate::{PROGRAM, Recipe, inputs};
 use ebpf_opt_oracle::image::Image;
 use ebpf_opt_oracle::isa::{Alu, Cond, Op, Operand, Order, listing};
 use ebpf_opt_oracle::smt::{Solver, Verdict};
-use ebpf_opt_oracle::validate::{Translator, validate};
+use ebpf_opt_oracle::validate::validate_entries;
 use fastrand::Rng;
 
 /// The verdict on the entry functions of two images.
 pub fn verdict(solver: &mut Solver, before: &Image, after: &Image) -> Verdict {
-    let (objects, entry) = ([before, after].map(object), FuncId::new(0));
-    let translator = Translator::new(&objects[0]);
-    let [before, after] =
-        objects.each_ref().map(|o| translator.function(&o.functions[entry].code).unwrap());
-    let doubt = validate(solver, &translator.environment(entry), &before, &after).unwrap();
+    let doubt = validate_entries(solver, before, after).unwrap();
     doubt.map_or(Verdict::Proved, |doubt| doubt.verdict)
 }
 
