@@ -5,6 +5,8 @@
 
 use crate::{Callee, Reg, RegSet};
 
+/// `bpf_map_lookup_elem`.
+pub const MAP_LOOKUP_ELEM: i32 = 1;
 /// `bpf_tail_call`, which may not return.
 pub const TAIL_CALL: i32 = 12;
 /// `bpf_get_smp_processor_id`, the one helper that compilers call as `bpf_fastcall`.
@@ -31,7 +33,9 @@ pub enum Argument {
     Writes,
     /// `W`: a buffer that is wholly written even on failure, by a helper that needs `CAP_PERFMON`.
     Fills,
-    /// `p`: anything else. The verifier checks it, and all that it leads to may be read and written.
+    /// `a`: handed on to a callback, which may do anything with it.
+    CallbackArgument,
+    /// `p`: anything else. The verifier checks it, and memory from there on may be read and written.
     Other,
 }
 
@@ -83,13 +87,14 @@ impl Helper {
             b'r' => Argument::Reads,
             b'w' => Argument::Writes,
             b'W' => Argument::Fills,
+            b'a' => Argument::CallbackArgument,
             _ => Argument::Other,
         }))
     }
 
     /// Whether the context and the packet are sure to be the same after the call.
     pub fn preserves_context(&self) -> bool {
-        !self.signature.iter().any(|letter| b"cwWp".contains(letter))
+        !self.signature.iter().any(|letter| b"cwWap".contains(letter))
     }
 }
 
@@ -271,7 +276,7 @@ static HELPERS: [Helper; 211] = [
     helper("ima_inode_hash", b"ppp", Scalar),
     helper("sock_from_file", b"p", Pointer),
     helper("check_mtu", b"ppppp", Scalar),
-    helper("for_each_map_elem", b"pppp", Scalar),
+    helper("for_each_map_elem", b"mpan", Scalar),
     helper("snprintf", b"wnprn", Scalar),
     helper("sys_bpf", b"ppp", Scalar),
     helper("btf_find_by_name_kind", b"pppp", Scalar),
@@ -287,8 +292,8 @@ static HELPERS: [Helper; 211] = [
     helper("trace_vprintk", b"rnrn", Scalar),
     helper("skc_to_unix_sock", b"p", Pointer),
     helper("kallsyms_lookup_name", b"pppp", Scalar),
-    helper("find_vma", b"ppppp", Scalar),
-    helper("loop", b"pppp", Scalar),
+    helper("find_vma", b"pxpan", Scalar),
+    helper("loop", b"npan", Scalar),
     helper("strncmp", b"rnp", Scalar),
     helper("get_func_arg", b"ppp", Scalar),
     helper("get_func_ret", b"pp", Scalar),
@@ -310,13 +315,13 @@ static HELPERS: [Helper; 211] = [
     helper("ringbuf_discard_dynptr", b"pp", Scalar),
     helper("dynptr_read", b"ppppp", Scalar),
     helper("dynptr_write", b"ppppp", Scalar),
-    helper("dynptr_data", b"ppp", Memory),
+    helper("dynptr_data", b"ppp", Pointer),
     helper("tcp_raw_gen_syncookie_ipv4", b"ppp", Scalar),
     helper("tcp_raw_gen_syncookie_ipv6", b"ppp", Scalar),
     helper("tcp_raw_check_syncookie_ipv4", b"pp", Scalar),
     helper("tcp_raw_check_syncookie_ipv6", b"pp", Scalar),
     helper("ktime_get_tai_ns", b"", Scalar),
-    helper("user_ringbuf_drain", b"pppp", Scalar),
+    helper("user_ringbuf_drain", b"mpan", Scalar),
     helper("cgrp_storage_get", b"mpkx", Memory),
     helper("cgrp_storage_delete", b"pp", Scalar),
 ];

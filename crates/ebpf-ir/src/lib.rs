@@ -10,6 +10,7 @@
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
+pub mod analysis;
 pub mod btf;
 mod cfg;
 mod condition;

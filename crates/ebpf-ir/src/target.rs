@@ -84,6 +84,11 @@ impl Target {
         self.since(6, 4)
     }
 
+    /// Whether a spill alone links a register to its slot, so that a check of one bounds the other.
+    pub fn links_spills(&self) -> bool {
+        self.since(6, 12)
+    }
+
     /// Whether a narrow store may hit a spilled number even without `CAP_PERFMON`.
     pub fn overwrites_spills(&self) -> bool {
         self.since(6, 12)

@@ -42,7 +42,9 @@ impl Cfg {
                 // Linux 6.1 rejects a loop that is closed by anything but a jump.
                 let closes_loop =
                     block.terminator.taken().is_none() && order.is_back_edge(id, next);
-                if closes_loop || self.layout.get(position + 1) != Some(&next) {
+                // Linux 6.12 rejects `may_goto +0`.
+                let is_empty_body = block.terminator == Terminator::MayGoto { taken: next, next };
+                if closes_loop || is_empty_body || self.layout.get(position + 1) != Some(&next) {
                     jump(Control::Goto, next.index());
                 }
             }

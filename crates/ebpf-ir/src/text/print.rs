@@ -13,7 +13,7 @@ use crate::{
 fn number(value: i128) -> impl Display {
     fmt::from_fn(move |f| match value {
         -1023..=254 => write!(f, "{value}"),
-        ..0 => write!(f, "-{:#x}", -value),
+        ..-1023 => write!(f, "-{:#x}", -value),
         _ => write!(f, "{value:#x}"),
     })
 }

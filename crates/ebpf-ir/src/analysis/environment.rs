@@ -1,0 +1,189 @@
+//! What the analyses may assume about the world around a function.
+//!
+//! Loaders change objects, so that is little: not the contents of variables unless the user froze
+//! them, not the sizes of maps, and not the type of a program in an unrecognised section.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::{Bounds, Kind, Value};
+use crate::helpers::SK_RELEASE;
+use crate::{
+    Binding, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place, ProgramType,
+    SectionId, Size, Target, Wide, btf, map_type,
+};
+
+/// Facts about a whole object. The default knows nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Globals {
+    /// The object's byte order.
+    pub endian: Endian,
+    /// Where each symbol of a variable or a map points, by index.
+    places: Vec<Option<(SectionId, u64)>>,
+    /// Whether each section of variables is read-only.
+    data: HashMap<SectionId, bool>,
+    special_maps: HashSet<(SectionId, u64)>,
+    field_offsets: Vec<bool>,
+    frozen: BTreeMap<(SectionId, u64), u8>,
+    called: HashSet<FuncId>,
+    releases_sockets: bool,
+    lacks_kptrs: bool,
+    all_need_perfmon: bool,
+}
+
+impl Globals {
+    /// Looks through `object`.
+    pub fn new(object: &Object) -> Globals {
+        let place = |id| match object.symbols.get(id).map(|symbol| (symbol.place, symbol.binding)) {
+            Some((Place::Section { section, offset }, Binding::Local | Binding::Global)) => {
+                Some((section, offset))
+            }
+            _ => None,
+        };
+        let holds_no_plain_memory = |map: &&MapDefinition| {
+            use map_type::*;
+            let types =
+                [BPF_MAP_TYPE_SOCKMAP, BPF_MAP_TYPE_SOCKHASH, BPF_MAP_TYPE_REUSEPORT_SOCKARRAY];
+            let others =
+                [BPF_MAP_TYPE_XSKMAP, BPF_MAP_TYPE_ARRAY_OF_MAPS, BPF_MAP_TYPE_HASH_OF_MAPS];
+            types.into_iter().chain(others).any(|ty| map.is(ty)) || map.map_type == 0
+        };
+        let code = || object.functions.values().map(|function| &function.code);
+        let variables = object.sections.iter().filter(|(_, section)| section.holds_variables());
+        let core_relocs = (0..object.core_relocs.id_bound())
+            .map(|index| object.core_relocs.get(CoreId::new(index)));
+        let has_pointer_tags = |btf: &btf::Btf| {
+            btf.iter().any(|(id, ty)| {
+                matches!(ty.kind, btf::Kind::TypeTag(_)) && btf.name(id).contains("ptr")
+            })
+        };
+        let is_bare = object.symbols.id_bound() == 0;
+        Globals {
+            endian: object.endian,
+            places: (0..object.symbols.id_bound()).map(Entity::new).map(place).collect(),
+            data: variables.map(|(id, section)| (id, section.is_in_family(".rodata"))).collect(),
+            special_maps: object
+                .maps()
+                .iter()
+                .filter(holds_no_plain_memory)
+                .filter_map(|map| place(map.symbol))
+                .collect(),
+            field_offsets: core_relocs
+                .map(|reloc| reloc.is_some_and(|r| r.kind == CoreReloc::FIELD_OFFSET))
+                .collect(),
+            frozen: BTreeMap::new(),
+            called: code().flat_map(|code| code.referenced_functions()).collect(),
+            releases_sockets: code().any(|code| code.calls_helper(SK_RELEASE)),
+            lacks_kptrs: !is_bare && !object.btf.as_ref().is_some_and(has_pointer_tags),
+            all_need_perfmon: object.programs().next().is_some()
+                && object
+                    .programs()
+                    .all(|id| object.program_type(id).is_some_and(ProgramType::needs_perfmon)),
+        }
+    }
+
+    /// Declares that the read-only bytes at this place will not be changed by the loader.
+    pub fn freeze(&mut self, section: SectionId, offset: u64, bytes: &[u8]) {
+        self.frozen.extend((offset..).map(|offset| (section, offset)).zip(bytes.iter().copied()));
+    }
+
+    /// The number at this place, if it is frozen.
+    pub fn frozen(&self, section: SectionId, offset: u64, size: Size) -> Option<u64> {
+        let byte = |index| self.frozen.get(&(section, offset.wrapping_add(index))).copied();
+        let bytes: Option<Vec<u8>> = (0..size.bytes() as u64).map(byte).collect();
+        Some(self.endian.read(&bytes?))
+    }
+
+    /// Whether the section keeps, for as long as the program is loaded, what the loader put there.
+    pub fn is_read_only(&self, section: SectionId) -> bool {
+        self.data.get(&section) == Some(&true)
+    }
+
+    pub(super) fn is_field_offset(&self, reloc: CoreId) -> bool {
+        self.field_offsets.get(reloc.index()) == Some(&true)
+    }
+
+    /// Whether eight bytes of a map's value are sure to be a number, and not a kernel pointer.
+    pub(super) fn values_are_scalar(&self) -> bool {
+        self.lacks_kptrs
+    }
+
+    /// Whether a lookup in an unidentified map gives plain memory. A socket would have to be released.
+    pub(super) fn lookups_are_plain(&self) -> bool {
+        !self.releases_sockets
+    }
+
+    /// What a wide load puts in its register.
+    pub fn value_of(&self, wide: Wide) -> Value {
+        match wide {
+            Wide::Int(value) => Value::constant(value),
+            Wide::Core(_) => Value::of(Kind::Scalar),
+            Wide::Function(_) => Value::of(Kind::Unknown),
+            Wide::Symbol { symbol, addend } => {
+                let Some(&Some((section, offset))) = self.places.get(symbol.index()) else {
+                    return Value::of(Kind::Unknown);
+                };
+                let offset = offset.wrapping_add(addend);
+                let kind = match self.data.contains_key(&section) {
+                    true => Kind::Data(section),
+                    false => Kind::Map {
+                        family: section.0,
+                        plain: !self.special_maps.contains(&(section, offset)),
+                    },
+                };
+                Value::pointer(kind, Bounds::constant(offset))
+            }
+            // A map by descriptor or by index, then a map's value by either.
+            Wide::Pseudo { source: source @ (1 | 5), value } => {
+                let kind =
+                    Kind::Map { family: !u32::from(source), plain: self.lookups_are_plain() };
+                Value::pointer(kind, Bounds::constant(value))
+            }
+            Wide::Pseudo { source: 2 | 6, value } => {
+                Value::pointer(Kind::Memory, Bounds::constant(value >> 32))
+            }
+            Wide::Pseudo { .. } => Value::of(Kind::Unknown),
+        }
+    }
+}
+
+/// Facts about one function's surroundings.
+#[derive(Clone, Copy, Debug)]
+pub struct Environment<'a> {
+    /// Facts about its object.
+    pub globals: &'a Globals,
+    /// Where it must load.
+    pub target: Target,
+    /// Whether only the kernel calls it, with the context in `r1`.
+    pub is_entry: bool,
+    /// The type of the program that it is, if that is known.
+    pub program_type: Option<ProgramType>,
+    /// Whether it can only be loaded with `CAP_PERFMON`.
+    pub privileged: bool,
+}
+
+impl<'a> Environment<'a> {
+    /// The surroundings of a function of the object that `globals` describes.
+    pub fn new(
+        object: &Object,
+        globals: &'a Globals,
+        id: FuncId,
+        target: Target,
+    ) -> Environment<'a> {
+        let is_root = object.is_program(id) && !globals.called.contains(&id);
+        let program_type = object.program_type(id).filter(|_| is_root);
+        // A global subprogram may be linked into an object with other kinds of program.
+        let callers_are_privileged = globals.all_need_perfmon && object.is_static(id);
+        Environment {
+            globals,
+            target,
+            is_entry: is_root && program_type != Some(ProgramType::Ext),
+            program_type,
+            privileged: program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
+        }
+    }
+
+    /// Whether the verifier may reject a store of under eight bytes to a slot that holds a spilled number.
+    pub fn guards_spills(&self) -> bool {
+        !self.privileged && !self.target.overwrites_spills()
+    }
+}

@@ -1,0 +1,126 @@
+//! Carries states through a function.
+//!
+//! Only the headers of loops keep a state. All others are worked out during a walk in reverse
+//! postorder and dropped once used, so a pass can rewrite as it goes, and a function without loops
+//! needs no analysis beforehand at all.
+
+use super::{Environment, MAX_ROUNDS, State};
+use crate::{BlockId, Cfg, Entity, Op, Order, Terminator};
+
+/// One walk through a function: [`Flow::enter`] each block of the order, step through it, and [`Flow::leave`] it.
+///
+/// The walker may rewrite instructions so long as every register and memory keep their values, and
+/// may drop edges or move them to later blocks that are outside loops.
+pub struct Flow<'a> {
+    order: &'a Order,
+    /// The states at the start of blocks that are still to come.
+    waiting: Vec<Option<Box<State>>>,
+    /// Whether no back edge has brought anything new.
+    settled: bool,
+}
+
+impl<'a> Flow<'a> {
+    /// Starts a walk, after finding what holds at the header of each loop.
+    pub fn new(cfg: &Cfg, order: &'a Order, env: &Environment) -> Flow<'a> {
+        let mut flow =
+            Flow { order, waiting: vec![None; cfg.block_bound()], settled: !order.has_loops() };
+        for round in 0.. {
+            flow.follow(cfg.entry(), Box::new(State::entry(env)));
+            if flow.settled {
+                break;
+            }
+            if round == MAX_ROUNDS {
+                let headers = order.blocks().iter().filter(|&&block| order.is_loop_header(block));
+                headers
+                    .for_each(|block| flow.waiting[block.index()] = Some(Box::new(State::worst())));
+                break;
+            }
+            flow.settled = true;
+            flow.visit(cfg, env, |_, _, _| {});
+        }
+        flow
+    }
+
+    /// Shows `visit` the state before each instruction, and with `None` the state before each terminator.
+    pub fn walk(
+        cfg: &Cfg,
+        order: &Order,
+        env: &Environment,
+        visit: impl FnMut(BlockId, Option<&Op>, &State),
+    ) {
+        Flow::new(cfg, order, env).visit(cfg, env, visit);
+    }
+
+    fn visit(
+        &mut self,
+        cfg: &Cfg,
+        env: &Environment,
+        mut visit: impl FnMut(BlockId, Option<&Op>, &State),
+    ) {
+        for &block in self.order.blocks() {
+            let Some(mut state) = self.enter(block) else { continue };
+            for insn in &cfg[block].insns {
+                visit(block, Some(&insn.op), &state);
+                state.step(&insn.op, env);
+            }
+            visit(block, None, &state);
+            self.leave(block, cfg[block].terminator, state);
+        }
+    }
+
+    /// The state at the start of a block, unless no edge leads to it any more.
+    pub fn enter(&mut self, block: BlockId) -> Option<Box<State>> {
+        let waiting = &mut self.waiting[block.index()];
+        if self.order.is_loop_header(block) { waiting.clone() } else { waiting.take() }
+    }
+
+    /// Hands the state at the end of `block` on to its successors.
+    pub fn leave(&mut self, block: BlockId, terminator: Terminator, state: Box<State>) {
+        self.leave_by(block, terminator, state, |target, _| target);
+    }
+
+    /// Like [`Flow::leave`], but `route` may send each edge elsewhere. Returns the terminator that does so.
+    pub fn leave_by(
+        &mut self,
+        block: BlockId,
+        mut terminator: Terminator,
+        mut state: Box<State>,
+        mut route: impl FnMut(BlockId, &mut State) -> BlockId,
+    ) -> Terminator {
+        let mut send = |target: &mut BlockId, mut state: Box<State>| {
+            *target = route(*target, &mut state);
+            match &mut self.waiting[target.index()] {
+                Some(header) if self.order.is_back_edge(block, *target) => {
+                    let before = State::clone(header);
+                    header.widen(&state);
+                    self.settled &= **header == before;
+                }
+                _ => self.follow(*target, state),
+            }
+        };
+        match &mut terminator {
+            Terminator::Exit => {}
+            Terminator::Jump(next) => send(next, state),
+            Terminator::MayGoto { taken, next } => {
+                state.forget_ranges();
+                send(taken, state.clone());
+                send(next, state);
+            }
+            Terminator::Branch { condition, taken, next } => {
+                let mut if_taken = state.clone();
+                if_taken.assume(*condition, true);
+                send(taken, if_taken);
+                state.assume(*condition, false);
+                send(next, state);
+            }
+        }
+        terminator
+    }
+
+    fn follow(&mut self, target: BlockId, state: Box<State>) {
+        match &mut self.waiting[target.index()] {
+            Some(waiting) => waiting.join(&state),
+            empty => *empty = Some(state),
+        }
+    }
+}

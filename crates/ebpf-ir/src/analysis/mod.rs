@@ -1,0 +1,33 @@
+//! What is known about a function, forwards and backwards.
+//!
+//! - [`Flow`] carries a [`State`] forwards: what each register holds, which are copies, what is spilled.
+//! - [`Notes`] keeps the part of that which matters to each instruction, for passes that go backwards.
+//! - [`Liveness`] carries [`Needs`] backwards: which registers, bits and stack bytes are read later,
+//!   and which bounds and links the *verifier* may rely on later.
+//!
+//! What is true and what a verifier can see are different things. [`Bounds`] holds only what Linux 6.1
+//! derives on every path, so that a rewrite which relies on it keeps the program loadable.
+
+mod bounds;
+mod environment;
+mod flow;
+mod frame;
+mod liveness;
+mod needs;
+mod notes;
+mod state;
+mod transfer;
+mod value;
+
+pub use bounds::Bounds;
+pub use environment::{Environment, Globals};
+pub use flow::Flow;
+pub use frame::{FRAME_BYTES, FrameUse, Span, stack_depth};
+pub use liveness::Liveness;
+pub use needs::{Needs, VerifierNeeds};
+pub use notes::{Note, Notes, Summary};
+pub use state::{Origin, State};
+pub use value::{Extension, Kind, Region, Value};
+
+/// Loops are walked this often at most. If that is not enough, their headers assume the worst.
+const MAX_ROUNDS: usize = 12;

@@ -1,0 +1,283 @@
+//! What the rest of a function needs from one point, and how each instruction changes that.
+
+use super::bounds::smear;
+use super::{Environment, FrameUse, Note, Span};
+use crate::helpers::Argument;
+use crate::{AluOp, Op, Operand, Reg, RegSet, Size, Terminator, Width};
+
+/// What the verifier may rely on later, beyond the values themselves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct VerifierNeeds {
+    /// The registers whose bounds may decide a branch or prove an access, a size or a result legal.
+    pub bounds: RegSet,
+    /// Those among them for which the bounds of the low 32 bits are not enough.
+    pub wide_bounds: RegSet,
+    /// The registers that go on to be spilled and filled as such a bound. On Linux 6.1 only a move
+    /// gives a register the id that links it to its spill, so even a dead move of one has a purpose.
+    pub ids: RegSet,
+    /// The registers that go on to the start of a slot in `narrow_slots`. If the verifier learnt to
+    /// bound one, it would track that store as a spill, and reject the narrow one.
+    pub unbounded: RegSet,
+    /// The slots that are loaded as a bound.
+    pub bound_slots: u64,
+    /// The slots that are read as the key of a lookup.
+    pub key_slots: u64,
+    /// The slots whose next store may be of under eight bytes.
+    pub narrow_slots: u64,
+}
+
+/// What may be read later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Needs {
+    /// The live registers.
+    pub regs: RegSet,
+    /// What the verifier needs.
+    pub verifier: VerifierNeeds,
+    /// The bits of each register that can affect anything.
+    bits: [u64; Reg::COUNT],
+    /// A bit for each live byte of the frame.
+    bytes: [u64; 8],
+}
+
+/// How much of the verifier's knowledge of a value matters.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reliance {
+    None,
+    Low,
+    Wide,
+}
+
+impl Reliance {
+    fn on(width: Width) -> Reliance {
+        if width == Width::W64 { Reliance::Wide } else { Reliance::Low }
+    }
+}
+
+impl Needs {
+    /// The needs that stand for all others.
+    pub(super) const EVERYTHING: Needs = {
+        let (regs, slots) = (RegSet::WRITABLE, u64::MAX);
+        let verifier = VerifierNeeds {
+            bounds: regs,
+            wide_bounds: regs,
+            ids: regs,
+            unbounded: regs,
+            bound_slots: slots,
+            key_slots: slots,
+            narrow_slots: slots,
+        };
+        Needs { regs, verifier, bits: [u64::MAX; Reg::COUNT], bytes: [u64::MAX; 8] }
+    };
+
+    /// The bits of `reg` that can affect anything.
+    pub fn bits(&self, reg: Reg) -> u64 {
+        self.bits[reg.index()]
+    }
+
+    /// Whether any of these bytes of the frame is live.
+    pub fn reads(&self, bytes: Span) -> bool {
+        bytes.words().any(|(word, bits)| self.bytes[word] & bits != 0)
+    }
+
+    /// A bit for each slot that has a live byte.
+    pub fn live_slots(&self) -> u64 {
+        let bytes = self.bytes.iter().flat_map(|word| word.to_le_bytes());
+        bytes.enumerate().fold(0, |slots, (slot, live)| slots | u64::from(live != 0) << slot)
+    }
+
+    /// Adds the needs of another path.
+    pub fn join(&mut self, other: &Needs) {
+        self.regs |= other.regs;
+        let (mine, theirs) = (&mut self.verifier, &other.verifier);
+        mine.bounds |= theirs.bounds;
+        mine.wide_bounds |= theirs.wide_bounds;
+        mine.ids |= theirs.ids;
+        mine.unbounded |= theirs.unbounded;
+        mine.bound_slots |= theirs.bound_slots;
+        mine.key_slots |= theirs.key_slots;
+        mine.narrow_slots |= theirs.narrow_slots;
+        let words =
+            self.bits.iter_mut().zip(&other.bits).chain(self.bytes.iter_mut().zip(&other.bytes));
+        words.for_each(|(mine, theirs)| *mine |= theirs);
+    }
+
+    /// Needs all of every live register. Rewrites within a loop can then not invalidate its header.
+    pub(super) fn round_up(&mut self) {
+        self.regs.iter().for_each(|reg| self.read(reg, u64::MAX, Reliance::Wide));
+    }
+
+    fn read(&mut self, reg: Reg, bits: u64, reliance: Reliance) {
+        self.regs.insert(reg);
+        self.bits[reg.index()] |= bits;
+        if reliance >= Reliance::Low {
+            self.verifier.bounds.insert(reg);
+        }
+        if reliance == Reliance::Wide {
+            self.verifier.wide_bounds.insert(reg);
+        }
+    }
+
+    fn read_operand(&mut self, operand: Operand, bits: u64, reliance: Reliance) {
+        operand.reg().into_iter().for_each(|reg| self.read(reg, bits, reliance));
+    }
+
+    fn reliance(&self, reg: Reg) -> Reliance {
+        match (self.verifier.wide_bounds.contains(reg), self.verifier.bounds.contains(reg)) {
+            (true, _) => Reliance::Wide,
+            (_, true) => Reliance::Low,
+            _ => Reliance::None,
+        }
+    }
+
+    fn write(&mut self, regs: RegSet) {
+        let VerifierNeeds { bounds, wide_bounds, ids, unbounded, .. } = &mut self.verifier;
+        [&mut self.regs, bounds, wide_bounds, ids, unbounded]
+            .into_iter()
+            .for_each(|set| *set = *set - regs);
+        regs.iter().for_each(|reg| self.bits[reg.index()] = 0);
+    }
+
+    /// Moves back past a terminator.
+    pub fn step_terminator(&mut self, terminator: Terminator) {
+        let width = if let Terminator::Branch { condition, .. } = terminator {
+            condition.width
+        } else {
+            Width::W64
+        };
+        terminator.uses().iter().for_each(|reg| self.read(reg, width.mask(), Reliance::on(width)));
+    }
+
+    /// Moves back past an instruction. Its operands count as read even if its result is dead.
+    pub fn step(&mut self, op: &Op, note: &Note, env: &Environment) {
+        let Some(dst) = op.pure_result() else { return self.step_effect(op, note, env) };
+        let (bits, reliance, after) = (self.bits(dst), self.reliance(dst), self.verifier);
+        self.write(dst.into());
+        let wide = if reliance == Reliance::None { reliance } else { Reliance::Wide };
+        match *op {
+            Op::Alu { op, width, src, .. } => {
+                let reliance = match (op, width) {
+                    (AluOp::Mov, Width::W64) => reliance,
+                    // Arithmetic on a pointer is checked whether or not the result is used.
+                    (AluOp::Add | AluOp::Sub, Width::W64)
+                        if !(note.dst.is_scalar && note.src.is_scalar) =>
+                    {
+                        Reliance::Wide
+                    }
+                    // A 32-bit copy is linked to its source only if that is known to fit.
+                    (AluOp::Mov, _)
+                        if src.reg().is_some_and(|src| self.verifier.bounds.contains(src)) =>
+                    {
+                        wide
+                    }
+                    _ => wide.min(Reliance::on(width)),
+                };
+                let (dst_bits, src_bits) = operand_bits(op, width, src, bits);
+                self.read_operand(src, src_bits, reliance);
+                if op != AluOp::Mov {
+                    self.read(dst, dst_bits, reliance);
+                }
+            }
+            Op::Neg { width, .. } => self.read(dst, smear(bits & width.mask()), wide),
+            Op::Swap { size, .. } => self.read(dst, size.mask(), wide),
+            Op::SignExtend { from, src, .. } => self.read(src, from.mask(), wide),
+            Op::Cast { src, .. } => self.read(src, u64::MAX, Reliance::Wide),
+            Op::Load { from, .. } => {
+                self.read(from.base, u64::MAX, Reliance::Wide);
+                self.read_frame(note.frame.reads, reliance != Reliance::None);
+                return;
+            }
+            _ => {}
+        }
+        if after.unbounded.contains(dst) {
+            self.verifier.unbounded |= op.uses();
+        }
+    }
+
+    fn step_effect(&mut self, op: &Op, note: &Note, env: &Environment) {
+        let after = self.verifier;
+        self.write(op.defs());
+        self.write_frame(note.frame, matches!(op, Op::Store { .. }));
+        self.read_frame(note.frame.reads, note.frame.runs_code);
+        self.verifier.key_slots |= note.frame.key_slot.map_or(0, |slot| 1 << slot);
+        match *op {
+            Op::Store { size, to, src } => {
+                self.read(to.base, u64::MAX, Reliance::Wide);
+                let slots = note.frame.writes.slots();
+                // A caller's frame is out of sight.
+                let is_bound = slots & (after.bound_slots | after.key_slots) != 0
+                    || !env.is_entry && !note.region.is_plain();
+                // A loader may widen a relocated store, and a kernel pointer's field takes only a known zero.
+                let bits = to.const_offset().map_or(u64::MAX, |_| size.mask());
+                let is_checked =
+                    is_bound || size == Size::B8 && slots == 0 && !env.globals.values_are_scalar();
+                self.read_operand(
+                    src,
+                    bits,
+                    if is_checked { Reliance::Wide } else { Reliance::None },
+                );
+                let spilled = RegSet::from(
+                    src.reg().filter(|_| !note.frame.exact || note.frame.writes.starts_slot()),
+                );
+                if is_bound
+                    && !note.src.is_pointer
+                    && note.src.as_constant().is_none()
+                    && !env.target.links_spills()
+                {
+                    self.verifier.ids |= spilled;
+                }
+                if slots & after.narrow_slots != 0 && env.guards_spills() {
+                    self.verifier.unbounded |= spilled;
+                }
+            }
+            Op::Call { callee, .. } if let Some(helper) = callee.helper() => {
+                for (reg, argument) in helper.parameters() {
+                    self.read(
+                        reg,
+                        u64::MAX,
+                        if argument == Argument::Anything {
+                            Reliance::None
+                        } else {
+                            Reliance::Wide
+                        },
+                    );
+                }
+            }
+            _ => op.uses().iter().for_each(|reg| self.read(reg, u64::MAX, Reliance::Wide)),
+        }
+    }
+
+    fn read_frame(&mut self, bytes: Span, as_bound: bool) {
+        bytes.words().for_each(|(word, bits)| self.bytes[word] |= bits);
+        self.verifier.bound_slots |= if as_bound { bytes.slots() } else { 0 };
+    }
+
+    fn write_frame(&mut self, usage: FrameUse, is_store: bool) {
+        let FrameUse { writes, exact, runs_code, .. } = usage;
+        let whole = if exact { writes.whole_slots() } else { 0 };
+        if exact {
+            writes.words().for_each(|(word, bits)| self.bytes[word] &= !bits);
+        }
+        let first = Span { start: writes.start & !7, end: (writes.start & !7) + 8 };
+        let dead = if exact && !self.reads(first) { whole | first.slots() } else { whole };
+        self.verifier.bound_slots &= !dead;
+        self.verifier.key_slots &= !dead;
+        if is_store || runs_code {
+            self.verifier.narrow_slots = (self.verifier.narrow_slots | writes.slots()) & !whole;
+        }
+    }
+}
+
+/// The bits of the destination and of the source that can affect `bits` of the result.
+fn operand_bits(op: AluOp, width: Width, src: Operand, bits: u64) -> (u64, u64) {
+    let (all, bits) = (width.mask(), bits & width.mask());
+    match (op, src.imm().map(|imm| imm as u64)) {
+        (AluOp::And, Some(mask)) => (bits & mask, 0),
+        (AluOp::Or, Some(ones)) => (bits & !ones, 0),
+        (AluOp::Mov | AluOp::And | AluOp::Or | AluOp::Xor, _) => (bits, bits),
+        (AluOp::Add | AluOp::Sub | AluOp::Mul, _) => (smear(bits), smear(bits)),
+        (AluOp::Lsh, Some(count)) => (bits >> count, 0),
+        (AluOp::Rsh, Some(count)) => (bits << count & all, 0),
+        (AluOp::Arsh, Some(count)) => (bits << count & all | (all ^ all >> 1), 0),
+        _ => (all, all),
+    }
+}

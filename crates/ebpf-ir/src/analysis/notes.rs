@@ -1,0 +1,160 @@
+//! The forward facts that matter to each instruction, kept for passes that do not walk forwards.
+
+use super::{Environment, Extension, Flow, FrameUse, Region, State, Value};
+use crate::{BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
+
+/// The gist of a [`Value`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// The bits that can truly be one.
+    pub possible_ones: u64,
+    /// Whether it is sure to be a number.
+    pub is_scalar: bool,
+    /// Whether it is sure to be a pointer or null.
+    pub is_pointer: bool,
+    /// Whether the verifier knows that it is a number of 32 bits.
+    pub fits_32_bits: bool,
+    /// How it was extended.
+    pub extension: Extension,
+    /// How often it has been copied or spilled.
+    pub copies: u8,
+    is_constant: bool,
+}
+
+impl Default for Summary {
+    fn default() -> Summary {
+        Summary::UNKNOWN
+    }
+}
+
+impl Summary {
+    /// The summary that claims nothing.
+    pub const UNKNOWN: Summary = Summary {
+        possible_ones: u64::MAX,
+        is_scalar: false,
+        is_pointer: false,
+        fits_32_bits: false,
+        extension: Extension::None,
+        copies: Value::MANY_COPIES,
+        is_constant: false,
+    };
+
+    /// The number, if the verifier knows it.
+    pub fn as_constant(&self) -> Option<u64> {
+        self.is_constant.then_some(self.possible_ones)
+    }
+}
+
+impl From<&Value> for Summary {
+    fn from(value: &Value) -> Summary {
+        Summary {
+            possible_ones: value.as_constant().unwrap_or(value.possible_ones()),
+            is_scalar: value.is_scalar(),
+            is_pointer: value.is_pointer(),
+            fits_32_bits: value.fits(Size::B4),
+            extension: value.extension,
+            copies: value.copies,
+            is_constant: value.as_constant().is_some(),
+        }
+    }
+}
+
+/// What holds just before one instruction or terminator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Note {
+    /// The destination of an arithmetic instruction, or the left side of a test.
+    pub dst: Summary,
+    /// The source of an arithmetic instruction or a store, or the right side of a test.
+    pub src: Summary,
+    /// What it does to the frame.
+    pub frame: FrameUse,
+    /// Where its access goes.
+    pub region: Region,
+    /// The largest size that the verifier knows the address to be a multiple of, counted as it counts.
+    pub alignment: Option<Size>,
+    /// Whether a slot that it writes may already hold a spilled register.
+    pub hits_spill: bool,
+}
+
+impl Note {
+    /// The note for an instruction that runs in `state`.
+    pub fn new(op: &Op, state: &State) -> Note {
+        let mut note = Note::default();
+        let summary = |operand: Operand| Summary::from(&state.operand(operand));
+        match *op {
+            Op::Alu { dst, src, .. } => (note.dst, note.src) = (summary(dst.into()), summary(src)),
+            Op::Neg { dst, .. } | Op::Swap { dst, .. } => note.dst = summary(dst.into()),
+            Op::SignExtend { src, .. } => note.src = summary(src.into()),
+            Op::Store { src, .. } => note.src = summary(src),
+            _ => {}
+        }
+        if let Some((at, _)) = op.access() {
+            note.region = state[at.base].region();
+            // The verifier takes a packet to start two bytes into an aligned buffer.
+            let start = super::Bounds::constant(if note.region == Region::Packet { 2 } else { 0 });
+            let offset = state.offset_of(at).apply(crate::AluOp::Add, crate::Width::W64, start);
+            note.alignment = Size::ALL.into_iter().rfind(|&size| offset.is_aligned(size));
+        }
+        note.frame = state.frame_use(op);
+        note.hits_spill = note.frame.writes.slots() & state.spilled_slots != 0;
+        note
+    }
+
+    /// The note for a terminator that runs in `state`.
+    pub fn of_terminator(terminator: Terminator, state: &State) -> Note {
+        let Terminator::Branch { condition, .. } = terminator else { return Note::default() };
+        Note {
+            dst: (&state[condition.left]).into(),
+            src: (&state.operand(condition.right)).into(),
+            ..Note::default()
+        }
+    }
+}
+
+/// A note for each instruction and terminator of a function.
+#[derive(Clone, Debug, Default)]
+pub struct Notes {
+    notes: Vec<Note>,
+    /// Where each block's notes start and end, by index.
+    ranges: Vec<(u32, u32)>,
+}
+
+impl Notes {
+    /// Walks through the function.
+    pub fn new(cfg: &Cfg, order: &Order, env: &Environment) -> Notes {
+        let mut notes = Notes::with_room_for(cfg);
+        Flow::walk(cfg, order, env, |block, op, state| match op {
+            Some(op) => notes.push(Note::new(op, state)),
+            None => notes.end_block(
+                block,
+                cfg[block].insns.len(),
+                Note::of_terminator(cfg[block].terminator, state),
+            ),
+        });
+        notes
+    }
+
+    /// No notes yet, for a walker that takes them itself.
+    pub fn with_room_for(cfg: &Cfg) -> Notes {
+        let count = cfg.blocks().map(|(_, block)| block.insns.len() + 1).sum();
+        Notes { notes: Vec::with_capacity(count), ranges: vec![(0, 0); cfg.block_bound()] }
+    }
+
+    /// Adds the note of a block's next instruction.
+    pub fn push(&mut self, note: Note) {
+        self.notes.push(note);
+    }
+
+    /// Adds the note of the terminator of a block that has `insns` instructions.
+    pub fn end_block(&mut self, block: BlockId, insns: usize, note: Note) {
+        self.notes.push(note);
+        self.ranges[block.index()] =
+            ((self.notes.len() - insns - 1) as u32, self.notes.len() as u32);
+    }
+
+    /// The notes of a block's instructions, and then that of its terminator.
+    pub fn of(&self, block: BlockId) -> &[Note] {
+        let (start, end) = self.ranges[block.index()];
+        &self.notes[start as usize..end as usize]
+    }
+}

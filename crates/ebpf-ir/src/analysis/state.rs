@@ -1,0 +1,217 @@
+//! What is known at one point of a function, and how the knowledge of two paths is joined.
+
+use std::ops::Index;
+use std::rc::Rc;
+
+use super::{Bounds, Environment, FRAME_BYTES, Kind, Span, Value};
+use crate::{Condition, Offset, Operand, Reg, RegSet, Relation, SectionId, Size};
+
+/// Something that gives the same value each time it is asked, until the analysis says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A field of the context.
+    Context(Offset, Size),
+    /// Read-only data at this offset of this section.
+    ReadOnly(SectionId, u32, Size),
+    /// The helper with this number.
+    Helper(i32),
+}
+
+/// What a register is known to equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Equalities {
+    /// The other registers that 64-bit moves have linked it to.
+    pub copies: RegSet,
+    /// The one of those that had the value first.
+    pub source: Option<Reg>,
+    /// The bytes of the frame that its low bytes equal.
+    pub home: Option<Span>,
+    pub origin: Option<Origin>,
+}
+
+/// What holds at one point on every path to it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct State {
+    pub(super) values: [Value; Reg::COUNT],
+    pub(super) equalities: [Equalities; Reg::COUNT],
+    /// The values of whole slots, sorted by slot. Most blocks share this with their predecessor.
+    pub(super) spills: Rc<Vec<(u8, Value)>>,
+    /// The slots that may hold a pointer.
+    pub(super) pointer_slots: u64,
+    /// The slots that may hold an address within the frame.
+    pub(super) frame_pointer_slots: u64,
+    /// The slots that the verifier may regard as a spilled register.
+    pub(super) spilled_slots: u64,
+    /// Whether an address within the frame may have been stored outside it.
+    pub(super) frame_escaped: bool,
+}
+
+impl Index<Reg> for State {
+    type Output = Value;
+
+    fn index(&self, reg: Reg) -> &Value {
+        &self.values[reg.index()]
+    }
+}
+
+impl State {
+    fn filled_with(value: Value, slots: u64) -> State {
+        let mut values = [value; Reg::COUNT];
+        values[Reg::R10.index()] =
+            Value::pointer(Kind::Frame, Bounds::constant(FRAME_BYTES.into()));
+        State {
+            values,
+            equalities: Default::default(),
+            spills: Rc::default(),
+            pointer_slots: slots,
+            frame_pointer_slots: slots,
+            spilled_slots: slots,
+            frame_escaped: slots != 0,
+        }
+    }
+
+    /// The state in which a function starts.
+    pub fn entry(env: &Environment) -> State {
+        let mut state = State::filled_with(State::UNSET, 0);
+        for reg in RegSet::ARGUMENTS.iter() {
+            let kind = if reg == Reg::R1 && env.is_entry { Kind::Context } else { Kind::Unknown };
+            state.values[reg.index()] = Value::of(kind);
+            state.values[reg.index()].copies = 1;
+        }
+        state
+    }
+
+    /// The state that stands for every other.
+    pub(super) fn worst() -> State {
+        let mut value = Value::of(Kind::MaybeFrame);
+        value.copies = Value::MANY_COPIES;
+        State::filled_with(value, u64::MAX)
+    }
+
+    /// What an unreadable register counts as. A path that reads it is rejected, so only the other paths matter.
+    pub(super) const UNSET: Value = Value::of(Kind::Scalar);
+
+    /// The value of an operand.
+    pub fn operand(&self, operand: Operand) -> Value {
+        match operand {
+            Operand::Reg(reg) => self[reg],
+            Operand::Imm(imm) => Value::constant(imm as u64),
+            Operand::Core(_) => Value::of(Kind::Scalar),
+        }
+    }
+
+    /// The other registers that hold the same value as `reg`, and that the verifier links to it.
+    pub fn copies(&self, reg: Reg) -> RegSet {
+        self.equalities[reg.index()].copies
+    }
+
+    /// The register that `reg` was copied from, if it still holds the value.
+    pub fn source(&self, reg: Reg) -> Option<Reg> {
+        self.equalities[reg.index()].source
+    }
+
+    /// The registers whose low bytes equal these bytes of the frame.
+    pub fn holders_of(&self, bytes: Span) -> RegSet {
+        RegSet::WRITABLE
+            .iter()
+            .filter(|reg| self.equalities[reg.index()].home == Some(bytes))
+            .collect()
+    }
+
+    /// The registers that hold what `origin` would give.
+    pub fn holders_from(&self, origin: Origin) -> RegSet {
+        RegSet::WRITABLE
+            .iter()
+            .filter(|reg| self.equalities[reg.index()].origin == Some(origin))
+            .collect()
+    }
+
+    /// The outcome of a test, if the verifier knows it.
+    pub fn decide(&self, condition: Condition) -> Option<bool> {
+        let (left, right) = (self[condition.left], self.operand(condition.right));
+        let outcome = left.bounds().compare(condition.relation, condition.width, right.bounds());
+        outcome.filter(|_| left.is_scalar() && right.is_scalar())
+    }
+
+    /// Learns from the outcome of a test. Only numbers learn: a pointer that compares equal to zero is still a pointer.
+    pub fn assume(&mut self, condition: Condition, outcome: bool) {
+        let Some(Condition { relation, width, left, right }) =
+            (if outcome { Some(condition) } else { condition.negated() })
+        else {
+            return;
+        };
+        let mut learn = |reg: Reg, relation: Relation, other: Operand| {
+            let Some(other) =
+                self.operand(other).as_constant().filter(|_| self[reg].kind == Kind::Scalar)
+            else {
+                return;
+            };
+            let bounds = self[reg].bounds().assuming(relation, width, other);
+            let linked = if self[reg].copies < Value::MANY_COPIES {
+                self.copies(reg)
+            } else {
+                RegSet::EMPTY
+            };
+            for reg in (linked | reg).iter() {
+                if self[reg].kind == Kind::Scalar {
+                    self.values[reg.index()].narrow_to(bounds);
+                }
+            }
+        };
+        learn(left, relation, right);
+        if let Operand::Reg(right) = right {
+            learn(right, relation.swapped(), left.into());
+        }
+    }
+
+    /// Forgets what the verifier may forget at a `may_goto` or an iterator, where it widens numbers that vary.
+    pub(super) fn forget_ranges(&mut self) {
+        for (value, equalities) in self.values.iter_mut().zip(&mut self.equalities) {
+            value.forget_range();
+            *equalities = Equalities { origin: equalities.origin, ..Equalities::default() };
+        }
+        Rc::make_mut(&mut self.spills).iter_mut().for_each(|(_, value)| value.forget_range());
+    }
+
+    pub(super) fn spill(&self, slot: u8) -> Option<&Value> {
+        self.spills
+            .binary_search_by_key(&slot, |spill| spill.0)
+            .ok()
+            .map(|index| &self.spills[index].1)
+    }
+
+    /// Makes this state stand for `other` too.
+    pub fn join(&mut self, other: &State) {
+        self.merge(other, Value::join);
+    }
+
+    /// Like [`State::join`], for the header of a loop.
+    pub(super) fn widen(&mut self, other: &State) {
+        self.merge(other, Value::widen);
+    }
+
+    fn merge(&mut self, other: &State, merge: impl Fn(&Value, &Value) -> Value) {
+        for (mine, theirs) in self.values.iter_mut().zip(&other.values) {
+            if mine != theirs {
+                *mine = merge(mine, theirs);
+            }
+        }
+        for (mine, theirs) in self.equalities.iter_mut().zip(&other.equalities) {
+            mine.copies = mine.copies & theirs.copies;
+            mine.source = mine.source.filter(|_| mine.source == theirs.source);
+            mine.home = mine.home.filter(|_| mine.home == theirs.home);
+            mine.origin = mine.origin.filter(|_| mine.origin == theirs.origin);
+        }
+        if !Rc::ptr_eq(&self.spills, &other.spills) {
+            let merged =
+                |(slot, mine): &(u8, Value)| Some((*slot, merge(mine, other.spill(*slot)?)));
+            if !self.spills.iter().all(|spill| other.spill(spill.0) == Some(&spill.1)) {
+                self.spills = Rc::new(self.spills.iter().filter_map(merged).collect());
+            }
+        }
+        self.pointer_slots |= other.pointer_slots;
+        self.frame_pointer_slots |= other.frame_pointer_slots;
+        self.spilled_slots |= other.spilled_slots;
+        self.frame_escaped |= other.frame_escaped;
+    }
+}

@@ -1,0 +1,303 @@
+//! How each instruction changes the state.
+
+use std::rc::Rc;
+
+use super::state::Equalities;
+use super::{Bounds, Environment, Extension, Kind, Origin, Region, Span, State, Value};
+use crate::helpers::Returns;
+use crate::{Address, AluOp, Callee, Op, Operand, ProgramType, Reg, RegSet, Size, Width};
+
+/// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
+const XDP_POINTERS: [i16; 3] = [0, 4, 8];
+const SKB_POINTERS: [i16; 3] = [76, 80, 140];
+
+impl State {
+    /// The value that a pure instruction computes.
+    pub fn result(&self, op: &Op, env: &Environment) -> Option<Value> {
+        Some(match *op {
+            Op::Alu { op: AluOp::Mov, src: Operand::Core(core), .. }
+                if env.globals.is_field_offset(core.reloc) =>
+            {
+                Value::of(Kind::FieldOffset(core))
+            }
+            Op::Alu { op: AluOp::Mov, width: Width::W64, src, .. } => self.operand(src),
+            Op::Alu { op: AluOp::Mov, src: Operand::Imm(imm), .. } => {
+                Value::constant(u64::from(imm as u32))
+            }
+            Op::Alu { op: AluOp::Mov, width, src, .. } => {
+                State::UNSET.apply(AluOp::Mov, width, &self.operand(src))
+            }
+            Op::Alu { op, width, dst, src } => self[dst].apply(op, width, &self.operand(src)),
+            Op::Neg { width, .. } => Value::unseen(width.mask()),
+            Op::Swap { size, .. } => Value::unseen(size.mask()),
+            Op::SignExtend { width, .. } => {
+                let mut value = Value::unseen(width.mask());
+                value.extension =
+                    if width == Width::W64 { Extension::Sign } else { Extension::None };
+                value
+            }
+            Op::Cast { .. } => Value::of(Kind::Unknown),
+            Op::Wide { value, .. } => env.globals.value_of(value),
+            Op::Load { signed: true, .. } => Value::of(Kind::Scalar),
+            Op::Load { size, from, .. } => self.loaded(size, from, env),
+            Op::Store { .. } | Op::Atomic { .. } | Op::PacketLoad { .. } | Op::Call { .. } => {
+                return None;
+            }
+        })
+    }
+
+    fn loaded(&self, size: Size, from: Address, env: &Environment) -> Value {
+        let offset = from.const_offset();
+        // A loader may resize a relocated load.
+        let number = Value::scalar(offset.map_or(Bounds::ANY, |_| Bounds::within(size.mask())));
+        let may_be_wide = size == Size::B8 || offset.is_none();
+        match self[from.base].region() {
+            Region::Frame | Region::Anywhere if may_be_wide => self.filled(size, from),
+            Region::Frame => Value::copied(number),
+            Region::Packet => number,
+            Region::Shared if size < Size::B8 || env.globals.values_are_scalar() => number,
+            Region::Context if env.program_type.is_some_and(ProgramType::has_scalar_context) => {
+                number
+            }
+            Region::Context
+                if env.program_type.is_some_and(ProgramType::needs_perfmon) && size >= Size::B4 =>
+            {
+                Value::of(Kind::Unknown)
+            }
+            Region::Context if size == Size::B4 && offset.is_none() => {
+                Value::pointer(Kind::Packet, Bounds::ANY)
+            }
+            _ if may_be_wide => Value::copied(Value::of(Kind::Unknown)),
+            region => {
+                let ty = env.program_type.filter(|_| region == Region::Context);
+                let among = |offsets: [i16; 3]| {
+                    size == Size::B4 && offset.is_some_and(|at| offsets.contains(&at))
+                };
+                let in_xdp = among(XDP_POINTERS) && ty.is_none_or(|ty| ty == ProgramType::Xdp);
+                if in_xdp || among(SKB_POINTERS) {
+                    Value::pointer(Kind::Packet, Bounds::constant(0))
+                } else {
+                    number
+                }
+            }
+        }
+    }
+
+    fn filled(&self, size: Size, from: Address) -> Value {
+        let (bytes, exact) = self.frame_bytes(from, size);
+        let spill = self.spill((bytes.start / 8) as u8).filter(|_| exact && bytes.starts_slot());
+        let kind = match bytes.slots() {
+            slots if slots & self.frame_pointer_slots != 0 => Kind::MaybeFrame,
+            slots if slots & self.pointer_slots != 0 || bytes == Span::ALL => Kind::Unknown,
+            _ => Kind::Scalar,
+        };
+        spill.copied().unwrap_or(Value::copied(Value::of(kind)))
+    }
+
+    /// What `op` asks, if asking again would give the same value.
+    pub fn origin_of(&self, op: &Op, env: &Environment) -> Option<Origin> {
+        match *op {
+            Op::Load { size, signed: false, from, .. } => match self[from.base].kind {
+                Kind::Context => {
+                    let is_stable = |ty: ProgramType| {
+                        ty == ProgramType::Xdp || ty.has_skb_context() || ty.has_scalar_context()
+                    };
+                    env.program_type
+                        .is_some_and(is_stable)
+                        .then_some(Origin::Context(from.offset, size))
+                }
+                Kind::Data(section) if env.globals.is_read_only(section) => Some(Origin::ReadOnly(
+                    section,
+                    self.offset_of(from).as_constant()?.try_into().ok()?,
+                    size,
+                )),
+                _ => None,
+            },
+            Op::Call { callee: callee @ Callee::Helper(number), .. } => {
+                (callee.helper()?.returns == Returns::Invariant).then_some(Origin::Helper(number))
+            }
+            _ => None,
+        }
+    }
+
+    /// Moves past one instruction.
+    pub fn step(&mut self, op: &Op, env: &Environment) {
+        match *op {
+            Op::Alu { op: AluOp::Mov, width: Width::W64, dst, src: Operand::Reg(src) } => {
+                self.copy(dst, src)
+            }
+            Op::Store { size, to, src } => self.store(size, to, src),
+            Op::Atomic { size, at, src, .. } => {
+                self.store(size, at, Operand::Imm(1));
+                self.overwrite(self.frame_bytes(at, size).0);
+                self.frame_escaped |= self[src].may_be_frame();
+                let kind =
+                    if self.frame_pointer_slots != 0 { Kind::MaybeFrame } else { Kind::Unknown };
+                op.defs().iter().for_each(|reg| self.set(reg, Value::of(kind)));
+            }
+            Op::PacketLoad { .. } => {
+                RegSet::CALLER_SAVED.iter().for_each(|reg| self.set(reg, State::UNSET))
+            }
+            Op::Call { callee, .. } => self.call(op, callee, env),
+            Op::Load { size, signed, dst, from } => {
+                let (bytes, exact) = self.frame_bytes(from, size);
+                let origin = self.origin_of(op, env);
+                self.compute(op, env);
+                let equalities = &mut self.equalities[dst.index()];
+                (equalities.home, equalities.origin) =
+                    ((exact && !signed).then_some(bytes), origin);
+            }
+            _ => self.compute(op, env),
+        }
+    }
+
+    fn compute(&mut self, op: &Op, env: &Environment) {
+        if let (Some(dst), Some(value)) = (op.pure_result(), self.result(op, env)) {
+            // New verifiers link a 32-bit copy too.
+            if let Op::Alu { op: AluOp::Mov, src: Operand::Reg(src), .. } = *op
+                && self[src].fits(Size::B4)
+                && src != dst
+            {
+                self.count_copy(src);
+                return self.set(dst, Value::copied(value));
+            }
+            self.set(dst, value);
+        }
+    }
+
+    fn set(&mut self, reg: Reg, value: Value) {
+        for other in self.copies(reg).iter() {
+            let theirs = &mut self.equalities[other.index()];
+            theirs.copies.remove(reg);
+            theirs.source = theirs.source.filter(|&source| source != reg);
+        }
+        self.values[reg.index()] = value;
+        self.equalities[reg.index()] = Equalities::default();
+    }
+
+    fn count_copy(&mut self, reg: Reg) {
+        for reg in (self.copies(reg) | reg).iter().filter(|&reg| reg != Reg::R10) {
+            self.values[reg.index()] = Value::copied(self[reg]);
+        }
+    }
+
+    fn copy(&mut self, dst: Reg, src: Reg) {
+        if dst == src {
+            return;
+        }
+        self.set(dst, State::UNSET);
+        self.count_copy(src);
+        let theirs = self.equalities[src.index()];
+        let copies = theirs.copies | src;
+        copies.iter().for_each(|reg| self.equalities[reg.index()].copies.insert(dst));
+        self.equalities[dst.index()] =
+            Equalities { copies, source: theirs.source.or(Some(src)), ..theirs };
+        self.values[dst.index()] = self[src];
+    }
+
+    /// Forgets what these bytes of the frame held.
+    fn overwrite(&mut self, bytes: Span) {
+        if bytes.is_empty() {
+            return;
+        }
+        for equalities in &mut self.equalities {
+            equalities.home = equalities.home.filter(|home| !home.overlaps(bytes));
+        }
+        let is_hit = |spill: &(u8, Value)| bytes.slots() >> spill.0 & 1 == 1;
+        if self.spills.iter().any(is_hit) {
+            Rc::make_mut(&mut self.spills).retain(|spill| !is_hit(spill));
+        }
+    }
+
+    fn forget_context(&mut self) {
+        for equalities in &mut self.equalities {
+            equalities.origin =
+                equalities.origin.filter(|origin| !matches!(origin, Origin::Context(..)));
+        }
+    }
+
+    fn store(&mut self, size: Size, to: Address, src: Operand) {
+        let (region, (bytes, exact)) = (self[to.base].region(), self.frame_bytes(to, size));
+        // Some fields of the context are read from the packet's own metadata, but none from its bytes.
+        if region.may_overlap(Region::Context) {
+            self.forget_context();
+        }
+        if let Some(reg) = src.reg().filter(|_| exact && bytes.starts_slot()) {
+            self.count_copy(reg);
+        }
+        let (value, slots) = (self.operand(src), bytes.slots());
+        self.frame_escaped |= value.may_be_frame() && region != Region::Frame;
+        self.overwrite(bytes);
+        if exact {
+            self.clear_slots(bytes.whole_slots());
+            if let Some(reg) = src.reg().filter(|&reg| reg != Reg::R10) {
+                (self.copies(reg) | reg)
+                    .iter()
+                    .for_each(|reg| self.equalities[reg.index()].home = Some(bytes));
+            }
+            let is_informative =
+                value.kind != Kind::Scalar || value.possible_ones() != u64::MAX || value.copies > 1;
+            if size == Size::B8 && bytes.starts_slot() && is_informative {
+                let (slot, spills) = ((bytes.start / 8) as u8, Rc::make_mut(&mut self.spills));
+                spills.insert(spills.partition_point(|spill| spill.0 < slot), (slot, value));
+            }
+        }
+        self.pointer_slots |= if value.is_scalar() { 0 } else { slots };
+        self.frame_pointer_slots |= if value.may_be_frame() { slots } else { 0 };
+        self.spilled_slots |=
+            if exact && !bytes.starts_slot() || value.as_constant() == Some(0) { 0 } else { slots };
+    }
+
+    fn clear_slots(&mut self, slots: u64) {
+        self.pointer_slots &= !slots;
+        self.frame_pointer_slots &= !slots;
+        self.spilled_slots &= !slots;
+    }
+
+    fn call(&mut self, op: &Op, callee: Callee, env: &Environment) {
+        let (usage, helper) = (self.frame_use(op), callee.helper());
+        self.overwrite(usage.writes);
+        if usage.runs_code {
+            (self.pointer_slots, self.frame_pointer_slots, self.spilled_slots) =
+                (u64::MAX, u64::MAX, u64::MAX);
+        } else if usage.exact && usage.reads != Span::ALL {
+            self.clear_slots(usage.writes.whole_slots());
+        }
+        // A helper can copy an address out of the frame, as into a map, from where another can follow it.
+        self.frame_escaped |= usage.reads.slots() & self.frame_pointer_slots != 0;
+        if !helper.is_some_and(|helper| helper.preserves_context()) {
+            self.forget_context();
+        }
+        if matches!(callee, Callee::Extern(_) | Callee::Kfunc { .. }) {
+            self.forget_ranges();
+        }
+        let is_plain_map = match self[Reg::R1].kind {
+            Kind::Map { plain, .. } => plain,
+            _ => env.globals.lookups_are_plain(),
+        };
+        let result = match helper.map(|helper| helper.returns) {
+            Some(Returns::Scalar | Returns::Invariant) => Value::of(Kind::Scalar),
+            Some(Returns::Lookup) if !is_plain_map => Value::of(Kind::Unknown),
+            Some(Returns::Lookup | Returns::Memory) => {
+                Value::pointer(Kind::Memory, Bounds::constant(0))
+            }
+            Some(Returns::Pointer) => Value::of(Kind::Unknown),
+            // A kfunc may hand back a buffer that it was given, and a function a copy of its argument.
+            None => Value::copied(Value::of(if usage.runs_code {
+                Kind::MaybeFrame
+            } else {
+                Kind::Unknown
+            })),
+        };
+        RegSet::ARGUMENTS.iter().for_each(|reg| self.set(reg, State::UNSET));
+        self.set(Reg::R0, result);
+        self.equalities[Reg::R0.index()].origin = self.origin_of(op, env);
+    }
+}
+
+impl Value {
+    fn copied(mut value: Value) -> Value {
+        value.copies = (value.copies + 1).min(Value::MANY_COPIES);
+        value
+    }
+}
