@@ -1,0 +1,22 @@
+//! The bytecode optimizer: one file for each pass, and one table that orders them.
+//!
+//! Every rewrite keeps two things: what the program does, and what the verifier needs in order to see
+//! that it is safe. This crate is internal to `ebpf-opt`, whose library is the stable interface.
+
+mod backward;
+mod driver;
+mod forward;
+mod freeze;
+mod memory;
+mod options;
+mod passes;
+mod pipeline;
+mod report;
+mod signatures;
+mod unit;
+mod webs;
+
+pub use driver::{Observer, Step, optimize, optimize_observed};
+pub use options::{Error, Level, Options};
+pub use passes::{Pass, passes};
+pub use report::{FunctionReport, PassReport, Report};

@@ -1,0 +1,308 @@
+//! The memory accesses of one block, and whether one may be moved or widened.
+
+use ebpf_ir::analysis::{FRAME_BYTES, FrameUse, Note, Region, Span};
+use ebpf_ir::{Address, Op, Reg, Size};
+
+use crate::backward::{After, Sheet};
+use crate::unit::Context;
+
+/// No access is moved across more instructions than this.
+const MAX_DISTANCE: usize = 256;
+
+/// Names the value of a base register: equal names are equal pointers.
+pub(crate) type Base = u32;
+const FRAME: Base = Reg::R10 as Base;
+
+/// The name of the value in each register.
+pub(crate) struct Bases([Base; Reg::COUNT]);
+
+impl Default for Bases {
+    fn default() -> Bases {
+        Bases(Reg::ALL.map(|reg| reg as Base))
+    }
+}
+
+impl Bases {
+    /// Moves past the instruction at `index`.
+    pub fn step(&mut self, index: usize, op: &Op) {
+        match op.as_copy() {
+            Some((dst, src)) => self.0[dst.index()] = self.0[src.index()],
+            None => op.defs().iter().for_each(|reg| {
+                self.0[reg.index()] = ((index + 1) * Reg::COUNT + reg.index()) as Base
+            }),
+        }
+    }
+
+    pub fn of(&self, reg: Reg) -> Base {
+        self.0[reg.index()]
+    }
+
+    pub fn holder(&self, base: Base) -> Option<Reg> {
+        Reg::ALL.into_iter().rfind(|&reg| self.of(reg) == base)
+    }
+}
+
+/// Bytes at a known distance from a known pointer, in memory that takes accesses of any size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub base: Base,
+    pub region: Region,
+    pub offset: i32,
+    pub size: Size,
+    /// What the verifier knows the address to be a multiple of.
+    pub alignment: Size,
+}
+
+impl Place {
+    /// Where a plain load or store goes, and a register that holds the base then.
+    fn of(op: &Op, note: &Note, bases: &Bases) -> Option<(Place, Reg)> {
+        let (at, size) = op.access().filter(|_| note.region.is_plain())?;
+        let (reg, offset) = match (note.region, op) {
+            (Region::Frame, _) if !note.frame.exact => return None,
+            (Region::Frame, Op::Load { .. }) => (Reg::R10, note.frame.reads.frame_offset()),
+            (Region::Frame, _) => (Reg::R10, note.frame.writes.frame_offset()),
+            _ => (at.base, at.const_offset()?),
+        };
+        let alignment = note.alignment.unwrap_or(Size::B1);
+        Some((
+            Place {
+                base: bases.of(reg),
+                region: note.region,
+                offset: offset.into(),
+                size,
+                alignment,
+            },
+            reg,
+        ))
+    }
+
+    pub fn end(self) -> i32 {
+        self.offset + self.size.bytes() as i32
+    }
+
+    /// The place of `size` bytes that starts where this one does, if the verifier takes an access to it.
+    pub fn widened(self, size: Size, cx: &Context) -> Option<Place> {
+        let must_align = self.region == Region::Frame || cx.env.target.strict_alignment;
+        (!must_align || self.alignment >= size).then_some(Place { size, ..self })
+    }
+
+    pub fn may_overlap(self, other: Place) -> bool {
+        if self.base == other.base {
+            self.offset < other.end() && other.offset < self.end()
+        } else {
+            self.region.may_overlap(other.region)
+        }
+    }
+
+    pub fn address(self, base: Reg) -> Address {
+        Address::new(base, self.offset as i16)
+    }
+
+    /// The bytes of the frame that the place covers, if any.
+    pub fn frame_bytes(self) -> Span {
+        let in_frame = |offset: i32| (offset + i32::from(FRAME_BYTES)) as u16;
+        if self.base == FRAME {
+            Span { start: in_frame(self.offset), end: in_frame(self.end()) }
+        } else {
+            Span::default()
+        }
+    }
+
+    /// The note for a new access to the place.
+    pub fn note(self, is_store: bool) -> Note {
+        let (bytes, none) = (self.frame_bytes(), Span::default());
+        let (reads, writes) = if is_store { (none, bytes) } else { (bytes, none) };
+        let frame = FrameUse { reads, writes, exact: !bytes.is_empty(), ..FrameUse::default() };
+        Note {
+            frame,
+            region: self.region,
+            alignment: Some(self.alignment),
+            hits_spill: true,
+            ..Note::default()
+        }
+    }
+}
+
+/// What an instruction does to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    None,
+    /// With the register that holds the place's base.
+    Load(Place, Reg),
+    Store(Place, Reg),
+    /// A load from somewhere in the region.
+    LoadFrom(Region),
+    /// A store to somewhere in the region.
+    StoreTo(Region),
+    /// A call or an atomic operation: nothing moves across it.
+    Barrier,
+}
+
+/// The accesses of a block, by instruction.
+pub(crate) struct Accesses(pub Vec<Access>);
+
+impl Accesses {
+    /// Unless fewer than two instructions are narrow plain accesses that `is_candidate` takes.
+    pub fn new(sheet: &Sheet, is_candidate: impl Fn(&Op, &Note) -> bool) -> Option<Accesses> {
+        let is_narrow = |op: &Op, note: &Note| {
+            note.region.is_plain() && op.access().is_some_and(|(_, size)| size < Size::B8)
+        };
+        let insns = || sheet.insns.iter().zip(&sheet.notes);
+        insns()
+            .filter(|(insn, note)| is_narrow(&insn.op, note) && is_candidate(&insn.op, note))
+            .nth(1)?;
+        let mut bases = Bases::default();
+        let describe = |(index, (insn, note)): (usize, (&ebpf_ir::Insn, &Note))| {
+            let place = Place::of(&insn.op, note, &bases);
+            bases.step(index, &insn.op);
+            match (insn.op, place) {
+                _ if insn.frozen => Access::Barrier,
+                (Op::Load { signed: false, .. }, Some((place, base))) => Access::Load(place, base),
+                (Op::Store { .. }, Some((place, base))) => Access::Store(place, base),
+                (Op::Load { .. }, _) => Access::LoadFrom(note.region),
+                (Op::Store { .. }, _) => Access::StoreTo(note.region),
+                (op, _) if op.pure_result().is_some() => Access::None,
+                _ => Access::Barrier,
+            }
+        };
+        Some(Accesses(insns().enumerate().map(describe).collect()))
+    }
+
+    /// Whether `is_obstacle` holds for no access strictly between two instructions.
+    pub fn is_clear(
+        &self,
+        from: usize,
+        to: usize,
+        mut is_obstacle: impl FnMut(usize, Access) -> bool,
+    ) -> bool {
+        let mut between = from.min(to) + 1..from.max(to);
+        between.len() <= MAX_DISTANCE
+            && !between
+                .any(|index| self.0[index] == Access::Barrier || is_obstacle(index, self.0[index]))
+    }
+
+    /// Whether a load of `place` gives the same at both instructions.
+    pub fn can_move_load(&self, place: Place, from: usize, to: usize) -> bool {
+        self.is_clear(from, to, |_, access| match access {
+            Access::Store(other, _) => other.may_overlap(place),
+            Access::StoreTo(region) => region.may_overlap(place.region),
+            _ => false,
+        })
+    }
+
+    /// Offers `merge` each run of adjacent stores that fills a wider place, lowest address and widest
+    /// first. If it returns the store that now does the work of all, the run is used up.
+    pub fn merge_runs(
+        &mut self,
+        cx: &Context,
+        mut merge: impl FnMut(&mut Accesses, &Run) -> Option<usize>,
+    ) {
+        let key = |(index, access): (usize, &Access)| match access {
+            Access::Store(place, _) if place.size < Size::B8 => {
+                Some((place.base, place.offset, index))
+            }
+            _ => None,
+        };
+        let mut stores: Vec<(Base, i32, usize)> =
+            self.0.iter().enumerate().filter_map(key).collect();
+        stores.sort_unstable();
+        let mut used = vec![false; self.0.len()];
+        for &(base, _, lowest) in &stores {
+            let Access::Store(first, _) = self.0[lowest] else { continue };
+            let mut members = vec![(lowest, first)];
+            while let Some(&(last, place)) =
+                members.last().filter(|last| !used[lowest] && last.1.end() - first.offset < 8)
+            {
+                let at = stores.partition_point(|&store| store < (base, place.end(), last));
+                let neighbours = stores[at.saturating_sub(1)..].iter().take(2);
+                let fitting = neighbours
+                    .filter(|store| (store.0, store.1) == (base, place.end()) && !used[store.2]);
+                let Some(&(.., next)) = fitting.min_by_key(|store| store.2.abs_diff(last)) else {
+                    break;
+                };
+                let Access::Store(place, _) = self.0[next] else { break };
+                members.push((next, place));
+            }
+            while let [_, .., (_, last)] = members[..] {
+                let size = Size::from_bytes((last.end() - first.offset) as usize);
+                let run = size
+                    .and_then(|size| first.widened(size, cx))
+                    .map(|place| Run { place, members: &members });
+                if let Some((run, host)) =
+                    run.and_then(|run| merge(self, &run).map(|host| (run, host)))
+                {
+                    let merged = Access::Store(run.place, self.base_of(host));
+                    run.indices()
+                        .for_each(|index| (used[index], self.0[index]) = (true, Access::None));
+                    self.0[host] = merged;
+                    break;
+                }
+                members.pop();
+            }
+        }
+    }
+
+    /// The register that holds the base of a load or store.
+    pub fn base_of(&self, index: usize) -> Reg {
+        if let Access::Load(_, base) | Access::Store(_, base) = self.0[index] {
+            base
+        } else {
+            Reg::R10
+        }
+    }
+}
+
+/// Stores that together fill one place.
+pub(crate) struct Run<'a> {
+    pub place: Place,
+    /// From the lowest address.
+    pub members: &'a [(usize, Place)],
+}
+
+impl Run<'_> {
+    pub fn indices(&self) -> impl Iterator<Item = usize> + Clone {
+        self.members.iter().map(|member| member.0)
+    }
+
+    /// Whether all the stores can be made at `host`.
+    ///
+    /// Other CPUs can see the order of stores to shared memory. The pieces of one value stem from one
+    /// store of the source, so no barrier stood between them; other runs pass only single bytes.
+    pub fn can_gather(&self, accesses: &Accesses, host: usize, is_one_value: bool) -> bool {
+        let is_ordered = !is_one_value && self.place.region == Region::Shared;
+        // The verifier tracks a slot as a whole, so the order of its stores matters.
+        let slots = self.place.frame_bytes().slots();
+        self.members.iter().all(|&(index, place)| {
+            accesses.is_clear(index, host, |other, access| match access {
+                _ if self.indices().any(|member| member == other) => false,
+                Access::Store(other, _)
+                    if is_ordered && other.region == Region::Shared && other.size > Size::B1 =>
+                {
+                    true
+                }
+                Access::Load(other, _) | Access::Store(other, _) => {
+                    other.may_overlap(place) || other.frame_bytes().slots() & slots != 0
+                }
+                Access::LoadFrom(region) | Access::StoreTo(region) => {
+                    region.may_overlap(place.region)
+                }
+                Access::None | Access::Barrier => false,
+            })
+        })
+    }
+
+    /// Whether the verifier can do without what the separate stores told it about the frame.
+    pub fn spares_verifier(&self, after: &[After], is_zero: bool, cx: &Context) -> bool {
+        let bytes = self.place.frame_bytes();
+        let (first, last) = (self.indices().min().unwrap_or(0), self.indices().max().unwrap_or(0));
+        let has = |slots: u64| slots & bytes.slots() != 0;
+        let is_bound = (first..=last).any(|index| has(after[index].verifier.bound_slots));
+        let (is_key, is_overwritten) =
+            (has(after[last].verifier.key_slots), has(after[last].verifier.narrow_slots));
+        // Only a key of four bytes is read by value, and zeros stay known until a part is overwritten.
+        let loses_key = is_key && self.place.size == Size::B8 && (!is_zero || is_overwritten);
+        let creates_hit_spill =
+            !is_zero && bytes.starts_slot() && is_overwritten && cx.env.guards_spills();
+        !(is_bound || loses_key || creates_hit_spill)
+    }
+}

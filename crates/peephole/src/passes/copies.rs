@@ -1,0 +1,46 @@
+//! Uses the source of a copy in its place, so that the copy may die.
+//!
+//! ```text
+//! r2 = r1                     r2 = r1
+//! r0 = *(u8 *)(r2 + 0)        r0 = *(u8 *)(r1 + 0)
+//! r1 = r2
+//! ```
+//!
+//! Only 64-bit moves count, since only those link registers on Linux 6.1.
+
+use ebpf_ir::analysis::{State, Value};
+use ebpf_ir::{Op, Operand, Reg, Role, Terminator};
+
+use crate::forward::{Rewrite, Rule};
+use crate::unit::Context;
+
+pub(super) const RULE: Rule = Rule { insn, terminator };
+
+fn original(reg: Reg, state: &State) -> Reg {
+    let is_linked = state[reg].copies < Value::MANY_COPIES || state[reg].is_pointer();
+    state.source(reg).filter(|_| is_linked).unwrap_or(reg)
+}
+
+fn insn(op: &Op, state: &State, _: &Context) -> Option<Rewrite> {
+    if let Some((dst, src)) = op.as_copy()
+        && state.copies(src).contains(dst)
+    {
+        return Some(Rewrite::Delete);
+    }
+    let mut new = *op;
+    // `w1 = w1` is how an extension is written, and is found again only in that form.
+    let written = op.defs();
+    new.visit_named_regs(|reg, role| {
+        if role == Role::Use && !(written.contains(*reg) && op.access().is_none()) {
+            *reg = original(*reg, state);
+        }
+    });
+    (new != *op).then_some(Rewrite::Replace(new))
+}
+
+fn terminator(terminator: Terminator, state: &State, _: &Context) -> Option<Terminator> {
+    let Terminator::Branch { condition: old, taken, next } = terminator else { return None };
+    let right = old.right.reg().map_or(old.right, |reg| Operand::Reg(original(reg, state)));
+    let condition = ebpf_ir::Condition { left: original(old.left, state), right, ..old };
+    (condition != old).then_some(Terminator::Branch { condition, taken, next })
+}

@@ -1,0 +1,31 @@
+//! Removes stores to bytes of the stack that nothing reads.
+//!
+//! ```text
+//! *(u32 *)(r10 - 4) = r1
+//! *(u32 *)(r10 - 4) = r2      *(u32 *)(r10 - 4) = r2
+//! ```
+//!
+//! Every byte that a call can reach counts as read, even a helper's output buffer: without
+//! `CAP_PERFMON` the verifier wants it initialised.
+
+use ebpf_ir::analysis::Span;
+use ebpf_ir::{Op, Size};
+
+use crate::backward::{Edit, Rule, Site};
+
+pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
+
+fn insn(site: &Site) -> Option<Edit> {
+    let Op::Store { size, .. } = site.op else { return None };
+    let bytes = site.note.frame.writes;
+    if !site.note.frame.exact || site.needs.reads(bytes) {
+        return None;
+    }
+    // Overwriting a spill is what lets narrow accesses into its slot.
+    let frees_slot = if size == Size::B8 {
+        !site.cx.env.privileged && site.needs.verifier.narrow_slots & bytes.slots() != 0
+    } else {
+        site.needs.reads(Span { start: bytes.start & !7, end: bytes.end.next_multiple_of(8) })
+    };
+    (!(site.note.hits_spill && frees_slot)).then_some(Edit::DELETE)
+}

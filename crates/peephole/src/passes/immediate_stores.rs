@@ -1,0 +1,82 @@
+//! Stores and copies a constant without a register, where that leaves the register unused.
+//!
+//! ```text
+//! r1 = 0
+//! *(u32 *)(r10 - 4) = r1      *(u32 *)(r10 - 4) = 0
+//! ```
+//!
+//! An immediate makes each store longer in machine code, so for speed a register that feeds many stays.
+
+use ebpf_ir::analysis::{Note, Region};
+use ebpf_ir::{AluOp, Op, Operand, Size, Width};
+
+use crate::Level;
+use crate::unit::{Change, Context, Unit};
+use crate::webs::FIXED;
+
+/// The bytes of x86-64 code that one slot fewer is worth.
+const BYTES_PER_SLOT: i32 = 6;
+
+/// `op` with its constant source as an immediate, and the bytes that this adds on x86-64.
+fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
+    let value = note.src.as_constant()?;
+    match *op {
+        Op::Store { size, to, src: Operand::Reg(_) } => {
+            let may_be_context =
+                !note.region.is_plain() && !cx.env.target.stores_immediates_to_context();
+            let is_somewhere_in_frame =
+                matches!(note.region, Region::Frame | Region::Anywhere) && !note.frame.exact;
+            // A loader may widen a relocated store.
+            let width = if size == Size::B8 || to.const_offset().is_none() {
+                Width::W64
+            } else {
+                Width::W32
+            };
+            let imm =
+                width.immediate(value).filter(|_| !may_be_context && !is_somewhere_in_frame)?;
+            Some((Op::store(size, to, imm), size.bytes().min(4) as i32))
+        }
+        Op::Alu { op: AluOp::Mov, width, dst, src: Operand::Reg(_) } => {
+            let constant = Op::constant(dst, value & width.mask());
+            (constant.slots() == 1).then_some((constant, move_bytes(value) - 3))
+        }
+        _ => None,
+    }
+}
+
+fn move_bytes(value: u64) -> i32 {
+    if value == 0 { 2 } else { 5 }
+}
+
+pub(super) fn run(unit: &mut Unit) -> usize {
+    let (cfg, webs, cx) = (unit.cfg(), unit.webs(), &unit.cx);
+    // For each web, how many more bytes it may cost, until a use turns up that needs the register.
+    let mut budgets = vec![Some(0); webs.webs.len()];
+    budgets[FIXED as usize] = None;
+    let mut candidates = Vec::new();
+    for (id, block) in cfg.blocks() {
+        let operands = webs.of(id);
+        for (index, (insn, note)) in block.insns.iter().zip(unit.notes().of(id)).enumerate() {
+            let [first, second] = operands[index].regs.map(|web| web as usize);
+            let gain = match (insn.op.as_constant(), with_immediate(&insn.op, note, cx)) {
+                (Some((_, value)), _) => Some(BYTES_PER_SLOT + move_bytes(value)),
+                (_, Some((op, bytes))) => {
+                    candidates.push((id, index, first, op));
+                    Some(-bytes)
+                }
+                _ => None,
+            };
+            budgets[first] = budgets[first].zip(gain).map(|(budget, gain)| budget + gain);
+            budgets[second] = None;
+        }
+        operands[block.insns.len()].regs.iter().for_each(|&web| budgets[web as usize] = None);
+    }
+    candidates.retain(|&(_, _, web, _)| {
+        budgets[web].is_some_and(|left| left >= 0 || cx.level == Level::Size)
+    });
+    unit.edit(|cfg, _| {
+        candidates.iter().for_each(|&(block, index, _, op)| cfg[block].insns[index].op = op);
+        if candidates.is_empty() { Change::Nothing } else { Change::Instructions }
+    });
+    candidates.len()
+}

@@ -1,0 +1,233 @@
+//! Inlines static functions where that takes no more slots, and removes those that are no longer called.
+//!
+//! The callee's frame goes below the caller's. Its `r6` to `r9` move to ones that are free at the call;
+//! if there are too few, the call stays.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use ebpf_ir::analysis::{Environment, FRAME_BYTES, Globals, Liveness, Notes, stack_depth};
+use ebpf_ir::helpers::TAIL_CALL;
+use ebpf_ir::{
+    AluOp, BlockId, Callee, Cfg, FuncId, Insn, Object, Offset, Op, Operand, Order, Reg, RegSet,
+    Reloc, Terminator, Width,
+};
+
+use crate::Options;
+use crate::signatures::Signatures;
+
+/// A body of up to this many slots, exit included, is no larger than the call and the moves around it.
+const TINY_SLOTS: usize = 2;
+/// Linux 6.1 rounds each frame up to this.
+const FRAME_ALIGN: usize = 32;
+
+/// The static subprograms that only code refers to, and that the user did not ask to keep.
+pub(crate) fn removable_functions(object: &Object, keep: &HashSet<FuncId>) -> BTreeSet<FuncId> {
+    let pointers = object.sections.values().flat_map(|section| section.relocs());
+    let pointed_to: HashSet<FuncId> =
+        pointers.filter_map(|pointer| object.pointed_function(pointer.target)).collect();
+    let is_removable = |id: &FuncId| {
+        object.is_static(*id)
+            && !object.is_program(*id)
+            && !object.functions[*id].pinned
+            && !keep.contains(id)
+            && !pointed_to.contains(id)
+    };
+    object
+        .functions
+        .values()
+        .flat_map(|function| function.code.referenced_functions())
+        .filter(is_removable)
+        .collect()
+}
+
+/// Removes the removable functions that no other function leads to. The verifier rejects an uncalled one.
+pub(crate) fn remove_uncalled(object: &mut Object, removable: &BTreeSet<FuncId>) {
+    let mut pending: Vec<FuncId> =
+        object.functions.iter().map(|(id, _)| id).filter(|id| !removable.contains(id)).collect();
+    let mut uncalled = removable.clone();
+    while let Some(id) = pending.pop() {
+        pending.extend(
+            object.functions[id]
+                .code
+                .referenced_functions()
+                .filter(|callee| uncalled.remove(callee)),
+        );
+    }
+    uncalled.into_iter().for_each(|id| _ = object.functions.remove(id));
+}
+
+pub(crate) struct Inliner<'a> {
+    pub globals: &'a Globals,
+    pub options: &'a Options,
+    pub signatures: &'a Signatures,
+}
+
+/// A function that calls no other, and may be inlined.
+struct Leaf {
+    cfg: Cfg,
+    depth: usize,
+    saved: RegSet,
+}
+
+impl Inliner<'_> {
+    /// Inlines one level of calls, and returns the callers that changed.
+    pub fn run(
+        &self,
+        object: &mut Object,
+        removable: &BTreeSet<FuncId>,
+        leave: &HashSet<FuncId>,
+    ) -> BTreeSet<FuncId> {
+        let mut references = HashMap::<FuncId, usize>::new();
+        for slot in object.functions.values().flat_map(|function| &function.code.slots) {
+            if let Some(Reloc::Function(id)) = slot.reloc {
+                *references.entry(id).or_default() += 1;
+            }
+        }
+        let is_cheap = |id: &FuncId| {
+            references.get(id).is_some_and(|&count| {
+                count == 1 || object.functions[*id].code.slots.len() <= TINY_SLOTS
+            })
+        };
+        let leaves: HashMap<FuncId, Leaf> = removable
+            .iter()
+            .filter(|id| is_cheap(id))
+            .filter_map(|&id| Some((id, self.leaf(object, id)?)))
+            .collect();
+        let calls_leaf = |(id, function): &(FuncId, &ebpf_ir::Function)| {
+            !leave.contains(id)
+                && function.code.referenced_functions().any(|callee| leaves.contains_key(&callee))
+        };
+        let callers: Vec<FuncId> =
+            object.functions.iter().filter(calls_leaf).map(|(id, _)| id).collect();
+        let mut inline = |&id: &FuncId| {
+            let code = self
+                .inline_into(object, id, &leaves, !references.contains_key(&id))?
+                .lower()
+                .ok()?;
+            object.functions[id].code = code;
+            Some(())
+        };
+        callers.into_iter().filter(|id| inline(id).is_some()).collect()
+    }
+
+    fn leaf(&self, object: &Object, id: FuncId) -> Option<Leaf> {
+        let (code, cfg) = (&object.functions[id].code, self.signatures.lift(object, id).ok()?);
+        // A tail call or a packet load leaves only the function that makes it.
+        let is_movable = |insn: &Insn| {
+            let names_frame = insn.op.uses().contains(Reg::R10);
+            let is_access = insn.op.access().is_some_and(|(at, _)| at.frame_offset().is_some())
+                && !matches!(
+                    insn.op,
+                    Op::Store { src: Operand::Reg(Reg::R10), .. }
+                        | Op::Atomic { src: Reg::R10, .. }
+                );
+            !insn.frozen
+                && !matches!(insn.op, Op::PacketLoad { .. })
+                && (!names_frame || is_access || insn.op.as_copy().is_some())
+        };
+        // Each call of a function has a `may_goto` budget of its own.
+        let is_plain = |(_, block): (BlockId, &ebpf_ir::Block)| {
+            !matches!(block.terminator, Terminator::MayGoto { .. })
+                && !block.terminator.uses().contains(Reg::R10)
+        };
+        let is_leaf = code.referenced_functions().next().is_none() && !code.calls_helper(TAIL_CALL);
+        if !is_leaf || !cfg.insns().all(is_movable) || !cfg.blocks().all(is_plain) {
+            return None;
+        }
+        let depth =
+            stack_depth(&cfg, &Environment::new(object, self.globals, id, self.options.target));
+        let named =
+            cfg.insns().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.defs() | insn.op.uses());
+        Some(Leaf { saved: named & RegSet::CALLEE_SAVED, depth: depth.next_multiple_of(8), cfg })
+    }
+
+    fn inline_into(
+        &self,
+        object: &Object,
+        id: FuncId,
+        leaves: &HashMap<FuncId, Leaf>,
+        is_root: bool,
+    ) -> Option<Cfg> {
+        let mut cfg = self.signatures.lift(object, id).ok()?;
+        cfg.remove_unreachable();
+        let (order, env) =
+            (Order::new(&cfg), Environment::new(object, self.globals, id, self.options.target));
+        let notes = Notes::new(&cfg, &order, &env);
+        let liveness = Liveness::new(&cfg, &order, &notes, &env);
+        let depth = stack_depth(&cfg, &env).next_multiple_of(8);
+        // A deeper frame would count against every other call that the function makes, or that leads to it.
+        let callees: BTreeSet<FuncId> = object.functions[id].code.referenced_functions().collect();
+        let can_deepen = is_root
+            && object.is_program(id)
+            && callees.len() == 1
+            && !cfg.insns().any(|insn| insn.frozen);
+        let (mut layout, mut changed) = (Vec::new(), false);
+        for (block, mut needs) in
+            Vec::from_iter(cfg.blocks().map(|(block, _)| (block, liveness.after(&cfg, block))))
+        {
+            let mut pieces = Vec::new();
+            needs.step_terminator(cfg[block].terminator);
+            for (index, note) in notes.of(block).iter().enumerate().rev().skip(1) {
+                let op = cfg[block].insns[index].op;
+                if let Op::Call { callee: Callee::Function(callee), .. } = op
+                    && let Some(leaf) = leaves.get(&callee)
+                    && let free = RegSet::CALLEE_SAVED - needs.regs
+                    && free.len() >= leaf.saved.len()
+                    // A second visit would find the frame used, where a call finds it fresh.
+                    && (leaf.depth == 0 || can_deepen && !order.in_loop(block) && !changed)
+                    && (depth + leaf.depth).next_multiple_of(FRAME_ALIGN) <= FRAME_BYTES.into()
+                {
+                    let rest = cfg.split_block(block, index + 1);
+                    let body = splice(&mut cfg, leaf, free, depth, rest);
+                    cfg[block].insns.pop();
+                    cfg[block].terminator = Terminator::Jump(body[0]);
+                    pieces.extend([rest].into_iter().chain(body.into_iter().rev()));
+                    changed = true;
+                }
+                needs.step(&op, note, &env);
+            }
+            layout.extend([block].into_iter().chain(pieces.into_iter().rev()));
+        }
+        cfg.layout = layout;
+        cfg.remove_unreachable();
+        changed.then_some(cfg)
+    }
+}
+
+/// Copies the leaf's blocks into `cfg`, with its frame `depth` bytes lower and its exits going to `rest`.
+fn splice(cfg: &mut Cfg, leaf: &Leaf, free: RegSet, depth: usize, rest: BlockId) -> Vec<BlockId> {
+    let mut names = Reg::ALL;
+    leaf.saved.iter().zip(free.iter()).for_each(|(old, new)| names[old.index()] = new);
+    let body = cfg.import(&leaf.cfg);
+    for &id in &body {
+        let block = &mut cfg[id];
+        for mut insn in std::mem::take(&mut block.insns) {
+            insn.op.visit_named_regs(|reg, _| *reg = names[reg.index()]);
+            if let Some(ebpf_ir::Address { base: Reg::R10, offset: Offset::Const(offset) }) =
+                insn.op.address_mut()
+            {
+                *offset -= depth as i16;
+            }
+            block.insns.push(insn);
+            if let Some((dst, Reg::R10)) = insn.op.as_copy().filter(|_| depth > 0) {
+                let lower = Op::Alu {
+                    op: AluOp::Add,
+                    width: Width::W64,
+                    dst,
+                    src: (-(depth as i32)).into(),
+                };
+                block.insns.push(Insn { op: lower, ..insn });
+            }
+        }
+        match &mut block.terminator {
+            Terminator::Exit => block.terminator = Terminator::Jump(rest),
+            Terminator::Branch { condition, .. } => {
+                condition.left = names[condition.left.index()];
+                condition.right =
+                    condition.right.reg().map_or(condition.right, |reg| names[reg.index()].into());
+            }
+            Terminator::Jump(_) | Terminator::MayGoto { .. } => {}
+        }
+    }
+    body
+}

@@ -1,0 +1,115 @@
+//! The table of passes. A new pass is one file here and one row below.
+
+mod atomics;
+mod block_layout;
+mod branches;
+mod coalesce;
+mod constants;
+mod copies;
+mod core_offsets;
+pub(crate) mod dead_code;
+mod dead_stores;
+mod fold_offsets;
+mod forward_stores;
+mod immediate_stores;
+pub(crate) mod inline;
+mod masks;
+mod merge_stores;
+mod merge_tails;
+mod narrow;
+mod reuse;
+mod sign_extend;
+mod strength;
+mod thread_jumps;
+mod widen_loads;
+mod widen_stores;
+mod zero_extend;
+
+use crate::unit::Unit;
+use crate::{Level, Options, backward, forward};
+
+/// How a pass is run.
+#[derive(Clone, Copy)]
+pub(crate) enum Body {
+    /// In one walk with its neighbours of the same kind.
+    Forward(forward::Rule),
+    Backward(backward::Rule),
+    /// Alone. It returns the number of its rewrites.
+    Whole(fn(&mut Unit) -> usize),
+    /// Alone, once the others have settled.
+    Late(fn(&mut Unit) -> usize),
+    /// By the driver, across functions.
+    Calls,
+}
+
+/// When a pass runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum When {
+    Always,
+    /// It leans on the ISA or the verifier of Linux 6.1.
+    Modern,
+    /// The same, and it makes code slower.
+    ForSize,
+}
+
+/// One transformation.
+pub struct Pass {
+    /// The name that selects it.
+    pub name: &'static str,
+    /// What it does.
+    pub summary: &'static str,
+    when: When,
+    pub(crate) body: Body,
+}
+
+impl Pass {
+    pub(crate) fn suits(&self, options: &Options) -> bool {
+        match self.when {
+            When::Always => true,
+            When::Modern => options.target.sees_analysis(),
+            When::ForSize => options.target.sees_analysis() && options.level == Level::Size,
+        }
+    }
+}
+
+/// Every pass, in the order in which they run.
+pub fn passes() -> impl Iterator<Item = &'static Pass> {
+    PASSES.iter()
+}
+
+const fn pass(name: &'static str, when: When, body: Body, summary: &'static str) -> Pass {
+    Pass { name, summary, when, body }
+}
+
+use Body::{Backward, Calls, Forward, Late, Whole};
+use When::{Always, ForSize, Modern};
+
+/// Rules that share a walk are tried in this order. Passes that only read the same analyses stand
+/// together, so that a quiet round makes each analysis once.
+#[rustfmt::skip]
+pub(crate) static PASSES: &[Pass] = &[
+    pass("branches",         Always,  Whole(branches::run),            "Skip jumps to jumps, and join blocks that always follow each other"),
+    pass("constants",        Always,  Forward(constants::RULE),        "Propagate and fold constants, and fold branches that they decide"),
+    pass("core-offsets",     Always,  Forward(core_offsets::RULE),     "Add CO-RE field offsets as immediates"),
+    pass("reuse",            Modern,  Forward(reuse::RULE),            "Reuse constants, addresses, context fields and helpers' answers that are in a register"),
+    pass("forward-stores",   Modern,  Forward(forward_stores::RULE),   "Take values from registers instead of reloading them from the stack"),
+    pass("copies",           Modern,  Forward(copies::RULE),           "Use a copy's source in its place"),
+    pass("dead-code",        Always,  Backward(dead_code::RULE),       "Remove instructions whose results are not used"),
+    pass("dead-stores",      Modern,  Backward(dead_stores::RULE),     "Remove stores to stack bytes that are never read"),
+    pass("widen-loads",      Modern,  Backward(widen_loads::RULE),     "Load values at once that were put together from bytes"),
+    pass("widen-stores",     Modern,  Backward(widen_stores::RULE),    "Store and copy at once what was stored in pieces"),
+    pass("merge-stores",     Modern,  Backward(merge_stores::RULE),    "Merge adjacent stores of constants"),
+    pass("masks",            Modern,  Backward(masks::RULE),           "Remove masks and extensions that nothing can observe"),
+    pass("zero-extend",      Modern,  Backward(zero_extend::RULE),     "Turn shift pairs into 32-bit moves, and fold those into their neighbours"),
+    pass("sign-extend",      Modern,  Backward(sign_extend::RULE),     "Remove or shorten sign extensions"),
+    pass("narrow",           Modern,  Backward(narrow::RULE),          "Use 32-bit arithmetic and comparisons where the upper half does not matter"),
+    pass("strength",         Modern,  Backward(strength::RULE),        "Multiply and divide by powers of two with shifts and masks"),
+    pass("fold-offsets",     Modern,  Backward(fold_offsets::RULE),    "Fold added constants into each other and into accesses"),
+    pass("atomics",          ForSize, Backward(atomics::RULE),         "Turn load, add and store into an atomic add"),
+    pass("thread-jumps",     Modern,  Whole(thread_jumps::run),        "Jump past branches whose outcome is known on the way to them"),
+    pass("coalesce",         Modern,  Whole(coalesce::run),            "Rename registers to remove moves, and keep spills in free registers"),
+    pass("immediate-stores", Modern,  Late(immediate_stores::run),     "Store constants without a register"),
+    pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),
+    pass("merge-tails",      Modern,  Late(merge_tails::run),          "Share equal ends of blocks"),
+    pass("inline",           Modern,  Calls,                           "Inline static functions where that takes no more slots"),
+];

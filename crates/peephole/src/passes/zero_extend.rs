@@ -1,0 +1,74 @@
+//! Zero-extends with a 32-bit move, and lets the instruction before do that where it can.
+//!
+//! ```text
+//! r1 = r0
+//! r1 <<= 32
+//! r1 >>= 32           w1 = w0
+//! ```
+
+use ebpf_ir::analysis::Value;
+use ebpf_ir::{AluOp, Op, Operand, Reg, Width};
+
+use crate::backward::{Edit, Rule, Site};
+
+pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
+
+fn insn(site: &Site) -> Option<Edit> {
+    match site.op {
+        Op::Alu { op: AluOp::Rsh, width, dst, src: Operand::Imm(count) } => {
+            shift_pair(site, dst, width, count)
+        }
+        Op::Alu { op: AluOp::Mov, width: Width::W32, dst, src: Operand::Reg(src) }
+            if dst == src =>
+        {
+            absorb(site, dst)
+        }
+        _ => None,
+    }
+}
+
+fn shift_pair(site: &Site, dst: Reg, width: Width, count: i32) -> Option<Edit> {
+    let left = site
+        .producer(dst)
+        .filter(|left| left.op == Op::Alu { op: AluOp::Lsh, width, dst, src: count.into() })?;
+    let kept = width.mask() >> count;
+    let op = if kept == Width::W32.mask() {
+        // Unlike the shifts, the move leaves a value that fits linked to its copies.
+        let links_too_many = left.note.dst.copies >= Value::MANY_COPIES
+            && site.is_watched(dst)
+            && left.note.dst.is_scalar;
+        (!links_too_many).then_some(Op::alu32(AluOp::Mov, dst, dst))?
+    } else {
+        // Unlike the shifts, a mask forgets a lower bound.
+        let mask = i32::try_from(kept)
+            .ok()
+            .filter(|_| !site.is_watched(dst) && left.note.dst.is_scalar)?;
+        Op::alu32(AluOp::And, dst, mask)
+    };
+    Some(Edit::fuse(left, op))
+}
+
+/// Makes the instruction that feeds `wN = wN` a 32-bit one.
+fn absorb(site: &Site, dst: Reg) -> Option<Edit> {
+    let producer = site.producer(dst)?;
+    let (note, verifier) = (producer.note, site.needs.verifier);
+    let narrow = match producer.op {
+        Op::Alu { op: AluOp::Mov, src: Operand::Reg(src), .. } => {
+            // A 64-bit move gives its source an id, which a spill on the way or later may need.
+            let spills =
+                |op: &Op| matches!(op, Op::Store { src: stored, .. } if stored.reg() == Some(src));
+            let loses_id = producer.op.as_copy().is_some()
+                && (verifier.ids.contains(src) || site.since(producer).any(spills));
+            (!loses_id).then_some(Op::alu32(AluOp::Mov, dst, src))?
+        }
+        Op::Alu { op, width: Width::W64, src, .. } if note.dst.is_scalar && note.src.is_scalar => {
+            // After these, Linux 6.1 knows nothing of the upper half unless the source is constant.
+            let keeps_bounds = matches!(op, AluOp::Add | AluOp::Sub | AluOp::And)
+                || src.imm().is_some() && op != AluOp::Mul;
+            (super::narrow::is_modular(op, src) && (keeps_bounds || !site.is_watched(dst)))
+                .then_some(Op::Alu { op, width: Width::W32, dst, src })?
+        }
+        _ => return None,
+    };
+    Some(Edit::fuse(producer, narrow))
+}

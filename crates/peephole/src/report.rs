@@ -1,0 +1,78 @@
+//! What was done.
+
+use ebpf_ir::{FuncId, Opaque};
+
+/// The outcome for one object.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// Whether the object differs from the input.
+    pub changed: bool,
+    /// Every function of the input.
+    pub functions: Vec<FunctionReport>,
+    /// Every pass that was switched on, in the pipeline's order.
+    pub passes: Vec<PassReport>,
+}
+
+/// The outcome for one function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FunctionReport {
+    /// The function.
+    pub id: FuncId,
+    /// Its name.
+    pub name: String,
+    /// Its slots in the input.
+    pub slots_before: usize,
+    /// Its slots in the output: none if it was inlined or is no longer called.
+    pub slots_after: usize,
+    /// Why it could not be rewritten, if it could not.
+    pub kept: Option<Opaque>,
+}
+
+/// The work of one pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PassReport {
+    /// The pass.
+    pub name: &'static str,
+    /// How often it changed something.
+    pub rewrites: usize,
+    /// The slots that it removed itself. What it only made dead counts for `dead-code`.
+    pub slots_saved: isize,
+}
+
+/// The work of every pass so far, by its place in the table.
+#[derive(Clone, Debug)]
+pub(crate) struct Tally(pub Vec<PassReport>);
+
+impl Default for Tally {
+    fn default() -> Tally {
+        Tally(
+            crate::passes()
+                .map(|pass| PassReport { name: pass.name, rewrites: 0, slots_saved: 0 })
+                .collect(),
+        )
+    }
+}
+
+impl Tally {
+    pub fn record(
+        &mut self,
+        pass: usize,
+        rewrites: usize,
+        slots_before: usize,
+        slots_after: usize,
+    ) {
+        self.0[pass].rewrites += rewrites;
+        self.0[pass].slots_saved += slots_before as isize - slots_after as isize;
+    }
+
+    pub fn add(&mut self, other: &Tally) {
+        for (mine, theirs) in self.0.iter_mut().zip(&other.0) {
+            mine.rewrites += theirs.rewrites;
+            mine.slots_saved += theirs.slots_saved;
+        }
+    }
+
+    pub fn rewrites(&self) -> usize {
+        self.0.iter().map(|pass| pass.rewrites).sum()
+    }
+}

@@ -1,0 +1,106 @@
+//! A function under optimization, with the analyses of its present form.
+
+use std::cell::OnceCell;
+
+use ebpf_ir::analysis::{Environment, Liveness, Notes};
+use ebpf_ir::{Cfg, Order};
+
+use crate::Level;
+use crate::webs::Webs;
+
+/// What a rule may consult besides the code.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub env: Environment<'a>,
+    pub level: Level,
+}
+
+/// Analyses are made when first asked for. The graph can only be edited by methods that drop them.
+pub(crate) struct Unit<'a> {
+    pub cx: Context<'a>,
+    cfg: Cfg,
+    order: OnceCell<Order>,
+    notes: OnceCell<Notes>,
+    liveness: OnceCell<Liveness>,
+    webs: OnceCell<Webs>,
+}
+
+/// How much an edit changed.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Change {
+    Nothing,
+    Instructions,
+    Edges,
+}
+
+impl<'a> Unit<'a> {
+    pub fn new(mut cfg: Cfg, cx: Context<'a>) -> Unit<'a> {
+        cfg.remove_unreachable();
+        Unit {
+            cx,
+            cfg,
+            order: OnceCell::new(),
+            notes: OnceCell::new(),
+            liveness: OnceCell::new(),
+            webs: OnceCell::new(),
+        }
+    }
+
+    pub fn cfg(&self) -> &Cfg {
+        &self.cfg
+    }
+
+    pub fn order(&self) -> &Order {
+        self.order.get_or_init(|| Order::new(&self.cfg))
+    }
+
+    pub fn notes(&self) -> &Notes {
+        self.notes.get_or_init(|| Notes::new(&self.cfg, self.order(), &self.cx.env))
+    }
+
+    pub fn liveness(&self) -> &Liveness {
+        self.liveness
+            .get_or_init(|| Liveness::new(&self.cfg, self.order(), self.notes(), &self.cx.env))
+    }
+
+    pub fn webs(&self) -> &Webs {
+        self.webs.get_or_init(|| Webs::new(self))
+    }
+
+    /// Lends the graph to `edit`, with the order that it has to begin with.
+    pub fn edit(&mut self, edit: impl FnOnce(&mut Cfg, &Order) -> Change) {
+        let order = self.order.get_or_init(|| Order::new(&self.cfg));
+        let change = edit(&mut self.cfg, order);
+        self.forget(change);
+    }
+
+    /// Like [`Unit::edit`], for a walk that reads the notes and works out liveness as it goes.
+    pub fn edit_backward(
+        &mut self,
+        edit: impl FnOnce(&mut Cfg, &Order, &Notes) -> (Change, Liveness),
+    ) {
+        let order = self.order.get_or_init(|| Order::new(&self.cfg));
+        let notes = self.notes.get_or_init(|| Notes::new(&self.cfg, order, &self.cx.env));
+        let (change, liveness) = edit(&mut self.cfg, order, notes);
+        self.liveness = liveness.into();
+        self.forget(change);
+    }
+
+    /// Like [`Unit::edit`], for a walk that takes the notes of the edited function as it goes.
+    pub fn edit_forward(&mut self, edit: impl FnOnce(&mut Cfg, &Order) -> (Change, Notes)) {
+        let order = self.order.get_or_init(|| Order::new(&self.cfg));
+        let (change, notes) = edit(&mut self.cfg, order);
+        self.forget(change);
+        self.notes = notes.into();
+    }
+
+    fn forget(&mut self, change: Change) {
+        if change >= Change::Instructions {
+            (self.notes, self.liveness, self.webs) = Default::default();
+        }
+        if change == Change::Edges {
+            self.order.take();
+            self.cfg.remove_unreachable();
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Webs: the definitions and uses of a register or a spill slot that belong together, and can be given
+//! another register only all at once.
+
+use ebpf_ir::analysis::{Needs, Note, Span};
+use ebpf_ir::{AluOp, BlockId, Entity, Insn, Op, Operand, Reg, RegSet, Role, Size, Width};
+use petgraph::unionfind::UnionFind;
+
+use crate::unit::Unit;
+
+pub(crate) type WebId = u32;
+
+/// The web of all that cannot be renamed: arguments, results, `r10`, and what is frozen.
+pub(crate) const FIXED: WebId = 0;
+
+const SLOTS: usize = 64;
+
+/// Registers and spill slots.
+#[derive(Clone, Copy, Default)]
+struct Locations {
+    regs: RegSet,
+    slots: u64,
+}
+
+impl Locations {
+    /// Slots come first, then registers.
+    fn iter(self) -> impl Iterator<Item = usize> {
+        let rest =
+            std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
+        let slots =
+            rest.take_while(|&slots| slots != 0).map(|slots| slots.trailing_zeros() as usize);
+        slots.chain(self.regs.iter().map(location))
+    }
+}
+
+fn location(reg: Reg) -> usize {
+    SLOTS + reg.index()
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Web {
+    /// The registers that hold something else at some point of its life.
+    pub conflicts: RegSet,
+    /// It lives only between these positions.
+    pub first: u32,
+    pub last: u32,
+}
+
+/// The webs that one instruction touches.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Operands {
+    /// In the order of [`Op::visit_named_regs`].
+    pub regs: [WebId; 2],
+    /// The slot that it spills to or fills from, if nothing but spills and fills touch that slot.
+    pub slot: Option<WebId>,
+    /// Whether it only copies, so that it can go if both sides get one register.
+    pub is_copy: bool,
+}
+
+pub(crate) struct Webs {
+    /// By id. Only ids that stand in `operands` mean anything.
+    pub webs: Vec<Web>,
+    /// For each instruction and terminator, in layout order.
+    operands: Vec<Operands>,
+    /// Where each block's operands start, by index.
+    starts: Vec<u32>,
+}
+
+/// The slot of an access that could be a spill or a fill.
+fn spill_slot(insn: &Insn, note: &Note) -> Option<(usize, Size)> {
+    let (at, size, bytes) = match insn.op {
+        Op::Load { size, signed: false, from, .. } => (from, size, note.frame.reads),
+        Op::Store { size, to, .. } => (to, size, note.frame.writes),
+        _ => return None,
+    };
+    let is_whole =
+        at.frame_offset().is_some() && note.frame.exact && bytes.starts_slot() && size >= Size::B4;
+    (is_whole && !insn.frozen).then_some((usize::from(bytes.start / 8), size))
+}
+
+/// The slots that only spills and fills of one size touch.
+fn private_slots(unit: &Unit) -> u64 {
+    let (mut narrow, mut wide, mut shared) = (0, 0, 0);
+    for (id, block) in unit.cfg().blocks() {
+        for (insn, note) in block.insns.iter().zip(unit.notes().of(id)) {
+            match spill_slot(insn, note) {
+                Some((slot, Size::B8)) => wide |= 1 << slot,
+                // A narrow spill keeps a link on Linux 6.1, and a 32-bit move does not.
+                Some((slot, _)) if note.frame.writes == Span::default() || note.src.copies == 0 => {
+                    narrow |= 1 << slot
+                }
+                _ => shared |= note.frame.reads.slots() | note.frame.writes.slots(),
+            }
+        }
+    }
+    (narrow ^ wide) & !shared
+}
+
+/// Whether the move's two registers could be one, as far as values and the verifier go.
+fn is_plain_move(op: &Op, note: &Note, after: &Needs) -> bool {
+    let Op::Alu { op: AluOp::Mov, width, dst, src: Operand::Reg(src) } = *op else { return false };
+    let either = RegSet::from(dst) | src;
+    if width == Width::W64 {
+        return note.src.is_pointer || (after.verifier.ids & either).is_empty();
+    }
+    let is_unseen = after.bits(dst) & note.src.possible_ones & !width.mask() == 0
+        && !after.verifier.wide_bounds.contains(dst);
+    let may_link = note.src.copies < ebpf_ir::analysis::Value::MANY_COPIES
+        && (after.verifier.unbounded & either).is_empty();
+    note.src.is_scalar && may_link && (note.src.fits_32_bits || is_unseen)
+}
+
+struct Builder<'a> {
+    unit: &'a Unit<'a>,
+    private: u64,
+    nodes: Vec<Web>,
+    unions: Vec<(WebId, WebId)>,
+    operands: Vec<Operands>,
+    /// For each block by index, what is live at its start, and the first of the nodes that stand for that.
+    entries: Vec<(Locations, WebId)>,
+    current: [WebId; SLOTS + Reg::COUNT],
+}
+
+impl Webs {
+    pub fn new(unit: &Unit) -> Webs {
+        let cfg = unit.cfg();
+        let mut builder = Builder {
+            unit,
+            private: private_slots(unit),
+            nodes: Vec::new(),
+            unions: Vec::new(),
+            operands: Vec::new(),
+            entries: vec![Default::default(); cfg.block_bound()],
+            current: [FIXED; SLOTS + Reg::COUNT],
+        };
+        builder.add_node();
+        let mut starts = vec![0; cfg.block_bound()];
+        for (id, _) in cfg.blocks() {
+            let needs = unit.liveness().before(id);
+            let slots = if builder.private == 0 { 0 } else { needs.live_slots() & builder.private };
+            let live = Locations { regs: needs.regs - Reg::R10, slots };
+            builder.entries[id.index()] = (live, builder.nodes.len() as WebId);
+            live.iter().for_each(|_| _ = builder.add_node());
+        }
+        builder.flow_into(cfg.entry());
+        let mut after = Vec::new();
+        for (id, _) in cfg.blocks() {
+            starts[id.index()] = builder.operands.len() as u32;
+            builder.add_block(id, &mut after);
+        }
+        builder.finish(starts)
+    }
+
+    /// The operands of a block's instructions, and then those of its terminator.
+    pub fn of(&self, block: BlockId) -> &[Operands] {
+        &self.operands[self.starts[block.index()] as usize..]
+    }
+}
+
+impl Builder<'_> {
+    fn add_node(&mut self) -> WebId {
+        self.nodes.push(Web { conflicts: RegSet::EMPTY, first: u32::MAX, last: 0 });
+        self.nodes.len() as WebId - 1
+    }
+
+    /// The node of a location at the present instruction, where it therefore lives.
+    fn touch(&mut self, location: usize) -> WebId {
+        let (id, position) = (self.current[location], self.operands.len() as u32);
+        let node = &mut self.nodes[id as usize];
+        (node.first, node.last) = (node.first.min(position), position);
+        id
+    }
+
+    fn flow_into(&mut self, block: BlockId) {
+        let (live, first) = self.entries[block.index()];
+        for (location, node) in live.iter().zip(first..) {
+            let current = self.touch(location);
+            self.unions.push((current, node));
+        }
+    }
+
+    fn add_block(&mut self, id: BlockId, after: &mut Vec<(Locations, bool)>) {
+        let (unit, private) = (self.unit, self.private);
+        let block = &unit.cfg()[id];
+        let insns = || block.insns.iter().zip(unit.notes().of(id));
+        let slot_of =
+            |insn, note| spill_slot(insn, note).filter(|(slot, _)| private >> slot & 1 == 1);
+        let mut needs = unit.liveness().after(unit.cfg(), id);
+        needs.step_terminator(block.terminator);
+        let mut slots = block
+            .terminator
+            .successors()
+            .fold(0, |slots, next| slots | self.entries[next.index()].0.slots);
+        for (insn, note) in insns().rev() {
+            after.push((
+                Locations { regs: needs.regs - Reg::R10, slots },
+                is_plain_move(&insn.op, note, &needs),
+            ));
+            slots = slots & !note.frame.writes.slots() | note.frame.reads.slots() & private;
+            needs.step(&insn.op, note, &unit.cx.env);
+        }
+        let (live, first) = self.entries[id.index()];
+        for (location, node) in live.iter().zip(first..) {
+            self.current[location] = node;
+            self.touch(location);
+        }
+        for ((insn, note), (live, is_move)) in insns().zip(after.drain(..).rev()) {
+            self.add_insn(insn, slot_of(insn, note), live, is_move);
+        }
+        let mut operands = Operands::default();
+        match block.terminator {
+            ebpf_ir::Terminator::Branch { condition, .. } => {
+                let regs = [Some(condition.left), condition.right.reg()];
+                operands.regs = regs.map(|reg| reg.map_or(FIXED, |reg| self.touch(location(reg))));
+            }
+            other => self.fix(other.uses()),
+        }
+        block.terminator.successors().for_each(|next| self.flow_into(next));
+        self.operands.push(operands);
+    }
+
+    fn fix(&mut self, regs: RegSet) {
+        self.unions.extend(regs.iter().map(|reg| (FIXED, self.current[location(reg)])));
+    }
+
+    fn add_insn(
+        &mut self,
+        insn: &Insn,
+        slot: Option<(usize, Size)>,
+        mut live: Locations,
+        is_move: bool,
+    ) {
+        let (mut op, (implicit_uses, implicit_defs)) = (insn.op, insn.op.implicit_regs());
+        let is_store = matches!(op, Op::Store { .. });
+        let is_spill = slot.is_some_and(|(_, size)| size == Size::B8)
+            && !matches!(op, Op::Store { src: Operand::Imm(_), .. });
+        let mut operands = Operands { is_copy: is_move || is_spill, ..Operands::default() };
+        self.fix(if insn.frozen || !(implicit_uses | implicit_defs).is_empty() {
+            op.uses()
+        } else {
+            RegSet::EMPTY
+        });
+        implicit_defs.iter().for_each(|reg| self.current[location(reg)] = FIXED);
+        let (mut count, mut source, mut written) = (0, None, None);
+        op.visit_named_regs(|&mut reg, role| {
+            if role == Role::Def {
+                self.current[location(reg)] = if insn.frozen { FIXED } else { self.add_node() };
+            }
+            match role {
+                Role::Use => source = source.or(Some(reg)),
+                Role::Def | Role::Update => written = Some(reg),
+            }
+            operands.regs[count] =
+                if implicit_defs.is_empty() { self.touch(location(reg)) } else { FIXED };
+            count += 1;
+        });
+        if let Some((slot, _)) = slot {
+            if is_store {
+                self.current[slot] = self.add_node();
+            }
+            operands.slot = Some(self.touch(slot));
+        }
+        // Both sides of a copy hold the same, so they do not conflict here.
+        if operands.is_copy {
+            live.regs = live.regs - source;
+            live.slots &= !slot.map_or(0, |(slot, _)| 1 << slot);
+        }
+        live.regs = live.regs - written;
+        let defined = written.map(location).or(slot.filter(|_| is_store).map(|(slot, _)| slot));
+        if let Some(defined) = defined {
+            self.nodes[self.current[defined] as usize].conflicts |= live.regs;
+        }
+        let clobbered = implicit_defs | written;
+        if !clobbered.is_empty() {
+            live.iter().for_each(|location| {
+                self.nodes[self.current[location] as usize].conflicts |= clobbered
+            });
+        }
+        self.operands.push(operands);
+    }
+
+    fn finish(mut self, starts: Vec<u32>) -> Webs {
+        let mut sets = UnionFind::new(self.nodes.len());
+        self.unions.iter().for_each(|&(a, b)| _ = sets.union(a, b));
+        let mut roots = sets.into_labeling();
+        let fixed = roots[FIXED as usize];
+        for (node, root) in roots.iter_mut().enumerate() {
+            *root = if *root == fixed { FIXED } else { *root };
+            let (node, web) = (self.nodes[node], &mut self.nodes[*root as usize]);
+            *web = Web {
+                conflicts: web.conflicts | node.conflicts,
+                first: web.first.min(node.first),
+                last: web.last.max(node.last),
+            };
+        }
+        for operands in &mut self.operands {
+            operands
+                .regs
+                .iter_mut()
+                .chain(&mut operands.slot)
+                .for_each(|id| *id = roots[*id as usize]);
+        }
+        Webs { webs: self.nodes, operands: self.operands, starts }
+    }
+}
