@@ -1,6 +1,6 @@
 //! Reading objects, and finding programs in them.
 
-use ebpf_ir::{Binding, FuncId, Object, Place, Symbol, SymbolKind};
+use ebpf_ir::{FuncId, Object};
 
 use crate::{Error, ErrorKind, ProgramType, Result};
 
@@ -15,20 +15,8 @@ pub(crate) fn read(bytes: &[u8], position: usize) -> Result<Object> {
     Object::read(bytes).map_err(Error::in_input(position))
 }
 
-/// Reads bare bytecode, and gives its program the name that a kernel's report has for it.
 pub(crate) fn read_raw(code: &[u8], program_type: ProgramType) -> Result<Object> {
-    let mut object = Object::read_raw(code, program_type.0).map_err(Error::in_input(0))?;
-    if let Some((id, program)) = object.functions.iter_mut().next() {
-        program.symbol = Some(object.symbols.push(Symbol {
-            name: "raw".to_owned(),
-            kind: SymbolKind::Function,
-            binding: Binding::Global,
-            visibility: 0,
-            place: Place::Function(id),
-            size: 0,
-        }));
-    }
-    Ok(object)
+    Object::read_raw(code, program_type.0).map_err(Error::in_input(0))
 }
 
 /// The function called `name`, or an error that lists the programs.

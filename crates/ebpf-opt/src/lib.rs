@@ -34,7 +34,6 @@ pub mod fuse;
 pub mod guard;
 pub mod inline;
 mod input;
-mod no_passes;
 mod optimize;
 mod options;
 mod report;

@@ -54,5 +54,7 @@ pub struct Pass {
 
 /// The passes, in the order in which they run.
 pub fn passes() -> Vec<Pass> {
-    crate::no_passes::passes().map(|(name, summary)| Pass { name, summary }).collect()
+    ebpf_opt_peephole::passes()
+        .map(|pass| Pass { name: pass.name, summary: pass.summary })
+        .collect()
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
+use ebpf_ir::analysis::{Environment, Globals, stack_depth};
 use ebpf_ir::helpers::TAIL_CALL;
-use ebpf_ir::{Entity, Function, Object, Place, Reloc, SectionId, Slot};
+use ebpf_ir::{Cfg, Entity, Function, Object, Place, Reloc, SectionId, Slot, Target};
 use serde::Serialize;
 
 use crate::calls::Calls;
@@ -88,8 +89,9 @@ struct Own {
 
 fn measure(object: &Object) -> Stats {
     let externs = Externs::of(object);
-    let own = |function: &Function| Own {
-        frame: frame(function),
+    let globals = Globals::new(object);
+    let own = |id, function: &Function| Own {
+        frame: frame(function, &Environment::new(object, &globals, id, Target::default())),
         maps: function.code.slots.iter().filter_map(|slot| externs.map(object, slot)).collect(),
         tail_calls: function
             .code
@@ -98,7 +100,7 @@ fn measure(object: &Object) -> Stats {
             .filter(|slot| slot.raw.calls_helper(TAIL_CALL))
             .count(),
     };
-    let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(f))).collect();
+    let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(id, f))).collect();
     let calls = Calls::of(object);
     let program = |id| {
         let functions = calls.callees_first(id);
@@ -122,8 +124,18 @@ fn measure(object: &Object) -> Stats {
     Stats { slots: object.slots(), programs, verification: Vec::new() }
 }
 
-fn frame(_function: &Function) -> usize {
-    0
+/// Of code that is not understood, only the accesses through `r10` itself can be counted.
+fn frame(function: &Function, environment: &Environment<'_>) -> usize {
+    const FRAME_POINTER: u8 = 10;
+    let direct = || {
+        let on_stack = function
+            .code
+            .slots
+            .iter()
+            .filter(|slot| [slot.raw.dst, slot.raw.src].contains(&FRAME_POINTER));
+        on_stack.map(|slot| slot.raw.offset.min(0).unsigned_abs().into()).max().unwrap_or(0)
+    };
+    Cfg::lift(&function.code).map_or_else(|_| direct(), |cfg| stack_depth(&cfg, environment))
 }
 
 /// The undefined symbols that BTF places in sections that become maps.

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use crate::no_passes as peephole;
 use ebpf_ir::{FuncId, Object};
+use ebpf_opt_peephole as peephole;
 
 use super::{Origins, Rewrite};
 use crate::calls::Calls;
@@ -52,6 +52,10 @@ pub(super) fn run(
     report.dropped_dwarf = report.changed && object.had_dwarf;
     (report.slots_before, report.slots_after) = (rewrite.object.slots(), object.slots());
     report.programs = programs(&rewrite.object, &object);
+    if let (Origins::Raw(..), [program]) = (&rewrite.origins, &mut report.programs[..]) {
+        // As in a kernel's report.
+        program.name = "raw".to_owned();
+    }
     Ok(Output { bytes, report })
 }
 
@@ -129,7 +133,7 @@ fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {
                 passes.len() - 1
             });
         passes[position].rewrites += pass.rewrites;
-        passes[position].slots_saved += pass.slots_saved as isize;
+        passes[position].slots_saved += pass.slots_saved;
     }
 }
 
