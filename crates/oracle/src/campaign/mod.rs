@@ -2,6 +2,7 @@
 
 pub mod bytecode;
 pub mod compiled;
+pub mod objects;
 pub mod proofs;
 
 use std::collections::BTreeMap;
@@ -132,14 +133,14 @@ impl Settings {
         self.fuel.into_iter().fold(options, Options::max_rewrites)
     }
 
-    /// The least fuel at which something `fails`, and the pass that spends the last of it.
+    /// The least fuel at which something `fails`, and the passes that spend the last of it.
     fn blame(
         self,
         report: impl Fn(Self) -> Option<Report>,
         mut fails: impl FnMut(Self) -> bool,
     ) -> (Self, String) {
         let with = |fuel| Self { fuel: Some(fuel), ..self };
-        let (mut good, mut bad) = (0, 1 << 12);
+        let (mut good, mut bad) = (0, 1 << 9);
         while bad - good > 1 {
             let middle = usize::midpoint(good, bad);
             *(if fails(with(middle)) { &mut bad } else { &mut good }) = middle;
@@ -147,9 +148,8 @@ impl Settings {
         let [before, after] = [good, bad].map(|fuel| report(with(fuel)).unwrap_or_default().passes);
         let is_unchanged =
             |name: &str, count| before.iter().any(|old| old.name == name && old.rewrites == count);
-        let guilty =
-            after.iter().find(|pass| pass.rewrites > 0 && !is_unchanged(&pass.name, pass.rewrites));
-        (with(bad), guilty.map_or("an unknown pass".into(), |pass| pass.name.clone()))
+        let fired = after.iter().filter(|pass| pass.rewrites > 0 && !is_unchanged(&pass.name, pass.rewrites));
+        (with(bad), fired.map(|pass| pass.name.as_str()).collect::<Vec<_>>().join("+"))
     }
 }
 
