@@ -56,7 +56,7 @@ pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally)
                     let Some(replacement) = rewrite.op() else { return false };
                     *op = replacement;
                 }
-                notes.push(Note::new(op, &state));
+                notes.push(Note::new(op, &state, &cx.env));
                 state.step(op, &cx.env);
                 true
             });

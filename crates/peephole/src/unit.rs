@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 
 use ebpf_ir::analysis::{Environment, Liveness, Notes};
-use ebpf_ir::{Cfg, Order};
+use ebpf_ir::{BlockId, Cfg, Entity, Order};
 
 use crate::Level;
 use crate::webs::Webs;
@@ -20,6 +20,7 @@ pub(crate) struct Unit<'a> {
     pub cx: Context<'a>,
     cfg: Cfg,
     order: OnceCell<Order>,
+    following: OnceCell<Vec<Option<BlockId>>>,
     notes: OnceCell<Notes>,
     liveness: OnceCell<Liveness>,
     webs: OnceCell<Webs>,
@@ -40,6 +41,7 @@ impl<'a> Unit<'a> {
             cx,
             cfg,
             order: OnceCell::new(),
+            following: OnceCell::new(),
             notes: OnceCell::new(),
             liveness: OnceCell::new(),
             webs: OnceCell::new(),
@@ -61,6 +63,16 @@ impl<'a> Unit<'a> {
     pub fn liveness(&self) -> &Liveness {
         self.liveness
             .get_or_init(|| Liveness::new(&self.cfg, self.order(), self.notes(), &self.cx.env))
+    }
+
+    /// Whether the function pays no jump for the edge, because `to` comes next in the layout.
+    pub fn falls_into(&self, from: BlockId, to: BlockId) -> bool {
+        let following = self.following.get_or_init(|| {
+            let mut following = vec![None; self.cfg.block_bound()];
+            self.cfg.layout.windows(2).for_each(|pair| following[pair[0].index()] = Some(pair[1]));
+            following
+        });
+        following[from.index()] == Some(to) && self.cfg[from].terminator.fall_through() == Some(to)
     }
 
     pub fn webs(&self) -> &Webs {
@@ -99,7 +111,7 @@ impl<'a> Unit<'a> {
             (self.notes, self.liveness, self.webs) = Default::default();
         }
         if change == Change::Edges {
-            self.order.take();
+            (self.order, self.following) = Default::default();
             self.cfg.remove_unreachable();
         }
     }

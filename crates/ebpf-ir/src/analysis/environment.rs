@@ -8,9 +8,45 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::{Bounds, Kind, Value};
 use crate::helpers::SK_RELEASE;
 use crate::{
-    Binding, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place, ProgramType,
-    SectionId, Size, Target, Wide, btf, map_type,
+    Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place,
+    ProgramType, SectionId, Size, Symbol, SymbolId, Target, Wide, btf, map_type,
 };
+
+/// How much of its caller's frame a callee can get at through a pointer into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// All of it, as a static function can.
+    Frame,
+    /// The bytes from the pointer on. The verifier confines kfuncs and global functions to those.
+    Onward,
+    /// As many bytes as the third argument says: one of C's memory functions, which compilers call by name.
+    Counted,
+}
+
+fn reaches(object: &Object) -> HashMap<Callee, Reach> {
+    let ksyms = object.btf.iter().flat_map(|btf| {
+        btf.section_variables(".ksyms").iter().map(|entry| btf.bytes(btf[entry.variable].name))
+    });
+    let ksyms: HashSet<&[u8]> = ksyms.collect();
+    let reach = |(id, symbol): (SymbolId, &Symbol)| match symbol.place {
+        Place::Undefined if ksyms.contains(symbol.name.as_bytes()) => {
+            Some((Callee::Extern(id), Reach::Onward))
+        }
+        Place::Undefined if ["memset", "memcpy", "memmove"].contains(&&*symbol.name) => {
+            Some((Callee::Extern(id), Reach::Counted))
+        }
+        // libbpf has a hidden function verified as a static one.
+        Place::Function(function)
+            if symbol.binding == Binding::Global && symbol.visibility == 0 =>
+        {
+            let (btf, ty) = object.btf.as_ref().zip(object.functions.get(function)?.btf)?;
+            matches!(btf[ty].kind, btf::Kind::Function { linkage: btf::GLOBAL, .. })
+                .then_some((Callee::Function(function), Reach::Onward))
+        }
+        _ => None,
+    };
+    object.symbols.iter().filter_map(reach).collect()
+}
 
 /// Facts about a whole object. The default knows nothing.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +61,7 @@ pub struct Globals {
     field_offsets: Vec<bool>,
     frozen: BTreeMap<(SectionId, u64), u8>,
     called: HashSet<FuncId>,
+    reaches: HashMap<Callee, Reach>,
     releases_sockets: bool,
     lacks_kptrs: bool,
     all_need_perfmon: bool,
@@ -72,6 +109,7 @@ impl Globals {
                 .collect(),
             frozen: BTreeMap::new(),
             called: code().flat_map(|code| code.referenced_functions()).collect(),
+            reaches: reaches(object),
             releases_sockets: code().any(|code| code.calls_helper(SK_RELEASE)),
             lacks_kptrs: !is_bare && !object.btf.as_ref().is_some_and(has_pointer_tags),
             all_need_perfmon: object.programs().next().is_some()
@@ -96,6 +134,15 @@ impl Globals {
     /// Whether the section keeps, for as long as the program is loaded, what the loader put there.
     pub fn is_read_only(&self, section: SectionId) -> bool {
         self.data.get(&section) == Some(&true)
+    }
+
+    pub(super) fn reach(&self, callee: Callee) -> Reach {
+        let resolved = matches!(callee, Callee::Kfunc { .. });
+        self.reaches.get(&callee).copied().unwrap_or(if resolved {
+            Reach::Onward
+        } else {
+            Reach::Frame
+        })
     }
 
     pub(super) fn is_field_offset(&self, reloc: CoreId) -> bool {

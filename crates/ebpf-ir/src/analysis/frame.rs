@@ -3,9 +3,10 @@
 //! Bytes are numbered from the lowest, so `r10` is byte 512, and slot `n` is bytes `8n` to `8n + 7`.
 //! Newer kernels allow deeper frames; an access down there counts as one to any byte.
 
+use super::environment::Reach;
 use super::{Bounds, Environment, Flow, Kind, State, Value};
 use crate::helpers::{Argument, MAP_LOOKUP_ELEM};
-use crate::{Address, AluOp, Callee, Cfg, Op, Order, Reg, Size, Width};
+use crate::{Address, AluOp, Callee, Cfg, Op, Order, Reg, RegSet, Size, Width};
 
 /// The size of the largest frame that every kernel takes.
 pub const FRAME_BYTES: u16 = 512;
@@ -70,7 +71,7 @@ impl Span {
     }
 
     /// For each group of 64 bytes that the span touches, its index and a bit for each byte.
-    pub(super) fn words(self) -> impl Iterator<Item = (usize, u64)> {
+    fn words(self) -> impl Iterator<Item = (usize, u64)> {
         let word = move |index: u16| {
             (
                 index.into(),
@@ -108,6 +109,36 @@ pub struct FrameUse {
     pub key_slot: Option<u8>,
 }
 
+/// A set of bytes of the frame.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct ByteSet([u64; 8]);
+
+impl ByteSet {
+    pub const ALL: ByteSet = ByteSet([u64::MAX; 8]);
+
+    pub fn insert(&mut self, bytes: Span) {
+        bytes.words().for_each(|(word, bits)| self.0[word] |= bits);
+    }
+
+    pub fn remove(&mut self, bytes: Span) {
+        bytes.words().for_each(|(word, bits)| self.0[word] &= !bits);
+    }
+
+    pub fn has_any(&self, bytes: Span) -> bool {
+        bytes.words().any(|(word, bits)| self.0[word] & bits != 0)
+    }
+
+    pub fn add_all(&mut self, other: &ByteSet) {
+        self.0.iter_mut().zip(other.0).for_each(|(mine, theirs)| *mine |= theirs);
+    }
+
+    /// A bit for each slot that has a byte in the set.
+    pub fn slots(&self) -> u64 {
+        let slots = self.0.iter().flat_map(|word| word.to_le_bytes());
+        slots.enumerate().fold(0, |set, (slot, bytes)| set | u64::from(bytes != 0) << slot)
+    }
+}
+
 impl State {
     /// The offset that an access has from whatever its base points into.
     pub fn offset_of(&self, at: Address) -> Bounds {
@@ -133,7 +164,7 @@ impl State {
     }
 
     /// What `op` does to the frame when it runs in this state.
-    pub fn frame_use(&self, op: &Op) -> FrameUse {
+    pub fn frame_use(&self, op: &Op, env: &Environment) -> FrameUse {
         let mut usage = FrameUse::default();
         if let Some((at, size)) = op.access() {
             let (span, exact) = self.frame_bytes(at, size);
@@ -142,7 +173,7 @@ impl State {
             usage.writes = if matches!(op, Op::Load { .. }) { Span::default() } else { span };
         } else if let Op::Call { callee, args } = *op {
             if args.iter().any(|reg| self[reg].may_be_frame()) {
-                usage = self.frame_use_of_call(callee);
+                usage = self.frame_use_of_call(callee, args, env);
             }
             // A helper can follow an address that it finds in a buffer, as `%s` does.
             if self.frame_escaped || usage.reads.slots() & self.frame_pointer_slots != 0 {
@@ -152,14 +183,25 @@ impl State {
         usage
     }
 
-    fn frame_use_of_call(&self, callee: Callee) -> FrameUse {
+    fn frame_use_of_call(&self, callee: Callee, args: RegSet, env: &Environment) -> FrameUse {
         let anything = FrameUse {
             reads: Span::ALL,
             writes: Span::ALL,
             runs_code: true,
             ..FrameUse::default()
         };
-        let Some(helper) = callee.helper() else { return anything };
+        let Some(helper) = callee.helper() else {
+            let (args, length) = match env.globals.reach(callee) {
+                Reach::Frame => return anything,
+                Reach::Onward => (args, u64::MAX),
+                Reach::Counted => (RegSet::arguments(2), self[Reg::R3].bounds().max()),
+            };
+            let mut bytes = Span::default();
+            args.iter()
+                .filter(|&reg| self[reg].may_be_frame())
+                .for_each(|reg| bytes.include(Span::at(self[reg].offset(), length)));
+            return FrameUse { reads: bytes, writes: bytes, ..anything };
+        };
         let mut usage = FrameUse::default();
         for (reg, argument) in helper.parameters().filter(|(reg, _)| self[*reg].may_be_frame()) {
             let (offset, size) = (self[reg].offset(), self[Reg::ALL[reg.index() + 1]].bounds());

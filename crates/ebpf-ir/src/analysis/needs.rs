@@ -1,6 +1,7 @@
 //! What the rest of a function needs from one point, and how each instruction changes that.
 
 use super::bounds::smear;
+use super::frame::ByteSet;
 use super::{Environment, FrameUse, Note, Span};
 use crate::helpers::Argument;
 use crate::{AluOp, Op, Operand, Reg, RegSet, Size, Terminator, Width};
@@ -35,8 +36,8 @@ pub struct Needs {
     pub verifier: VerifierNeeds,
     /// The bits of each register that can affect anything.
     bits: [u64; Reg::COUNT],
-    /// A bit for each live byte of the frame.
-    bytes: [u64; 8],
+    /// The live bytes of the frame.
+    bytes: ByteSet,
 }
 
 /// How much of the verifier's knowledge of a value matters.
@@ -66,7 +67,7 @@ impl Needs {
             key_slots: slots,
             narrow_slots: slots,
         };
-        Needs { regs, verifier, bits: [u64::MAX; Reg::COUNT], bytes: [u64::MAX; 8] }
+        Needs { regs, verifier, bits: [u64::MAX; Reg::COUNT], bytes: ByteSet::ALL }
     };
 
     /// The bits of `reg` that can affect anything.
@@ -76,13 +77,12 @@ impl Needs {
 
     /// Whether any of these bytes of the frame is live.
     pub fn reads(&self, bytes: Span) -> bool {
-        bytes.words().any(|(word, bits)| self.bytes[word] & bits != 0)
+        self.bytes.has_any(bytes)
     }
 
     /// A bit for each slot that has a live byte.
     pub fn live_slots(&self) -> u64 {
-        let bytes = self.bytes.iter().flat_map(|word| word.to_le_bytes());
-        bytes.enumerate().fold(0, |slots, (slot, live)| slots | u64::from(live != 0) << slot)
+        self.bytes.slots()
     }
 
     /// Adds the needs of another path.
@@ -96,9 +96,8 @@ impl Needs {
         mine.bound_slots |= theirs.bound_slots;
         mine.key_slots |= theirs.key_slots;
         mine.narrow_slots |= theirs.narrow_slots;
-        let words =
-            self.bits.iter_mut().zip(&other.bits).chain(self.bytes.iter_mut().zip(&other.bytes));
-        words.for_each(|(mine, theirs)| *mine |= theirs);
+        self.bits.iter_mut().zip(other.bits).for_each(|(mine, theirs)| *mine |= theirs);
+        self.bytes.add_all(&other.bytes);
     }
 
     /// Needs all of every live register. Rewrites within a loop can then not invalidate its header.
@@ -247,7 +246,7 @@ impl Needs {
     }
 
     fn read_frame(&mut self, bytes: Span, as_bound: bool) {
-        bytes.words().for_each(|(word, bits)| self.bytes[word] |= bits);
+        self.bytes.insert(bytes);
         self.verifier.bound_slots |= if as_bound { bytes.slots() } else { 0 };
     }
 
@@ -255,7 +254,7 @@ impl Needs {
         let FrameUse { writes, exact, runs_code, .. } = usage;
         let whole = if exact { writes.whole_slots() } else { 0 };
         if exact {
-            writes.words().for_each(|(word, bits)| self.bytes[word] &= !bits);
+            self.bytes.remove(writes);
         }
         let first = Span { start: writes.start & !7, end: (writes.start & !7) + 8 };
         let dead = if exact && !self.reads(first) { whole | first.slots() } else { whole };

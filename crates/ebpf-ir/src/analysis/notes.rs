@@ -74,11 +74,13 @@ pub struct Note {
     pub alignment: Option<Size>,
     /// Whether a slot that it writes may already hold a spilled register.
     pub hits_spill: bool,
+    /// Whether the bytes of the frame that it writes are sure to be zero already.
+    pub overwrites_zeros: bool,
 }
 
 impl Note {
     /// The note for an instruction that runs in `state`.
-    pub fn new(op: &Op, state: &State) -> Note {
+    pub fn new(op: &Op, state: &State, env: &Environment) -> Note {
         let mut note = Note::default();
         let summary = |operand: Operand| Summary::from(&state.operand(operand));
         match *op {
@@ -95,7 +97,8 @@ impl Note {
             let offset = state.offset_of(at).apply(crate::AluOp::Add, crate::Width::W64, start);
             note.alignment = Size::ALL.into_iter().rfind(|&size| offset.is_aligned(size));
         }
-        note.frame = state.frame_use(op);
+        note.frame = state.frame_use(op, env);
+        note.overwrites_zeros = note.frame.exact && !state.nonzero_bytes.has_any(note.frame.writes);
         note.hits_spill = note.frame.writes.slots() & state.spilled_slots != 0;
         note
     }
@@ -124,7 +127,7 @@ impl Notes {
     pub fn new(cfg: &Cfg, order: &Order, env: &Environment) -> Notes {
         let mut notes = Notes::with_room_for(cfg);
         Flow::walk(cfg, order, env, |block, op, state| match op {
-            Some(op) => notes.push(Note::new(op, state)),
+            Some(op) => notes.push(Note::new(op, state, env)),
             None => notes.end_block(
                 block,
                 cfg[block].insns.len(),

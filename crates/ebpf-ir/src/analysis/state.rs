@@ -3,8 +3,9 @@
 use std::ops::Index;
 use std::rc::Rc;
 
+use super::frame::ByteSet;
 use super::{Bounds, Environment, FRAME_BYTES, Kind, Span, Value};
-use crate::{Condition, Offset, Operand, Reg, RegSet, Relation, SectionId, Size};
+use crate::{Condition, Offset, Operand, Reg, RegSet, Relation, SectionId, Size, Width};
 
 /// Something that gives the same value each time it is asked, until the analysis says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +18,31 @@ pub enum Origin {
     Helper(i32),
 }
 
+/// A comparison with an immediate, spelled so that a test and its opposite are easy to tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Test {
+    relation: Relation,
+    width: Width,
+    imm: i32,
+    outcome: bool,
+}
+
+impl Test {
+    /// The test that a register passes if `condition` holds.
+    fn of(condition: Condition) -> Option<Test> {
+        use Relation::*;
+        let imm = condition.right.imm()?;
+        let following = imm.checked_add(1);
+        let (relation, imm, outcome) = match condition.relation {
+            relation @ (Eq | Lt | SignedLt | Overlaps) => (relation, imm, true),
+            relation @ (Ne | Ge | SignedGe) => (relation.negated()?, imm, false),
+            relation @ (Le | Gt) => (Lt, following.filter(|&imm| imm != 0)?, relation == Le),
+            relation @ (SignedLe | SignedGt) => (SignedLt, following?, relation == SignedLe),
+        };
+        Some(Test { relation, width: condition.width, imm, outcome })
+    }
+}
+
 /// What a register is known to equal.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Equalities {
@@ -27,6 +53,8 @@ pub(super) struct Equalities {
     /// The bytes of the frame that its low bytes equal.
     pub home: Option<Span>,
     pub origin: Option<Origin>,
+    /// The last test against an immediate that it passed.
+    pub passed: Option<Test>,
 }
 
 /// What holds at one point on every path to it.
@@ -44,6 +72,8 @@ pub struct State {
     pub(super) spilled_slots: u64,
     /// Whether an address within the frame may have been stored outside it.
     pub(super) frame_escaped: bool,
+    /// The bytes of the frame that are not sure to be zero.
+    pub(super) nonzero_bytes: ByteSet,
 }
 
 impl Index<Reg> for State {
@@ -67,6 +97,7 @@ impl State {
             frame_pointer_slots: slots,
             spilled_slots: slots,
             frame_escaped: slots != 0,
+            nonzero_bytes: ByteSet::ALL,
         }
     }
 
@@ -126,20 +157,39 @@ impl State {
             .collect()
     }
 
-    /// The outcome of a test, if the verifier knows it.
+    /// The outcome of a test, if it is known and the verifier would learn nothing from it.
     pub fn decide(&self, condition: Condition) -> Option<bool> {
         let (left, right) = (self[condition.left], self.operand(condition.right));
         let outcome = left.bounds().compare(condition.relation, condition.width, right.bounds());
-        outcome.filter(|_| left.is_scalar() && right.is_scalar())
+        let repeated = || {
+            let (passed, asked) =
+                self.equalities[condition.left.index()].passed.zip(Test::of(condition))?;
+            (Test { outcome: passed.outcome, ..asked } == passed)
+                .then_some(passed.outcome == asked.outcome)
+        };
+        outcome.filter(|_| left.is_scalar() && right.is_scalar()).or_else(repeated)
     }
 
-    /// Learns from the outcome of a test. Only numbers learn: a pointer that compares equal to zero is still a pointer.
+    /// Learns from the outcome of a test. Only numbers and the results of lookups learn: to the verifier, other
+    /// pointers that compare equal to zero are still pointers.
     pub fn assume(&mut self, condition: Condition, outcome: bool) {
         let Some(Condition { relation, width, left, right }) =
             (if outcome { Some(condition) } else { condition.negated() })
         else {
             return;
         };
+        let linked =
+            if self[left].copies < Value::MANY_COPIES { self.copies(left) } else { RegSet::EMPTY };
+        let is_null = (relation, width, right) == (Relation::Eq, Width::W64, Operand::Imm(0))
+            && self[left].is_looked_up();
+        for reg in (linked | left).iter() {
+            if is_null {
+                self.values[reg.index()].become_null();
+            }
+        }
+        let passed =
+            Test::of(condition).map(|test| Test { outcome: test.outcome == outcome, ..test });
+        self.equalities[left.index()].passed = passed.or(self.equalities[left.index()].passed);
         let mut learn = |reg: Reg, relation: Relation, other: Operand| {
             let Some(other) =
                 self.operand(other).as_constant().filter(|_| self[reg].kind == Kind::Scalar)
@@ -201,6 +251,7 @@ impl State {
             mine.source = mine.source.filter(|_| mine.source == theirs.source);
             mine.home = mine.home.filter(|_| mine.home == theirs.home);
             mine.origin = mine.origin.filter(|_| mine.origin == theirs.origin);
+            mine.passed = mine.passed.filter(|_| mine.passed == theirs.passed);
         }
         if !Rc::ptr_eq(&self.spills, &other.spills) {
             let merged =
@@ -213,5 +264,6 @@ impl State {
         self.frame_pointer_slots |= other.frame_pointer_slots;
         self.spilled_slots |= other.spilled_slots;
         self.frame_escaped |= other.frame_escaped;
+        self.nonzero_bytes.add_all(&other.nonzero_bytes);
     }
 }

@@ -200,6 +200,7 @@ impl State {
         if bytes.is_empty() {
             return;
         }
+        self.nonzero_bytes.insert(bytes);
         for equalities in &mut self.equalities {
             equalities.home = equalities.home.filter(|home| !home.overlaps(bytes));
         }
@@ -230,6 +231,9 @@ impl State {
         self.overwrite(bytes);
         if exact {
             self.clear_slots(bytes.whole_slots());
+            if value.possible_ones() & size.mask() == 0 {
+                self.nonzero_bytes.remove(bytes);
+            }
             if let Some(reg) = src.reg().filter(|&reg| reg != Reg::R10) {
                 (self.copies(reg) | reg)
                     .iter()
@@ -255,11 +259,15 @@ impl State {
     }
 
     fn call(&mut self, op: &Op, callee: Callee, env: &Environment) {
-        let (usage, helper) = (self.frame_use(op), callee.helper());
+        let (usage, helper) = (self.frame_use(op, env), callee.helper());
         self.overwrite(usage.writes);
         if usage.runs_code {
-            (self.pointer_slots, self.frame_pointer_slots, self.spilled_slots) =
-                (u64::MAX, u64::MAX, u64::MAX);
+            let slots = usage.writes.slots();
+            let copies_address =
+                usage.writes == Span::ALL || usage.reads.slots() & self.frame_pointer_slots != 0;
+            self.pointer_slots |= slots;
+            self.spilled_slots |= slots;
+            self.frame_pointer_slots |= if copies_address { slots } else { 0 };
         } else if usage.exact && usage.reads != Span::ALL {
             self.clear_slots(usage.writes.whole_slots());
         }
@@ -278,9 +286,8 @@ impl State {
         let result = match helper.map(|helper| helper.returns) {
             Some(Returns::Scalar | Returns::Invariant) => Value::of(Kind::Scalar),
             Some(Returns::Lookup) if !is_plain_map => Value::of(Kind::Unknown),
-            Some(Returns::Lookup | Returns::Memory) => {
-                Value::pointer(Kind::Memory, Bounds::constant(0))
-            }
+            Some(Returns::Lookup) => Value::looked_up(),
+            Some(Returns::Memory) => Value::pointer(Kind::Memory, Bounds::constant(0)),
             Some(Returns::Pointer) => Value::of(Kind::Unknown),
             // A kfunc may hand back a buffer that it was given, and a function a copy of its argument.
             None => Value::copied(Value::of(if usage.runs_code {

@@ -90,6 +90,8 @@ pub struct Value {
     pub extension: Extension,
     /// How often it has been copied or spilled, up to a few. The verifier links such copies.
     pub copies: u8,
+    /// Whether it is the result of a lookup, which a test for null turns into the number zero.
+    is_looked_up: bool,
     /// The bounds of a number, or of a pointer's offset.
     seen: Bounds,
     /// The bits that can truly be one, which may be fewer than the verifier thinks.
@@ -107,7 +109,26 @@ impl Value {
 
     /// A pointer with an offset.
     pub const fn pointer(kind: Kind, offset: Bounds) -> Value {
-        Value { kind, extension: Extension::None, copies: 0, seen: offset, possible_ones: u64::MAX }
+        Value {
+            kind,
+            extension: Extension::None,
+            copies: 0,
+            is_looked_up: false,
+            seen: offset,
+            possible_ones: u64::MAX,
+        }
+    }
+
+    pub(super) fn looked_up() -> Value {
+        Value { is_looked_up: true, ..Value::pointer(Kind::Memory, Bounds::constant(0)) }
+    }
+
+    pub(super) fn is_looked_up(&self) -> bool {
+        self.is_looked_up
+    }
+
+    pub(super) fn become_null(&mut self) {
+        *self = Value { copies: self.copies, ..Value::constant(0) };
     }
 
     /// A number.
@@ -227,6 +248,8 @@ impl Value {
                 Extension::None
             },
             copies: self.copies.max(other.copies),
+            is_looked_up: kind == Kind::Memory
+                && [self, other].iter().all(|value| value.is_looked_up || value.is_scalar()),
             seen,
             possible_ones: self.possible_ones | other.possible_ones,
         }

@@ -1,4 +1,4 @@
-//! Removes stores to bytes of the stack that nothing reads.
+//! Removes stores to bytes of the stack that nothing reads, and stores of zeros over zeros.
 //!
 //! ```text
 //! *(u32 *)(r10 - 4) = r1
@@ -18,7 +18,12 @@ pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
 fn insn(site: &Site) -> Option<Edit> {
     let Op::Store { size, .. } = site.op else { return None };
     let bytes = site.note.frame.writes;
-    if !site.note.frame.exact || site.needs.reads(bytes) {
+    let verifier = site.needs.verifier;
+    // The verifier may have forgotten zeros that are still there.
+    let is_idle = site.note.overwrites_zeros
+        && site.note.src.as_constant() == Some(0)
+        && (verifier.bound_slots | verifier.key_slots) & bytes.slots() == 0;
+    if !site.note.frame.exact || site.needs.reads(bytes) && !is_idle {
         return None;
     }
     // Overwriting a spill is what lets narrow accesses into its slot.

@@ -18,8 +18,10 @@ mod merge_stores;
 mod merge_tails;
 mod narrow;
 mod reuse;
+mod share_edges;
 mod sign_extend;
 mod strength;
+mod test_bits;
 mod thread_jumps;
 mod widen_loads;
 mod widen_stores;
@@ -109,6 +111,8 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("thread-jumps",     Modern,  Whole(thread_jumps::run),        "Jump past branches whose outcome is known on the way to them"),
     pass("coalesce",         Modern,  Whole(coalesce::run),            "Rename registers to remove moves, and keep spills in free registers"),
     pass("immediate-stores", Modern,  Late(immediate_stores::run),     "Store constants without a register"),
+    pass("test-bits",        Modern,  Late(test_bits::run),            "Test bits in the branch itself"),
+    pass("share-edges",      Modern,  Late(share_edges::run),          "Set a register once on the way to a block, not before each branch to it"),
     pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),
     pass("merge-tails",      Modern,  Late(merge_tails::run),          "Share equal ends of blocks"),
     pass("inline",           Modern,  Calls,                           "Inline static functions where that takes no more slots"),

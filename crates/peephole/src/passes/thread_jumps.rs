@@ -8,94 +8,148 @@
 //!     if r2 == 1 goto yes         if r2 == 1 goto yes
 //! ```
 //!
-//! Nothing is copied: instructions on the way are skipped only if their results are dead or already
-//! there. Loops are left alone.
+//! Instructions on the way are skipped if their results are dead or already there. One other may be
+//! copied, where that gets past a flag which is then no longer needed. Loops are left alone.
 
-use ebpf_ir::analysis::{Environment, Flow, Liveness, State};
-use ebpf_ir::{BlockId, Cfg, Entity, Order, RegSet, Terminator};
+use std::collections::HashMap;
+
+use ebpf_ir::analysis::{Flow, Needs, State};
+use ebpf_ir::{Block, BlockId, Entity, Insn, Op, RegSet, Terminator};
 
 use crate::unit::{Change, Unit};
 
 /// The most instructions and blocks that one jump is followed through.
 const MAX_STEPS: usize = 24;
 
+/// Where an edge may lead instead.
+#[derive(Clone, Copy)]
+struct Shortcut {
+    block: BlockId,
+    /// How many of the block's instructions are skipped too.
+    skipped: usize,
+    /// The one instruction on the way that must still run.
+    residue: Option<Insn>,
+}
+
 pub(super) fn run(unit: &mut Unit) -> usize {
     let (cfg, order, env) = (unit.cfg(), unit.order(), &unit.cx.env);
-    let is_skippable = |(id, block): (BlockId, &ebpf_ir::Block)| {
-        let is_pure = block.insns.len() < MAX_STEPS
-            && block.insns.iter().all(|insn| insn.op.pure_result().is_some() && !insn.frozen);
-        (id, is_pure && !order.in_loop(id) && block.terminator != Terminator::Exit)
-    };
-    let (mut skippable, mut following) =
-        (vec![false; cfg.block_bound()], vec![None; cfg.block_bound()]);
-    cfg.blocks().map(is_skippable).for_each(|(id, verdict)| skippable[id.index()] = verdict);
-    cfg.layout.windows(2).for_each(|pair| following[pair[0].index()] = Some(pair[1]));
-    let threader = Threader { cfg, order, env, liveness: unit.liveness(), skippable };
-    let (mut flow, mut changes) = (Flow::new(cfg, order, env), Vec::new());
+    let mut skippable = vec![false; cfg.block_bound()];
+    for (id, block) in
+        cfg.blocks().filter(|(id, block)| block.insns.len() < MAX_STEPS && !order.in_loop(*id))
+    {
+        skippable[id.index()] =
+            block.insns.iter().all(|insn| insn.op.pure_result().is_some() && !insn.frozen);
+    }
+    let threader = Threader { unit, skippable };
+    let (mut flow, mut shortcuts) = (Flow::new(cfg, order, env), Vec::new());
     for &block in order.blocks() {
         let Some(mut state) = flow.enter(block) else { continue };
         cfg[block].insns.iter().for_each(|insn| state.step(&insn.op, env));
-        let old = cfg[block].terminator;
-        // An edge that costs no jump now would need one.
-        let free = old.fall_through().filter(|&next| following[block.index()] == Some(next));
-        let route = |target, state: &mut State| {
-            if Some(target) == free { target } else { threader.destination(target, state) }
-        };
-        let new = flow.leave_by(block, old, state, route);
-        changes.extend((new != old).then_some((block, new)));
+        let terminator = cfg[block].terminator;
+        flow.leave_by(block, terminator, state, |target, state| {
+            // An edge that costs no jump now would need one.
+            let can_move =
+                !unit.falls_into(block, target) && terminator.taken() != terminator.fall_through();
+            let Some(shortcut) = can_move.then(|| threader.shortcut(target, state)).flatten()
+            else {
+                return target;
+            };
+            shortcuts.push((block, target, shortcut));
+            shortcut.residue.iter().for_each(|insn| state.step(&insn.op, env));
+            shortcut.block
+        });
     }
     unit.edit(|cfg, _| {
-        changes.iter().for_each(|&(block, terminator)| cfg[block].terminator = terminator);
-        if changes.is_empty() { Change::Nothing } else { Change::Edges }
+        let mut stubs = HashMap::new();
+        for &(block, target, Shortcut { block: destination, skipped, residue }) in &shortcuts {
+            let mut stub = |insns, terminator| {
+                *stubs.entry((destination, residue.map(|insn| insn.op))).or_insert_with(|| {
+                    let stub = cfg.add_block(Block::new(insns, terminator));
+                    cfg.layout.push(stub);
+                    stub
+                })
+            };
+            let destination = match residue {
+                Some(insn) => stub(vec![insn], Terminator::Jump(destination)),
+                None if skipped > 0 => stub(Vec::new(), Terminator::Exit),
+                None => destination,
+            };
+            cfg[block].terminator.retarget(|old| if old == target { destination } else { old });
+        }
+        if shortcuts.is_empty() { Change::Nothing } else { Change::Edges }
     });
-    changes.len()
+    shortcuts.len()
 }
 
 struct Threader<'a> {
-    cfg: &'a Cfg,
-    order: &'a Order,
-    env: &'a Environment<'a>,
-    liveness: &'a Liveness,
+    unit: &'a Unit<'a>,
     skippable: Vec<bool>,
 }
 
 impl Threader<'_> {
-    /// The furthest block that an edge into `target` may lead to instead.
-    fn destination(&self, target: BlockId, state: &State) -> BlockId {
-        if !self.skippable[target.index()] {
-            return target;
-        }
-        let (mut block, mut best, mut trial) = (target, target, state.clone());
-        let (mut written, mut copied, mut steps) = (RegSet::EMPTY, RegSet::EMPTY, 0);
+    /// The furthest place that an edge into `target` may lead to instead.
+    fn shortcut(&self, target: BlockId, state: &State) -> Option<Shortcut> {
+        let unit = self.unit;
+        let mut trial = self.skippable[target.index()].then(|| state.clone())?;
+        let (mut block, mut best, mut path, mut steps, mut flags) =
+            (target, None, Vec::<Insn>::new(), 0, 0);
         while self.skippable[block.index()] && steps < MAX_STEPS {
-            for insn in &self.cfg[block].insns {
-                trial.step(&insn.op, self.env);
-                written |= insn.op.defs();
-                copied |= insn.op.as_copy().map(|(_, src)| src);
-            }
-            steps += self.cfg[block].insns.len() + 1;
-            block = match self.cfg[block].terminator {
+            let Block { insns, terminator, .. } = &unit.cfg()[block];
+            insns.iter().for_each(|insn| trial.step(&insn.op, &unit.cx.env));
+            path.extend(insns);
+            steps += insns.len() + 1;
+            block = match *terminator {
                 Terminator::Jump(next) => next,
-                Terminator::Branch { condition, taken, next } => match trial.decide(condition) {
-                    Some(outcome) => {
-                        if outcome {
-                            taken
-                        } else {
-                            next
-                        }
+                Terminator::Branch { condition, taken, next } => {
+                    let Some(outcome) = trial.decide(condition) else { break };
+                    flags += usize::from(
+                        insns.iter().any(|insn| insn.op.defs().contains(condition.left)),
+                    );
+                    if outcome { taken } else { next }
+                }
+                Terminator::Exit => {
+                    let mut needs = Needs::default();
+                    needs.step_terminator(Terminator::Exit);
+                    // Only a copy: the exit of its own is paid for by the register that is then not needed.
+                    let copies_result =
+                        insns.last().is_some_and(|insn| insn.op.as_copy().is_some());
+                    if copies_result
+                        && outdated(&path, &needs, state, &trial).is_some_and(RegSet::is_empty)
+                    {
+                        best = Some(Shortcut { block, skipped: insns.len(), residue: None });
                     }
-                    None => break,
-                },
-                Terminator::MayGoto { .. } | Terminator::Exit => break,
+                    break;
+                }
+                Terminator::MayGoto { .. } => break,
             };
-            let needs = self.liveness.before(block);
-            let is_in_place =
-                (written & needs.regs).iter().all(|reg| state[reg].is_same_as(&trial[reg]));
-            if is_in_place && (copied & needs.verifier.ids).is_empty() && !self.order.in_loop(block)
-            {
-                best = block;
+            let regs = outdated(&path, unit.liveness().before(block), state, &trial)
+                .filter(|_| !unit.order().in_loop(block));
+            let residue = regs.filter(|_| flags > 0).and_then(|regs| residue(&path, regs));
+            if regs.is_some_and(RegSet::is_empty) || residue.is_some() {
+                best = Some(Shortcut { block, skipped: 0, residue });
             }
         }
         best
     }
+}
+
+/// The needed registers that `path` changes, unless the verifier needs one of its moves.
+fn outdated(path: &[Insn], needs: &Needs, before: &State, after: &State) -> Option<RegSet> {
+    let written = path.iter().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.defs());
+    let gives_id = |insn: &Insn| {
+        insn.op
+            .as_copy()
+            .is_some_and(|(_, src)| needs.verifier.ids.contains(src) && !after[src].is_pointer())
+    };
+    let is_changed = |reg: &ebpf_ir::Reg| !before[*reg].is_same_as(&after[*reg]);
+    (!path.iter().any(gives_id)).then(|| (written & needs.regs).iter().filter(is_changed).collect())
+}
+
+/// The one move of `path` that sets all of `regs` from what held before it.
+fn residue(path: &[Insn], regs: RegSet) -> Option<Insn> {
+    let last = path.iter().rposition(|insn| !(insn.op.defs() & regs).is_empty())?;
+    let is_independent =
+        path[..last].iter().all(|insn| (insn.op.defs() & path[last].op.uses()).is_empty());
+    let is_move = matches!(path[last].op, Op::Alu { op: ebpf_ir::AluOp::Mov, .. });
+    (is_move && is_independent && path[last].op.defs() == regs).then_some(path[last])
 }

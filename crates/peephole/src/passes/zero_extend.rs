@@ -61,6 +61,12 @@ fn absorb(site: &Site, dst: Reg) -> Option<Edit> {
                 && (verifier.ids.contains(src) || site.since(producer).any(spills));
             (!loses_id).then_some(Op::alu32(AluOp::Mov, dst, src))?
         }
+        // A difference of pointers is unknown to the verifier at either width.
+        Op::Alu { op: AluOp::Sub, width: Width::W64, src: src @ Operand::Reg(_), .. }
+            if !site.is_watched(dst) =>
+        {
+            Op::alu32(AluOp::Sub, dst, src)
+        }
         Op::Alu { op, width: Width::W64, src, .. } if note.dst.is_scalar && note.src.is_scalar => {
             // After these, Linux 6.1 knows nothing of the upper half unless the source is constant.
             let keeps_bounds = matches!(op, AluOp::Add | AluOp::Sub | AluOp::And)
