@@ -2,6 +2,8 @@
 
 mod attempt;
 mod retry;
+#[cfg(test)]
+mod tests;
 
 use ebpf_ir::Object;
 
