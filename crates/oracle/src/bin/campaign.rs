@@ -1,18 +1,19 @@
 //! The long differential run. It exits with 1 if the product got anything wrong.
 #![allow(clippy::print_stdout, reason = "this is a command")]
 
-use std::ops::Range;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
+use std::{env, fs};
 
 use clap::{Parser, ValueEnum};
-use ebpf_opt_oracle::campaign::bytecode::Judge;
+use ebpf_opt_oracle::campaign::bytecode::{Judge, Prepared, loads, prepare};
 use ebpf_opt_oracle::campaign::{Tally, Trouble, compiled, proofs};
 use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
 use ebpf_opt_oracle::smt::Solver;
 use ebpf_opt_verify::{Guest, GuestCommand};
+use tempfile::NamedTempFile;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Part {
@@ -47,57 +48,81 @@ struct Arguments {
     /// Stops each part after this long.
     #[arg(long, default_value_t = 86_400)]
     seconds: u64,
-    /// A stock kernel's image; may be repeated.
+    /// A stock kernel's image, named as in `vmlinuz-6.1`; may be repeated.
     #[arg(long = "kernel-image")]
     images: Vec<PathBuf>,
+    #[arg(long, hide = true, default_value = "prepared.json")]
+    prepared: PathBuf,
+}
+
+fn examine(judge: &Judge, number: u64, tally: &mut Tally) -> Result<(), Trouble> {
+    judge.examine(&Recipe::numbered(number), tally, |text| println!("\nprogram {number}: {text}"))
 }
 
 impl Arguments {
-    fn numbers(&self, usual_count: u64) -> Range<u64> {
-        self.first..self.first + self.count.unwrap_or(usual_count)
-    }
-
     fn in_time(&self, usual_count: u64) -> impl Iterator<Item = u64> {
         let deadline = Instant::now() + Duration::from_secs(self.seconds);
-        self.numbers(usual_count).take_while(move |_| Instant::now() < deadline)
+        (self.first..self.first + self.count.unwrap_or(usual_count))
+            .take_while(move |_| Instant::now() < deadline)
     }
 
     fn bytecode(&self, judge: &Judge, usual_count: u64, tally: &mut Tally) -> Result<(), Trouble> {
-        self.in_time(usual_count).try_for_each(|number| {
-            judge.examine(&Recipe::numbered(number), tally, |text| {
-                println!("\nprogram {number}: {text}")
-            })
-        })
+        self.in_time(usual_count).try_for_each(|number| examine(judge, number, tally))
     }
 
-    fn stock(&self) -> Result<bool, Trouble> {
+    /// Optimizes here, and has each guest run [`Part::Load`] on the outputs.
+    fn stock(&self, tally: &mut Tally) -> Result<bool, Trouble> {
         if self.images.is_empty() {
             return Err("name the stock kernels with --kernel-image".into());
         }
-        let limits = [
-            ("first", self.first),
-            ("count", self.numbers(10_000).count() as u64),
-            ("seconds", self.seconds),
-        ];
-        let limits = limits.map(|(name, value)| format!("--{name}={value}"));
-        let command = GuestCommand::new(std::env::current_exe()?).args(["load"]).args(limits);
         let mut passed = true;
         for image in &self.images {
-            println!("{}", image.display());
+            let name = image.file_name().unwrap_or_default().to_string_lossy();
+            let series = name.trim_start_matches("vmlinuz-").parse()?;
+            let prepared = self.in_time(10_000).map(|number| prepare(number, series, tally));
+            let file = NamedTempFile::new()?;
+            fs::write(&file, serde_json::to_vec(&prepared.collect::<Vec<_>>())?)?;
+            let options = [
+                format!("--seconds={}", self.seconds),
+                format!("--prepared={}", file.path().display()),
+            ];
+            let command = GuestCommand::new(env::current_exe()?)
+                .args(["load"])
+                .args(options)
+                .share(file.path());
+            println!("{name}");
             let guest = Guest::new(image).timeout(Duration::from_secs(self.seconds + 1200));
             passed &= guest.run(&command, |line| println!("{line}"))?.status == 0;
         }
         Ok(passed)
     }
 
+    fn load(&self, tally: &mut Tally) -> Result<(), Trouble> {
+        let (kernel, judge) =
+            (Kernel::new()?, Judge::Kernel { kernel: Kernel::new()?, runs: false });
+        let all: Vec<Prepared> = serde_json::from_slice(&fs::read(&self.prepared)?)?;
+        let mut details = Tally::default();
+        for (prepared, _) in all.iter().zip(self.in_time(all.len() as u64)) {
+            if !loads(&kernel, prepared, tally)? {
+                examine(&judge, prepared.0, &mut details)?;
+            }
+        }
+        tally.failures = details.failures;
+        Ok(())
+    }
+
     /// Whether the part found nothing wrong.
     fn run(&self, part: Part) -> Result<bool, Trouble> {
         let (mut tally, start) = (Tally::default(), Instant::now());
-        let in_kernel = |runs| Kernel::new().map(|kernel| Judge::Kernel { kernel, runs });
+        let mut passed = true;
         match part {
             Part::Interpreter => self.bytecode(&Judge::Interpreter, 1_000_000, &mut tally)?,
-            Part::Host => self.bytecode(&in_kernel(true)?, 100_000, &mut tally)?,
-            Part::Load => self.bytecode(&in_kernel(false)?, 10_000, &mut tally)?,
+            Part::Host => self.bytecode(
+                &Judge::Kernel { kernel: Kernel::new()?, runs: true },
+                100_000,
+                &mut tally,
+            )?,
+            Part::Load => self.load(&mut tally)?,
             Part::Windows => {
                 let (mut solver, mut deadline) = (Solver::start()?, self.in_time(u64::MAX / 2));
                 let rewrites = proofs::rewrites(windows(), &mut tally);
@@ -108,7 +133,7 @@ impl Arguments {
             Part::Validator => {
                 self.bytecode(&Judge::Validator(Solver::start()?.into()), 1000, &mut tally)?;
             }
-            Part::Stock => return self.stock(),
+            Part::Stock => passed = self.stock(&mut tally)?,
             Part::Compiled => {
                 let (mut campaign, report) =
                     (compiled::Campaign::new()?, |text| println!("\n{text}"));
@@ -120,7 +145,7 @@ impl Arguments {
             }
         }
         println!("\n{part:?}, {} s\n{tally}", start.elapsed().as_secs());
-        Ok(tally.failures.is_empty())
+        Ok(passed && tally.failures.is_empty())
     }
 }
 

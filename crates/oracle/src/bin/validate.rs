@@ -45,7 +45,9 @@ fn main() -> Result<ExitCode, Trouble> {
                 continue;
             };
             let (mut solver, mut steps) = (Solver::start()?, Vec::new());
-            for (verdict, count) in validate_object(&mut solver, object, &options, |step| steps.push(step))? {
+            for (verdict, count) in
+                validate_object(&mut solver, object, &options, |step| steps.push(step))?
+            {
                 *total.entry(verdict).or_default() += count;
             }
             questions += solver.questions;
@@ -53,7 +55,9 @@ fn main() -> Result<ExitCode, Trouble> {
                 unproved += 1;
                 is_refuted |= doubt.verdict == Verdict::Refuted;
                 println!("{unproved}. {}:{function}, {passes}: {doubt}", path.display());
-                for (folder, (side, listing)) in arguments.listings.iter().cycle().zip(["before", "after"].iter().zip(listings)) {
+                for (folder, (side, listing)) in
+                    arguments.listings.iter().cycle().zip(["before", "after"].iter().zip(listings))
+                {
                     fs::write(folder.join(format!("{unproved}.{side}")), listing)?;
                 }
             }

@@ -37,6 +37,14 @@ struct Case {
 }
 
 impl Case {
+    fn new(recipe: &Recipe, any_order: bool) -> Self {
+        let mut rng = fastrand::Rng::with_seed(!recipe.style);
+        let (is_raw, is_big) = (rng.u8(..4) == 0, rng.u8(..6) == 0);
+        let image =
+            recipe.image(if is_big && any_order && !is_raw { Order::Big } else { Order::Little });
+        Self { inputs: inputs(&image, recipe.style).take(INPUTS).collect(), image, is_raw }
+    }
+
     fn with_code(&self, code: &[Op]) -> Self {
         let mut case = self.clone();
         case.image.programs[0].code = code.to_vec();
@@ -87,6 +95,41 @@ impl Case {
     }
 }
 
+/// A recipe's number with the distinct outputs for it, made ahead because a guest is slow.
+pub type Prepared = (u64, Vec<Vec<u8>>);
+
+/// Optimizes a recipe as [`Judge::examine`] would under the given kernel.
+pub fn prepare(number: u64, kernel: KernelVersion, tally: &mut Tally) -> Prepared {
+    let recipe = Recipe::numbered(number);
+    let (case, mut outputs) = (Case::new(&recipe, false), Vec::new());
+    for (output, after) in
+        Settings::numbered(recipe.style, kernel).into_iter().flat_map(|s| case.optimize(s))
+    {
+        tally.count_rewrites(&output.report);
+        outputs.push(encode(&after.program().code, Order::Little));
+    }
+    outputs.dedup();
+    (number, outputs)
+}
+
+/// Whether the running kernel takes each prepared output wherever it takes the original.
+pub fn loads(
+    kernel: &Kernel,
+    (number, outputs): &Prepared,
+    tally: &mut Tally,
+) -> Result<bool, Trouble> {
+    let image = Recipe::numbered(*number).image(Order::Little);
+    let before = Case { image, inputs: Vec::new(), is_raw: true };
+    tally.count("programs");
+    for output in outputs {
+        let after = before.with_code(&decode(output, Order::Little)?);
+        if Judge::compare_in(kernel, false, &before, &after, tally)?.is_some() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 impl Judge {
     /// Checks one recipe at both levels. `report` hears of each new kind of failure, shrunk.
     pub fn examine(
@@ -95,18 +138,9 @@ impl Judge {
         tally: &mut Tally,
         mut report: impl FnMut(String),
     ) -> Result<(), Trouble> {
-        let mut rng = fastrand::Rng::with_seed(!recipe.style);
-        let (is_raw, is_big) = (rng.u8(..4) == 0, rng.u8(..6) == 0);
-        let (order, newest) = match self {
-            _ if is_big && !is_raw && !matches!(self, Self::Kernel { .. }) => {
-                (Order::Big, KernelVersion::new(6, 12))
-            }
-            Self::Interpreter | Self::Validator(_) => (Order::Little, KernelVersion::new(6, 12)),
-            Self::Kernel { .. } => (Order::Little, running_kernel()?),
-        };
-        let image = recipe.image(order);
-        let case =
-            Case { inputs: inputs(&image, recipe.style).take(INPUTS).collect(), image, is_raw };
+        let in_kernel = matches!(self, Self::Kernel { .. });
+        let newest = if in_kernel { running_kernel()? } else { KernelVersion::new(6, 12) };
+        let case = Case::new(recipe, !in_kernel);
         tally.count("programs");
         let mut judged = None;
         for settings in Settings::numbered(recipe.style, newest) {

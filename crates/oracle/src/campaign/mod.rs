@@ -148,7 +148,9 @@ impl Settings {
         let [before, after] = [good, bad].map(|fuel| report(with(fuel)).unwrap_or_default().passes);
         let is_unchanged =
             |name: &str, count| before.iter().any(|old| old.name == name && old.rewrites == count);
-        let fired = after.iter().filter(|pass| pass.rewrites > 0 && !is_unchanged(&pass.name, pass.rewrites));
+        let fired = after
+            .iter()
+            .filter(|pass| pass.rewrites > 0 && !is_unchanged(&pass.name, pass.rewrites));
         (with(bad), fired.map(|pass| pass.name.as_str()).collect::<Vec<_>>().join("+"))
     }
 }

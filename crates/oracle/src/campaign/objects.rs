@@ -69,7 +69,11 @@ pub fn validate_object(
         let mut judge = |versions: [&Cfg; 2]| -> Result<_, Trouble> {
             let [before, after] = versions.map(|cfg| translator.function(&cfg.lower().ok()?));
             let (Some(before), Some(after)) = (before, after) else {
-                let doubt = Doubt { verdict: Verdict::Undecided, subject: "an unknown instruction", at: [0; 2] };
+                let doubt = Doubt {
+                    verdict: Verdict::Undecided,
+                    subject: "an unknown instruction",
+                    at: [0; 2],
+                };
                 return Ok(Some((doubt, Default::default())));
             };
             let doubt = validate(solver, &environment, &before, &after)?;
@@ -77,13 +81,15 @@ pub fn validate_object(
         };
         for History { versions, passes } in histories {
             // One proof from first to last settles all the steps, and usually goes through.
-            let is_proved = passes.len() > 1 && judge([&versions[0], &versions[passes.len()]])?.is_none();
+            let is_proved =
+                passes.len() > 1 && judge([&versions[0], &versions[passes.len()]])?.is_none();
             for (step, passes) in versions.windows(2).zip(passes) {
                 let unproved = if is_proved { None } else { judge([&step[0], &step[1]])? };
                 let verdict = unproved.as_ref().map_or(Verdict::Proved, |(doubt, _)| doubt.verdict);
                 *blocks.entry(verdict).or_default() += changed_blocks(&step[0], &step[1]);
                 if let Some((doubt, listings)) = unproved {
-                    let (function, passes) = (object.function_name(id).into_owned(), passes.clone());
+                    let (function, passes) =
+                        (object.function_name(id).into_owned(), passes.clone());
                     report(Unproved { function, passes, doubt, listings });
                 }
             }

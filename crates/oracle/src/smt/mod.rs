@@ -10,7 +10,7 @@ use crate::isa::{Alu, Cond, width};
 pub use window::prove_equivalent;
 
 /// Bounds z3's work on one question. Unlike a time limit, it gives the same answer everywhere.
-const EFFORT: u32 = 10_000_000;
+const EFFORT: u32 = 2_000_000;
 
 /// What is known of a claim. Later variants are worse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

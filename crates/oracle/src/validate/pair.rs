@@ -171,7 +171,7 @@ impl Pair {
         match letters.as_bytes()[usize::from(reg) - 1] {
             b'k' => Some(sizes().map_or(u64::MAX, |(key, _)| key.into())),
             b'v' | b'V' => Some(sizes().map_or(u64::MAX, |(_, value)| value.into())),
-            b'r' | b'w' => Some(size_in(reg + 1)),
+            b'r' | b'w' | b'o' => Some(size_in(reg + 1)),
             b's' => Some(size_in(2)),
             b'8' => Some(8),
             _ => None,
@@ -196,7 +196,7 @@ impl Pair {
     fn call(&mut self, world: &mut World, ledger: &mut Ledger, letters: &str, result: Targets) {
         self.settle_memory(world, ledger);
         let (mut reaches, mut escaped) = (Vec::new(), 0);
-        for (reg, _) in (1..).zip(letters.bytes()).filter(|(_, letter)| *letter != b'-') {
+        for (reg, letter) in (1..).zip(letters.bytes()).filter(|(_, letter)| *letter != b'-') {
             let values = self.register(world, reg);
             let address = world.terms.as_sum(values[0], 64);
             if memory::targets(&world.terms, &address) & FRAME != 0 {
@@ -205,7 +205,11 @@ impl Pair {
                 let bytes = (0..reach.length).map(|index| {
                     [0, 1].map(|side| self.sides[side].get(world, reach.starts[side] + index))
                 });
-                let set: Vec<_> = bytes.filter(|bytes| bytes[0] != world.unset_byte).collect();
+                let has_fixed_size =
+                    || world.terms.known(self.sides[0].register(world, reg + 1)).is_some();
+                let is_read = !(letter == b'o' && may_differ && has_fixed_size());
+                let set: Vec<_> =
+                    bytes.filter(|bytes| is_read && bytes[0] != world.unset_byte).collect();
                 let same = Self::same(world, set);
                 let is_exact = may_differ && size.is_some_and(|size| size == reach.length as u64);
                 self.claim(ledger, same, "stack passed to a call", is_exact);

@@ -8,14 +8,15 @@
 /// | `k`, `v` | a key or value of that map, which is read |
 /// | `V` | a value of that map, which is written |
 /// | `r`, `w` | a buffer that is read, or read and written, whose size comes next |
+/// | `o` | a buffer that is overwritten even on failure, whose size comes next |
 /// | `s` | a buffer that is read, whose size is the second argument |
 /// | `8` | eight bytes that are written |
 /// | `.` | anything else; if it points into the frame, the call may reach all of the frame |
 #[rustfmt::skip]
 const SIGNATURES: &[&str] = &[
-    "mk", "mkv.", "mk", "w.s", "", "r....", "", "", "..r..", ".....", // 1
-    ".....", "...", "...", "", "", "w.", ".", "...", ".", ".w..", // 11
-    ".r..", "..", "..", ".", "...r.", "..w.", "...", "r.r..", ".w.", ".r.", // 21
+    "mk", "mkv.", "mk", "o.s", "", "r....", "", "", "..r..", ".....", // 1
+    ".....", "...", "...", "", "", "o.", ".", "...", ".", ".w..", // 11
+    ".r..", "..", "..", ".", "...r.", "..o.", "...", "r.r..", ".w.", ".r.", // 21
     "...", "..", "...", ".", "", ".r.", "..", "...", "..", "..", // 31
     ".", "", "...", "..", "w.s", ".", ".", "..", "...r.", "....", // 41
     "...", "....", ".mk.", "..", "..w.", ".w.", "...w.", "..", "..", "....", // 51
@@ -24,7 +25,7 @@ const SIGNATURES: &[&str] = &[
     "..", ".mk.", "..", ".r...", ".r...", ".", "mv.", "mV", "mV", "....", // 81
     "....", "...", ".", ".", ".", ".", ".", ".", ".r...", ".r.r.", // 91
     ".w..", ".w.", ".w.", ".r.", "r..8", "r..8", "m.v.", "..", ".", ".r.r.", // 101
-    "...r.", "w..", "w.s", "w..", "w.s", "..", ".", "", ".w..", "..w.", // 111
+    "...r.", "o..", "o.s", "w..", "w.s", "..", ".", "", ".w..", "..w.", // 111
     "...r.", ".", ".", "...", "", ".r.r.", ".r.", ".", "..", ".r..", // 121
     "...", "..", "..", "..", "..", ".", ".", ".", ".", ".", // 131
     ".w..", ".w..", ".r..", "...", "m.v.", "..", ".w.", "w..", "w.r..", ".r..", // 141

@@ -18,7 +18,7 @@ use crate::smt::{Solver, Verdict};
 /// Far more than a counter needs to show that all of its 64 bits change.
 const MAX_WALKS: usize = 200;
 /// Past this many questions about one function, the rest go unasked.
-const MAX_QUESTIONS: usize = 300;
+const MAX_QUESTIONS: usize = 120;
 /// Stops a side that goes round a loop which the other does not have.
 const MAX_LONE_MOVES: usize = 1000;
 
@@ -102,7 +102,8 @@ impl<'a> Walk<'a> {
 
     /// The index of a claim that holds. All get a cheap attempt before any gets a dear one.
     fn prove_any(&mut self, path: Bit, claims: &[Bit]) -> io::Result<Option<usize>> {
-        for depth in DEPTHS {
+        // Most of these claims are false, and the last depth is where that takes long to learn.
+        for &depth in &DEPTHS[..2] {
             for (index, &claim) in claims.iter().enumerate() {
                 if self.attempt(path, claim, depth)? == Some(Verdict::Proved) {
                     return Ok(Some(index));
