@@ -2,6 +2,20 @@
 
 use ebpf_ir::{Entity, FuncId, Object};
 
+use crate::{Error, ErrorKind, Result};
+
+/// The most slots that an object's programs may have together, each with the functions that it
+/// calls. Programs can share functions, so the size of the file is no bound.
+const MAX_PROGRAM_SLOTS: usize = 64 << 20;
+
+/// A program, and all that it leads to.
+pub(crate) struct Program {
+    pub id: FuncId,
+    /// Each comes after its callees, unless they call it back.
+    pub functions: Vec<FuncId>,
+    pub slots: usize,
+}
+
 /// The calls and callbacks of an object, gathered once so that many programs can share the work.
 pub(crate) struct Calls {
     callees: Vec<Vec<FuncId>>,
@@ -23,8 +37,25 @@ impl Calls {
         &self.callees[function.index()]
     }
 
-    /// `root` and all that it leads to, each after its callees unless they call it back.
-    pub fn callees_first(&self, root: FuncId) -> Vec<FuncId> {
+    pub fn programs(&self, object: &Object) -> Result<Vec<Program>> {
+        let mut total = 0;
+        let program = |id| {
+            let functions = self.callees_first(id);
+            let slots = functions.iter().map(|&id| object.functions[id].code.slots.len()).sum();
+            total += slots;
+            if total > MAX_PROGRAM_SLOTS {
+                let message = format!(
+                    "more than {MAX_PROGRAM_SLOTS} slots in all programs, each counted with the \
+                     functions that it calls, which is the limit; split the input"
+                );
+                return Err(Error::new(ErrorKind::Input, message));
+            }
+            Ok(Program { id, functions, slots })
+        };
+        object.programs().map(program).collect()
+    }
+
+    fn callees_first(&self, root: FuncId) -> Vec<FuncId> {
         let mut seen = std::collections::HashSet::from([root]);
         let (mut path, mut order) = (vec![(root, self.callees(root).iter())], Vec::new());
         while let Some((function, rest)) = path.last_mut() {

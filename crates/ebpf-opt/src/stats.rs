@@ -7,7 +7,7 @@ use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{Cfg, Entity, Function, Object, Place, Reloc, SectionId, Slot, Target};
 use serde::Serialize;
 
-use crate::calls::Calls;
+use crate::calls::{Calls, Program};
 use crate::verify::{Verification, Verifier};
 use crate::{Result, input};
 
@@ -54,13 +54,14 @@ pub struct ProgramStats {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn stats(object: &[u8]) -> Result<Stats> {
-    Ok(measure(&input::read(object, 0)?))
+    measure(object, 0)
 }
 
 /// As [`stats`] for each object, and with the verdicts of the `verifier`'s kernels if there is one.
 pub fn stats_all(objects: &[&[u8]], verifier: Option<&Verifier>) -> Result<Vec<Stats>> {
-    let one = |position: usize| Ok(measure(&input::read(objects[position], position)?));
-    let mut all = (0..objects.len()).map(one).collect::<Result<Vec<_>>>()?;
+    let mut all = (0..objects.len())
+        .map(|position| measure(objects[position], position))
+        .collect::<Result<Vec<_>>>()?;
     if let Some(verifier) = verifier {
         for (stats, verification) in all.iter_mut().zip(verifier.verify_all(objects)?) {
             stats.verification = verification;
@@ -87,7 +88,8 @@ struct Own {
     tail_calls: usize,
 }
 
-fn measure(object: &Object) -> Stats {
+fn measure(bytes: &[u8], position: usize) -> Result<Stats> {
+    let object = &input::read(bytes, position)?;
     let externs = Externs::of(object);
     let globals = Globals::new(object);
     let own = |id, function: &Function| Own {
@@ -102,8 +104,7 @@ fn measure(object: &Object) -> Stats {
     };
     let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(id, f))).collect();
     let calls = Calls::of(object);
-    let program = |id| {
-        let functions = calls.callees_first(id);
+    let program = |Program { id, functions, slots }| {
         let mut depths = HashMap::new();
         for &function in &functions {
             let below =
@@ -114,14 +115,15 @@ fn measure(object: &Object) -> Stats {
             name: object.function_name(id).into_owned(),
             section: object.sections[object.functions[id].section].name.clone(),
             program_type: object.program_type(id).map(|program_type| program_type.to_string()),
-            slots: functions.iter().map(|&f| object.functions[f].code.slots.len()).sum(),
+            slots,
             stack_depth: depths[&id],
             maps: functions.iter().flat_map(|f| &own[f].maps).collect::<HashSet<_>>().len(),
             tail_calls: functions.iter().map(|f| own[f].tail_calls).sum(),
         }
     };
-    let programs = object.programs().map(program).collect();
-    Stats { slots: object.slots(), programs, verification: Vec::new() }
+    let programs = calls.programs(object).map_err(|error| error.at(position))?;
+    let programs = programs.into_iter().map(program).collect();
+    Ok(Stats { slots: object.slots(), programs, verification: Vec::new() })
 }
 
 /// Of code that is not understood, only the accesses through `r10` itself can be counted.

@@ -1,12 +1,12 @@
 //! One run of the passes over an object, with some programs held back.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use ebpf_ir::{FuncId, Object};
 use ebpf_opt_peephole as peephole;
 
 use super::{Origins, Rewrite};
-use crate::calls::Calls;
+use crate::calls::{Calls, Program};
 use crate::{
     Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport, Report,
     Result,
@@ -27,6 +27,7 @@ pub(super) fn run(
     options: &Options,
     concessions: &[Concession],
 ) -> Result<Output> {
+    let before = Calls::of(&rewrite.object).programs(&rewrite.object)?;
     let mut object = rewrite.object.clone();
     let mut report = Report { changed: rewrite.origins.same_as().is_none(), ..Report::default() };
     let stages =
@@ -34,8 +35,7 @@ pub(super) fn run(
     for (stage, Stage { skip, leave }) in stages.into_iter().enumerate() {
         let mut settings = settings(&object, options);
         settings.skip.extend(skip);
-        settings.leave =
-            leave.into_iter().filter(|name| object.function_named(name).is_some()).collect();
+        settings.leave = leave;
         let done = peephole::optimize(&mut object, &settings)
             .map_err(|cause| Error::new(ErrorKind::Usage, cause))?;
         report.changed |= done.changed;
@@ -51,7 +51,7 @@ pub(super) fn run(
     };
     report.dropped_dwarf = report.changed && object.had_dwarf;
     (report.slots_before, report.slots_after) = (rewrite.object.slots(), object.slots());
-    report.programs = programs(&rewrite.object, &object);
+    report.programs = programs(&before, &object)?;
     if let (Origins::Raw(..), [program]) = (&rewrite.origins, &mut report.programs[..]) {
         // As in a kernel's report.
         program.name = "raw".to_owned();
@@ -146,15 +146,12 @@ fn kept_functions(done: &peephole::Report) -> Vec<KeptFunction> {
     .collect()
 }
 
-fn programs(before: &Object, after: &Object) -> Vec<ProgramReport> {
-    let (calls_before, calls_after) = (Calls::of(before), Calls::of(after));
-    let slots = |object: &Object, calls: &Calls, program| {
-        calls.callees_first(program).iter().map(|&id| object.functions[id].code.slots.len()).sum()
+fn programs(before: &[Program], object: &Object) -> Result<Vec<ProgramReport>> {
+    let before: HashMap<_, _> = before.iter().map(|program| (program.id, program.slots)).collect();
+    let report = |program: Program| ProgramReport {
+        name: object.function_name(program.id).into_owned(),
+        slots_before: before.get(&program.id).copied().unwrap_or(0),
+        slots_after: program.slots,
     };
-    let program = |id| ProgramReport {
-        name: after.function_name(id).into_owned(),
-        slots_before: slots(before, &calls_before, id),
-        slots_after: slots(after, &calls_after, id),
-    };
-    after.programs().filter(|&id| before.functions.get(id).is_some()).map(program).collect()
+    Ok(Calls::of(object).programs(object)?.into_iter().map(report).collect())
 }
