@@ -5,6 +5,7 @@
 
 mod backward;
 mod driver;
+mod edges;
 mod forward;
 mod freeze;
 mod memory;

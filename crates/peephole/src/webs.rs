@@ -1,7 +1,7 @@
 //! Webs: the definitions and uses of a register or a spill slot that belong together, and can be given
 //! another register only all at once.
 
-use ebpf_ir::analysis::{Needs, Note, Span};
+use ebpf_ir::analysis::{Needs, Note, Span, Value};
 use ebpf_ir::{AluOp, BlockId, Entity, Insn, Op, Operand, Reg, RegSet, Role, Size, Width};
 use petgraph::unionfind::UnionFind;
 
@@ -102,11 +102,14 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs) -> bool {
     if width == Width::W64 {
         return note.src.is_pointer || (after.verifier.ids & either).is_empty();
     }
-    let is_unseen = after.bits(dst) & note.src.possible_ones & !width.mask() == 0
-        && !after.verifier.wide_bounds.contains(dst);
-    let may_link = note.src.copies < ebpf_ir::analysis::Value::MANY_COPIES
-        && (after.verifier.unbounded & either).is_empty();
-    note.src.is_scalar && may_link && (note.src.fits_32_bits || is_unseen)
+    let verifier = after.verifier;
+    let is_unread = after.bits(dst) & note.src.possible_ones & !width.mask() == 0;
+    // The copies of both become linked, and a check of the copy comes to bound the source.
+    let links_too_many = note.src.copies >= Value::MANY_COPIES && verifier.bounds.contains(dst);
+    let is_unseen = !verifier.wide_bounds.contains(dst)
+        && !links_too_many
+        && (verifier.unbounded & either).is_empty();
+    note.src.is_scalar && (note.src.fits_32_bits || is_unread && is_unseen)
 }
 
 struct Builder<'a> {

@@ -142,6 +142,7 @@ impl State {
             Op::Load { size, signed, dst, from } => {
                 let (bytes, exact) = self.frame_bytes(from, size);
                 let origin = self.origin_of(op, env);
+                self.equalities[from.base.index()].was_loaded_from = true;
                 self.compute(op, env);
                 let equalities = &mut self.equalities[dst.index()];
                 (equalities.home, equalities.origin) =

@@ -10,6 +10,7 @@ mod core_offsets;
 pub(crate) mod dead_code;
 mod dead_stores;
 mod fold_offsets;
+mod fold_selects;
 mod forward_stores;
 mod immediate_stores;
 pub(crate) mod inline;
@@ -111,6 +112,7 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("thread-jumps",     Modern,  Whole(thread_jumps::run),        "Jump past branches whose outcome is known on the way to them"),
     pass("coalesce",         Modern,  Whole(coalesce::run),            "Rename registers to remove moves, and keep spills in free registers"),
     pass("immediate-stores", Modern,  Late(immediate_stores::run),     "Store constants without a register"),
+    pass("fold-selects",     Modern,  Late(fold_selects::run),         "Fold arithmetic on a choice between constants into the constants"),
     pass("test-bits",        Modern,  Late(test_bits::run),            "Test bits in the branch itself"),
     pass("share-edges",      Modern,  Late(share_edges::run),          "Set a register once on the way to a block, not before each branch to it"),
     pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),
