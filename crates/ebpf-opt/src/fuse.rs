@@ -1,1 +1,0 @@
-//! Fusing a chain of programs into one.

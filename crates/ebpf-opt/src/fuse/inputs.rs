@@ -1,0 +1,99 @@
+//! The files that `fuse` and `inline` are given.
+
+use ebpf_ir::Object;
+use ebpf_opt_fuse::{Inputs, Selection, Settings, Source};
+
+use crate::inline::Slot;
+use crate::{Error, ErrorKind, Level, Options, Result, input};
+
+/// An object, and which of its programs is meant.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Member<'a> {
+    pub(crate) file: &'a str,
+    pub(crate) bytes: &'a [u8],
+    pub(crate) program: Option<&'a str>,
+}
+
+impl<'a> Member<'a> {
+    /// The only program of an object. Reports call the object `file`. Members with the same `file`
+    /// and the same bytes come from one object, and go on sharing its maps and variables.
+    pub fn new(file: &'a str, bytes: &'a [u8]) -> Member<'a> {
+        Member { file, bytes, program: None }
+    }
+
+    /// Chooses among several programs, by name or by section.
+    pub fn program(self, name: &'a str) -> Member<'a> {
+        Member { program: Some(name), ..self }
+    }
+}
+
+/// The members, then the files that slots name, each read once.
+pub(crate) struct Files<'a> {
+    objects: Vec<(Member<'a>, Object)>,
+    selections: Vec<Selection<'a>>,
+    slots: Vec<ebpf_opt_fuse::Slot>,
+}
+
+impl<'a> Files<'a> {
+    pub fn read(members: &[Member<'a>], slots: &[Slot<'a>]) -> Result<Files<'a>> {
+        let mut files = Files { objects: Vec::new(), selections: Vec::new(), slots: Vec::new() };
+        members.iter().try_for_each(|&member| files.add(member).map(drop))?;
+        for slot in slots {
+            let input = slot.file.map(|file| files.add(file)).transpose()?;
+            let (map, program) = (slot.map.to_owned(), slot.program.to_owned());
+            files.slots.push(ebpf_opt_fuse::Slot { map, index: slot.index, program, input });
+        }
+        Ok(files)
+    }
+
+    fn add(&mut self, member: Member<'a>) -> Result<usize> {
+        let position = self.selections.len();
+        let is_same = |(other, _): &(Member, Object)| {
+            other.file == member.file && other.bytes == member.bytes
+        };
+        let file = self.objects.iter().position(is_same).unwrap_or(self.objects.len());
+        if file == self.objects.len() {
+            self.objects.push((member, input::read(member.bytes, position)?));
+        }
+        self.selections.push(Selection { file, program: member.program });
+        Ok(position)
+    }
+
+    pub fn inputs(&self) -> Inputs<'_> {
+        let files =
+            self.objects.iter().map(|(member, object)| Source { name: member.file, object });
+        Inputs { files: files.collect(), selections: self.selections.clone() }
+    }
+
+    /// The bytes of each input.
+    pub fn contents(&self) -> Vec<&'a [u8]> {
+        self.selections.iter().map(|selection| self.objects[selection.file].0.bytes).collect()
+    }
+
+    pub fn settings(
+        &self,
+        share: &[String],
+        license: &Option<String>,
+        options: &Options,
+    ) -> Settings {
+        Settings {
+            target: options.target(),
+            share: share.to_vec(),
+            license: license.clone(),
+            keep: options.keep.clone(),
+            slots: self.slots.clone(),
+            target_limits: Default::default(),
+            across_seams: options.level != Level::Off,
+        }
+    }
+}
+
+pub(crate) fn convert(error: ebpf_opt_fuse::Error) -> Error {
+    use ebpf_opt_fuse::Error::*;
+    match error {
+        Input(position, _) => Error::new(ErrorKind::Input, error).at(position),
+        Usage(_) => Error::new(ErrorKind::Usage, error),
+        Limit { .. } | Encoding(_) => Error::new(ErrorKind::Rejected, error),
+    }
+}

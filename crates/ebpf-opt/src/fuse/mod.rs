@@ -1,0 +1,222 @@
+//! Fusing a chain of programs into one.
+//!
+//! ```no_run
+//! use ebpf_opt::fuse::{Chain, Member};
+//!
+//! let (firewall, balancer) = (std::fs::read("firewall.o")?, std::fs::read("balancer.o")?);
+//! let members = [Member::new("firewall.o", &firewall), Member::new("balancer.o", &balancer)];
+//! let output = Chain::new(members).name("ingress").fuse(&ebpf_opt::Options::new())?;
+//! for rename in &output.report.merge.renames {
+//!     println!("{} of {} is now {}", rename.from, rename.file, rename.to);
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod inputs;
+
+pub use ebpf_opt_fuse::report::{Layout, MemberReport, Merge, NameKind, Rename};
+use ebpf_opt_fuse::{ChainOptions, Fused, Settings};
+pub use ebpf_opt_fuse::{Hook, MAX_MEMBERS};
+use serde::Serialize;
+
+pub use self::inputs::Member;
+pub(crate) use self::inputs::{Files, convert};
+use crate::inline::{Slot, TailCalls};
+use crate::rewrite::{self, Origins};
+use crate::{Error, ErrorKind, Options, Output, Result};
+
+/// Programs that run one after another at one hook.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Chain<'a> {
+    pub(crate) members: Vec<Member<'a>>,
+    pub(crate) options: ChainOptions,
+    pub(crate) share: Vec<String>,
+    license: Option<String>,
+    slots: Vec<Slot<'a>>,
+}
+
+/// What was fused, and how.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The fused program's name.
+    pub program: String,
+    /// Its section.
+    pub section: String,
+    /// The hook whose rule it follows.
+    pub hook: Hook,
+    /// That rule, in words.
+    pub rule: String,
+    /// The members, in the order in which they run.
+    pub members: Vec<MemberReport>,
+    /// How the members' objects were joined.
+    #[serde(flatten)]
+    pub merge: Merge,
+    /// What became of tail calls, if they were to be inlined.
+    pub tail_calls: Option<TailCalls>,
+    /// What may not be as the user expects.
+    pub warnings: Vec<String>,
+    /// What the optimizer then did.
+    pub optimization: crate::Report,
+}
+
+impl<'a> Chain<'a> {
+    /// A chain whose members run in this order.
+    pub fn new(members: impl IntoIterator<Item = Member<'a>>) -> Chain<'a> {
+        let members = members.into_iter().collect();
+        Chain {
+            members,
+            options: ChainOptions::default(),
+            share: Vec::new(),
+            license: None,
+            slots: Vec::new(),
+        }
+    }
+
+    /// Follows this hook's rule, and not the one that the members' sections imply.
+    pub fn hook(mut self, hook: Hook) -> Chain<'a> {
+        self.options.hook = Some(hook);
+        self
+    }
+
+    /// Calls the fused program this, and not `fused`.
+    pub fn name(mut self, name: impl Into<String>) -> Chain<'a> {
+        self.options.name = Some(name.into());
+        self
+    }
+
+    /// Makes one of all maps or variables with this name, or of those in sections with this name.
+    pub fn share(mut self, name: impl Into<String>) -> Chain<'a> {
+        self.share.push(name.into());
+        self
+    }
+
+    /// Goes on to the next member after these verdicts, given by name or number. `member` is a
+    /// program, a file, `FILE:PROG`, or a position from 1.
+    pub fn continue_on(
+        mut self,
+        member: impl Into<String>,
+        verdicts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Chain<'a> {
+        self.options
+            .continue_on
+            .push((member.into(), verdicts.into_iter().map(Into::into).collect()));
+        self
+    }
+
+    /// Orders XDP members as libxdp does: by priority, then by name.
+    pub fn by_priority(mut self, by_priority: bool) -> Chain<'a> {
+        self.options.by_priority = by_priority;
+        self
+    }
+
+    /// Turns the members' tail calls into jumps. The slots can then no longer be changed at run time.
+    pub fn inline_tail_calls(mut self, inline: bool) -> Chain<'a> {
+        self.options.inline_tail_calls = inline;
+        self
+    }
+
+    /// Says what a loader puts in a slot, for [`Chain::inline_tail_calls`].
+    pub fn slot(mut self, slot: Slot<'a>) -> Chain<'a> {
+        self.slots.push(slot);
+        self
+    }
+
+    /// Gives the output this licence, whatever the members have.
+    pub fn license(mut self, text: impl Into<String>) -> Chain<'a> {
+        self.license = Some(text.into());
+        self
+    }
+
+    /// Makes one object with one program that gives the chain's verdict. An error's
+    /// [`input`](Error::input) counts the members, then the slots that name a file.
+    pub fn fuse(&self, options: &Options) -> Result<Output<Report>> {
+        if !self.slots.is_empty() && !self.options.inline_tail_calls {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                "--slot has no effect without --inline-tail-calls",
+            ));
+        }
+        let files = Files::read(&self.members, &self.slots)?;
+        let mut settings = files.settings(&self.share, &self.license, options);
+        let mut attempt = self.attempt(&files, &settings, options);
+        let is_rejected = |error: &Error| !error.rejected_programs().is_empty();
+        if attempt.as_ref().is_err_and(is_rejected) && std::mem::take(&mut settings.across_seams) {
+            attempt = self.attempt(&files, &settings, options).map(|mut output| {
+                let warning = "the verifier rejected the result, so repeated work between members was left in";
+                output.report.warnings.push(warning.to_owned());
+                output
+            });
+        }
+        attempt.map_err(|error| {
+            if is_rejected(&error) { self.with_costs(error, &files, options) } else { error }
+        })
+    }
+
+    fn attempt(
+        &self,
+        files: &Files,
+        settings: &Settings,
+        options: &Options,
+    ) -> Result<Output<Report>> {
+        let Fused {
+            object,
+            program,
+            section,
+            hook,
+            rule,
+            members,
+            merge,
+            tail_calls,
+            made_of,
+            warnings,
+            ..
+        } = ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, settings)
+            .map_err(convert)?;
+        let Output { bytes, report: optimization } = rewrite::finish(
+            object,
+            Origins::Derived { inputs: files.contents(), made_of },
+            options,
+        )?;
+        let rule = rule.to_owned();
+        Ok(Output {
+            bytes,
+            report: Report {
+                program,
+                section,
+                hook,
+                rule,
+                members,
+                merge,
+                tail_calls,
+                warnings,
+                optimization,
+            },
+        })
+    }
+
+    /// Adds each member's share of the verifier's work to a rejection.
+    fn with_costs(&self, error: Error, files: &Files, options: &Options) -> Error {
+        let contents = &files.contents()[..self.members.len()];
+        let Some(Ok(answers)) =
+            options.verifier.as_ref().map(|verifier| verifier.verify_all(contents))
+        else {
+            return error;
+        };
+        let shares = self.members.iter().zip(&answers).map(|(member, kernels)| {
+            let programs = kernels.iter().flat_map(|kernel| &kernel.programs);
+            let own =
+                programs.filter(|program| member.program.is_none_or(|name| name == program.name));
+            let costliest = own
+                .filter_map(|program| Some((program.cost.as_ref()?.processed, &program.name)))
+                .max();
+            costliest.map_or(format!("{} unknown", member.file), |(processed, name)| {
+                format!("{name} {processed}")
+            })
+        });
+        let shares = shares.collect::<Vec<_>>().join(", ");
+        let advice = "The verifier's limit is 1000000 processed instructions; past it, split the chain. Each member's share";
+        Error::new(ErrorKind::Rejected, format!("{error}\n{advice}: {shares}"))
+    }
+}

@@ -1,0 +1,207 @@
+//! Where the fused program attaches, as its members' sections say.
+
+use ebpf_ir::ProgramType;
+
+use super::Selected;
+use crate::Result;
+use crate::error::{list, refuse};
+use crate::hook::{Hook, Rule, is_void_lsm_hook};
+
+/// One place that all members can attach to.
+pub(super) struct Attachment {
+    pub hook: Hook,
+    pub section: String,
+    /// The place within the hook, as a path. A shorter one leaves more to the loader.
+    pub point: String,
+    /// The members that take fragments, if others do not.
+    pub lose_fragments: Vec<usize>,
+}
+
+/// What one section says.
+struct Claim<'a> {
+    member: &'a Selected<'a>,
+    hook: Hook,
+    point: String,
+    /// Whether libbpf knows the name. Older loaders go by its beginning.
+    is_standard: bool,
+}
+
+/// Hooks whose programs can stand in for each other.
+fn family(hook: Hook) -> Hook {
+    match hook {
+        Hook::Tcx | Hook::Netkit => Hook::Tc,
+        Hook::Kprobe | Hook::Uprobe | Hook::PerfEvent => Hook::Tracepoint,
+        _ => hook,
+    }
+}
+
+fn classify(section: &str) -> Option<(Hook, String)> {
+    let (head, target) = section.split_once('/').unwrap_or((section, ""));
+    let path =
+        |head: &str| if target.is_empty() { head.to_owned() } else { format!("{head}/{target}") };
+    let hook = Hook::all().find(|hook| hook.row().sections.contains(&head));
+    Some(match (hook, head, target) {
+        (Some(Hook::Xdp), _, "devmap" | "cpumap") => (Hook::Xdp, target.to_owned()),
+        _ if head.starts_with("xdp") => (Hook::Xdp, "device".to_owned()),
+        (_, "tc" | "tcx", "ingress" | "egress") => (Hook::Tcx, target.to_owned()),
+        (Some(Hook::Netkit), ..) => (Hook::Netkit, target.to_owned()),
+        (Some(hook @ (Hook::Tc | Hook::Tcx)), ..) => (hook, String::new()),
+        _ if head.starts_with("classifier") => (Hook::Tc, String::new()),
+        (_, "cgroup", "sock") => (Hook::Cgroup, "sock_create".to_owned()),
+        (_, "cgroup", _) => (Hook::Cgroup, target.to_owned()),
+        (_, "cgroup_skb", _) => (Hook::Cgroup, path("skb")),
+        (Some(hook @ (Hook::SkLookup | Hook::Lirc)), ..) => (hook, String::new()),
+        (Some(hook), ..) => (hook, path(&head.replace("tracepoint", "tp"))),
+        (None, ..) => return None,
+    })
+}
+
+fn is_within(point: &str, wider: &str) -> bool {
+    wider.is_empty()
+        || point.strip_prefix(wider).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+impl<'a> Claim<'a> {
+    fn of(member: &'a Selected<'a>) -> Result<Option<Claim<'a>>> {
+        let section = member.section().trim_start_matches('?');
+        match (classify(section), ProgramType::of_section(section)) {
+            (Some((hook, point)), known) => {
+                Ok(Some(Claim { member, hook, point, is_standard: known.is_some() }))
+            }
+            (None, None) => Ok(None),
+            (None, Some(kind)) => Err(refuse!(
+                member.input,
+                "{} is a {kind} program in section {section:?}, and such programs form no chain that can be fused; the hooks are {}",
+                member.program,
+                list(Hook::all()),
+            )),
+        }
+    }
+
+    fn check_against(&self, other: &Claim, hook_is_given: bool) -> Result<()> {
+        let (here, there) = (self.member, other.member);
+        let way_out = if family(self.hook) != family(other.hook)
+            || self.hook != other.hook && family(self.hook) != Hook::Tc
+        {
+            "they are of different types; fuse only programs for one hook"
+        } else if self.hook != other.hook && !hook_is_given {
+            "those follow different chain rules; choose one with --hook"
+        } else if !is_within(&self.point, &other.point) && !is_within(&other.point, &self.point) {
+            "they have different attach targets; fuse only programs for one target"
+        } else {
+            return Ok(());
+        };
+        Err(refuse!(
+            here.input,
+            "{} is for {} (section {:?}) and {} of {} is for {} (section {:?}): {way_out}",
+            here.program,
+            self.hook,
+            here.section(),
+            there.program,
+            there.file_name,
+            other.hook,
+            there.section(),
+        ))
+    }
+}
+
+impl Attachment {
+    pub fn new(members: &[Selected], requested: Option<Hook>) -> Result<Attachment> {
+        let claims = members.iter().map(Claim::of).collect::<Result<Vec<_>>>()?;
+        let claims: Vec<Claim> = claims.into_iter().flatten().collect();
+        let rank = |claim: &&Claim| {
+            let section = claim.member.section();
+            (
+                claim.point.len(),
+                !section.contains(".frags"),
+                claim.is_standard,
+                !section.starts_with('?'),
+            )
+        };
+        let Some(best) = claims.iter().rev().max_by_key(rank) else {
+            return Attachment::unstated(&members[0], requested);
+        };
+        for claim in &claims {
+            claim.check_against(&claims[0], requested.is_some())?;
+            claim.check_against(best, requested.is_some())?;
+        }
+        let hook = requested.unwrap_or(best.hook);
+        if family(hook) != family(best.hook) {
+            return Err(refuse!(
+                best.member.input,
+                "{} is for {} (section {:?}), not {hook}; leave out --hook",
+                best.member.program,
+                best.hook,
+                best.member.section(),
+            ));
+        }
+        let takes_fragments = |member: &&Selected| member.section().contains("xdp.frags");
+        let mut lose_fragments: Vec<usize> =
+            members.iter().filter(takes_fragments).map(|m| m.input).collect();
+        let mut section = match best.hook {
+            Hook::Xdp | Hook::Tc | Hook::SkLookup | Hook::Lirc if !best.is_standard => {
+                best.hook.row().sections[0]
+            }
+            _ => best.member.section(),
+        }
+        .to_owned();
+        if lose_fragments.len() == members.len() {
+            lose_fragments.clear();
+        } else {
+            section = section.replace("xdp.frags", "xdp");
+        }
+        Ok(Attachment { hook, section, point: best.point.clone(), lose_fragments })
+    }
+
+    /// For members whose loaders choose their type.
+    fn unstated(first: &Selected, requested: Option<Hook>) -> Result<Attachment> {
+        let hook = requested.ok_or_else(|| {
+            refuse!(
+                first.input,
+                "section {:?} does not say which hook {} is for; give --hook, one of {}",
+                first.section(),
+                first.program,
+                list(Hook::all()),
+            )
+        })?;
+        let standard = hook.row().sections[0];
+        let section =
+            if ProgramType::of_section(standard).is_some() { standard } else { first.section() };
+        Ok(Attachment {
+            hook,
+            section: section.to_owned(),
+            point: String::new(),
+            lose_fragments: Vec::new(),
+        })
+    }
+
+    pub fn rule(&self) -> Rule {
+        let target = self.point.split_once('/').map_or("", |parts| parts.1);
+        if self.hook == Hook::Lsm && is_void_lsm_hook(target) {
+            Rule::Ignored
+        } else {
+            self.hook.row().rule
+        }
+    }
+
+    /// Whether bit 1 of a verdict is a flag that any member can set. None if the loader decides.
+    pub fn has_flag(&self) -> Option<bool> {
+        match (self.hook, &*self.point) {
+            (Hook::Cgroup, "skb/egress" | "bind4" | "bind6") => Some(true),
+            (Hook::Cgroup, "skb" | "") => None,
+            _ => Some(false),
+        }
+    }
+
+    /// Whether programs here can read and write the retval that a cgroup's programs share.
+    pub fn has_retval(&self) -> bool {
+        let without = ["skb", "sockops", "recvmsg", "getpeername", "getsockname"];
+        self.hook == Hook::Cgroup
+            && !self.point.is_empty()
+            && !without.iter().any(|name| self.point.starts_with(name))
+    }
+
+    pub fn program_type(&self) -> Option<ProgramType> {
+        ProgramType::of_section(self.section.trim_start_matches('?'))
+    }
+}

@@ -1,0 +1,259 @@
+//! The code between members, which does what the kernel's loop over a chain does.
+//!
+//! Where a member starts, `r6` holds the context, `r7` the verdicts so far, and no other register or
+//! stack slot holds anything of use.
+
+use std::ops::Range;
+
+use ebpf_ir::{
+    Address, AluOp, BlockId, Callee, Cfg, Condition, FuncId, Op, Reg, RegSet, Relation, Size,
+    Target, Terminator, Width,
+};
+
+use super::Link;
+use super::hazards::Mends;
+use super::layout::Placement;
+use crate::body::Slots;
+use crate::emit::Emitter;
+use crate::hook::{Hook, Rule, Verdicts};
+
+pub(super) const CONTEXT: Reg = Reg::R6;
+/// The bits in which some verdict so far differed from 1. Most differ in none, and leave it alone.
+const OBJECTIONS: Reg = Reg::R7;
+const VERDICT: Reg = Reg::R0;
+
+const SK_ASSIGN: i32 = 124;
+const GET_RETVAL: i32 = 186;
+const SET_RETVAL: i32 = 187;
+const SK_LOOKUP_REPLACE: i32 = 1;
+const MAX_ERRNO: i32 = 4095;
+const EPERM: i32 = 1;
+
+pub(super) struct Glue<'a> {
+    pub hook: Hook,
+    pub rule: Rule,
+    pub links: &'a [Link],
+    pub mends: &'a Mends,
+    /// The bits of a verdict that count under [`Rule::All`].
+    pub mask: i32,
+    /// Whether the verifier is kept from telling the values of the combined verdict apart.
+    pub hides: bool,
+}
+
+/// A member, ready to be written.
+pub(super) enum Piece<'a> {
+    Flat(&'a crate::body::Body),
+    Call(FuncId),
+}
+
+impl<'a> Piece<'a> {
+    pub fn new(placement: &'a Placement, subprogram: impl FnOnce() -> FuncId) -> Piece<'a> {
+        match placement {
+            Placement::Flat(body) => Piece::Flat(body),
+            Placement::Called(_) => Piece::Call(subprogram()),
+        }
+    }
+}
+
+impl Glue<'_> {
+    /// Whether the kernel treats every verdict of the last member as the chain's rule does.
+    pub fn ends_with_member(&self) -> bool {
+        let Some(last) = self.links.last() else { return false };
+        match self.rule {
+            Rule::UntilVerdict { continues, .. } => {
+                last.continues.verdicts() == continues && self.hook != Hook::Xdp
+            }
+            Rule::Ignored => true,
+            Rule::All => false,
+        }
+    }
+
+    /// The registers that must outlive a member.
+    pub fn carried(&self, index: usize) -> RegSet {
+        let needs_context = index + 1 < self.links.len() || self.mends.chooses_socket;
+        RegSet::from(needs_context.then_some(CONTEXT))
+            | (self.rule == Rule::All).then_some(OBJECTIONS)
+    }
+
+    /// Writes the chain, and returns it with the block at which each member starts.
+    pub fn emit(
+        &self,
+        pieces: &[Piece],
+        identity: Option<FuncId>,
+        target: Target,
+    ) -> (Cfg, Vec<BlockId>) {
+        let mut code = Emitter::new(target);
+        let starts: Vec<BlockId> = (0..=pieces.len()).map(|_| code.label()).collect();
+        code.ops([Op::mov(CONTEXT, Reg::R1)]);
+        code.ops((self.rule == Rule::All).then(|| Op::mov(OBJECTIONS, 0)));
+        code.end(Terminator::Jump(starts[0]));
+        let mut dirty: Slots = 0;
+        for (index, (piece, link)) in pieces.iter().zip(self.links).enumerate() {
+            code.begin(starts[index]);
+            clear(&mut code, self.mends.cleared[index].clone());
+            code.ops((index > 0).then(|| Op::mov(Reg::R1, CONTEXT)));
+            match *piece {
+                Piece::Flat(body) => {
+                    code.ops(body.prologue(dirty));
+                    splice(&mut code, &body.cfg);
+                    code.ops(body.epilogue());
+                    dirty |= body.spills;
+                }
+                Piece::Call(function) => code.ops([call(Callee::Function(function), 1)]),
+            }
+            if index + 1 == pieces.len() && self.ends_with_member() {
+                break;
+            }
+            if let Some(identity) = identity.filter(|_| link.misleads_verifier) {
+                code.ops([Op::mov(Reg::R1, VERDICT), call(Callee::Function(identity), 1)]);
+                self.bound(&mut code);
+            }
+            match self.rule {
+                Rule::UntilVerdict { .. } => {
+                    self.stop_or_continue(&mut code, link, starts[index + 1])
+                }
+                Rule::All => self.accumulate(&mut code, index, starts[index + 1]),
+                Rule::Ignored => code.end(Terminator::Jump(starts[index + 1])),
+            }
+        }
+        code.begin(starts[pieces.len()]);
+        self.finish(&mut code);
+        code.cfg.remove_unreachable();
+        (code.cfg, starts[..pieces.len()].to_vec())
+    }
+
+    /// Shows the verifier that a verdict which it knows nothing of is in the hook's range.
+    fn bound(&self, code: &mut Emitter) {
+        if self.hook == Hook::Netfilter {
+            code.ops([Op::alu64(AluOp::And, VERDICT, 1)]);
+        } else if self.hook == Hook::Lsm {
+            let (illegal, done) = (code.label(), code.label());
+            code.ops([Op::alu64(AluOp::Lsh, VERDICT, 32), Op::alu64(AluOp::Arsh, VERDICT, 32)]);
+            code.branch(VERDICT, Relation::SignedGt, 0, illegal);
+            code.branch(VERDICT, Relation::SignedGe, -MAX_ERRNO, done);
+            code.fall_into(illegal);
+            code.ops([Op::mov(VERDICT, -EPERM)]);
+            code.fall_into(done);
+        }
+    }
+
+    /// Each member has an exit of its own, so that no jump grows with the chain.
+    fn stop_or_continue(&self, code: &mut Emitter, link: &Link, next: BlockId) {
+        let can_return =
+            |verdict: &&i32| link.verdicts.as_ref().is_none_or(|all| all.contains(verdict));
+        match link.continues.verdicts() {
+            Verdicts::Only(listed) => {
+                listed
+                    .iter()
+                    .filter(can_return)
+                    .for_each(|&v| code.branch32(VERDICT, Relation::Eq, v, next));
+            }
+            Verdicts::AllBut(listed) => {
+                let stop = code.label();
+                listed
+                    .iter()
+                    .filter(can_return)
+                    .for_each(|&v| code.branch32(VERDICT, Relation::Eq, v, stop));
+                code.end(Terminator::Jump(next));
+                code.begin(stop);
+            }
+        }
+    }
+
+    fn accumulate(&self, code: &mut Emitter, index: usize, next: BlockId) {
+        let is_tidy = |all: &Vec<i32>| all.iter().all(|verdict| verdict & !self.mask == 0);
+        if !self.links[index].verdicts.as_ref().is_some_and(is_tidy) {
+            // The move also makes a number of a pointer, which a privileged program may return.
+            code.ops([
+                Op::alu32(AluOp::Mov, VERDICT, VERDICT),
+                Op::alu64(AluOp::And, VERDICT, self.mask),
+            ]);
+        }
+        code.ops([Op::alu64(AluOp::Xor, VERDICT, 1), Op::alu64(AluOp::Or, OBJECTIONS, VERDICT)]);
+        if self.mends.keeps_retval || self.mends.undoes_choice == Some(index) {
+            code.ops([Op::alu64(AluOp::And, VERDICT, 1)]);
+            code.branch_on(
+                Condition {
+                    relation: Relation::Eq,
+                    width: Width::W64,
+                    left: VERDICT,
+                    right: 0.into(),
+                },
+                next,
+            );
+        }
+        if self.mends.keeps_retval {
+            // A denial becomes -EPERM, unless the retval is an error already.
+            code.ops([Op::call(Callee::Helper(GET_RETVAL))]);
+            code.branch32(Reg::R0, Relation::Ge, -MAX_ERRNO, next);
+            code.ops([Op::mov(Reg::R1, -EPERM), Op::call(Callee::Helper(SET_RETVAL))]);
+        } else if self.mends.undoes_choice == Some(index) {
+            code.ops([
+                Op::mov(Reg::R1, CONTEXT),
+                Op::mov(Reg::R2, 0),
+                Op::mov(Reg::R3, SK_LOOKUP_REPLACE),
+            ]);
+            code.ops([Op::call(Callee::Helper(SK_ASSIGN))]);
+        }
+        code.end(Terminator::Jump(next));
+    }
+
+    fn finish(&self, code: &mut Emitter) {
+        match self.rule {
+            Rule::UntilVerdict { end, .. } => return code.ops([Op::mov(VERDICT, end)]),
+            Rule::Ignored => return,
+            Rule::All => code.ops([Op::mov(VERDICT, OBJECTIONS)]),
+        }
+        // With the retval kept, it already says whether the call is denied.
+        code.ops([Op::alu64(
+            if self.mends.keeps_retval { AluOp::Or } else { AluOp::Xor },
+            VERDICT,
+            1,
+        )]);
+        if self.hides {
+            // A byte from the middle of a slot reads back as unknown, unless it was zero. The check
+            // of the verdict's range then makes no earlier value precise.
+            let (slot, byte) = (Address::new(Reg::R10, -8), Address::new(Reg::R10, -1));
+            code.ops([
+                Op::alu64(AluOp::Or, VERDICT, 0x80),
+                Op::store(Size::B8, slot, 0),
+                Op::store(Size::B1, byte, VERDICT),
+                Op::load(Size::B1, VERDICT, byte),
+                Op::alu64(AluOp::And, VERDICT, self.mask),
+            ]);
+        }
+        if self.mends.chooses_socket {
+            let done = code.label();
+            code.ops([Op::load(Size::B8, Reg::R1, Address::new(CONTEXT, 0))]);
+            code.branch(Reg::R1, Relation::Eq, 0, done);
+            code.ops([Op::mov(VERDICT, 1)]);
+            code.fall_into(done);
+        }
+    }
+}
+
+fn call(callee: Callee, arguments: usize) -> Op {
+    Op::Call { callee, args: RegSet::arguments(arguments) }
+}
+
+/// Zeroes a field of the context. Linux 6.1 stores no immediate there.
+fn clear(code: &mut Emitter, field: Option<Range<i16>>) {
+    let Some(field) = field else { return };
+    code.ops([Op::mov(Reg::R0, 0)]);
+    code.ops(
+        field.step_by(4).map(|offset| Op::store(Size::B4, Address::new(CONTEXT, offset), Reg::R0)),
+    );
+}
+
+/// Writes a member's blocks, and goes on where its exits lead.
+fn splice(code: &mut Emitter, member: &Cfg) {
+    let (blocks, after) = (code.cfg.import(member), code.label());
+    code.end(Terminator::Jump(blocks[0]));
+    for block in blocks {
+        code.begin(block);
+        if code.current().terminator == Terminator::Exit {
+            code.end(Terminator::Jump(after));
+        }
+    }
+    code.begin(after);
+}

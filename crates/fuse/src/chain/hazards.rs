@@ -1,0 +1,206 @@
+//! What the kernel does between programs, and what one program cannot do as several could. Each is
+//! mended or refused here.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use ebpf_ir::{Cfg, Object, Op, ProgramType, map_type};
+
+use super::attachment::Attachment;
+use super::{Link, Selected};
+use crate::Result;
+use crate::constants::verdicts_after_success;
+use crate::error::{list, refuse};
+use crate::hook::Hook;
+use crate::survey::Survey;
+
+/// Fields of `struct __sk_buff`.
+const CB: Range<i16> = 48..68;
+const TC_CLASSID: Range<i16> = 72..76;
+/// The field of `struct bpf_sockopt`.
+const RETVAL: Range<i16> = 36..40;
+
+/// What the fused program does in the kernel's stead.
+#[derive(Default)]
+pub(super) struct Mends {
+    /// For each member, the bytes of the context to zero before it runs.
+    pub cleared: Vec<Option<Range<i16>>>,
+    /// Whether a denial must be written to the shared retval at once.
+    pub keeps_retval: bool,
+    /// Whether a chosen socket overrules a drop.
+    pub chooses_socket: bool,
+    /// The member whose choice of a socket must be undone if it drops.
+    pub undoes_choice: Option<usize>,
+}
+
+pub(super) struct Chain<'a> {
+    pub object: &'a Object,
+    pub attachment: &'a Attachment,
+    pub members: &'a [Selected<'a>],
+    pub links: &'a [Link],
+    pub surveys: &'a [Survey<'a>],
+}
+
+impl Chain<'_> {
+    fn each(&self) -> impl Iterator<Item = (&Selected<'_>, &Survey<'_>)> {
+        self.members.iter().zip(self.surveys)
+    }
+
+    pub fn mends(&self, warnings: &mut Vec<String>) -> Result<Mends> {
+        self.check_exceptions()?;
+        self.check_storage()?;
+        self.check_cookies(warnings)?;
+        self.check_fragments(warnings)?;
+        let callers: Vec<_> =
+            self.each().filter(|(_, survey)| survey.tail_calls).map(|(m, _)| &m.program).collect();
+        if callers.len() > 1 {
+            warnings.push(format!("{} now share one budget of 33 tail calls", list(callers)));
+        }
+        let uses_retval = |survey: &Survey| {
+            survey.calls("get_retval")
+                || survey.calls("set_retval")
+                || survey.tail_calls && self.attachment.has_retval()
+                || self.attachment.point == "getsockopt" && survey.may_access(RETVAL)
+        };
+        let keeps_retval =
+            self.attachment.hook == Hook::Cgroup && self.surveys.iter().any(uses_retval);
+        let mut mends = Mends { cleared: self.cleared_fields(), keeps_retval, ..Mends::default() };
+        if self.attachment.hook == Hook::SkLookup {
+            self.mend_socket_choice(&mut mends)?;
+        }
+        Ok(mends)
+    }
+
+    fn check_exceptions(&self) -> Result<()> {
+        match self.each().find(|(_, survey)| survey.calls("bpf_throw")) {
+            Some((member, _)) => Err(refuse!(
+                member.input,
+                "{} calls bpf_throw, which would end the whole fused program and not just this member; attach it on its own",
+                member.program,
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn check_storage(&self) -> Result<()> {
+        let kinds = [
+            map_type::BPF_MAP_TYPE_CGROUP_STORAGE_DEPRECATED as u32,
+            map_type::BPF_MAP_TYPE_PERCPU_CGROUP_STORAGE_DEPRECATED as u32,
+        ];
+        let mut first = HashMap::new();
+        for (member, survey) in self.each() {
+            for &(map, kind) in survey.maps.iter().filter(|map| kinds.contains(&map.1)) {
+                let &mut (other, other_map) = first.entry(kind).or_insert((member, map));
+                if other_map != map {
+                    return Err(refuse!(
+                        member.input,
+                        "{} uses the cgroup local storage {}, and {} uses {}; a program can have only one of each kind, so --share one map, or attach them separately",
+                        member.program,
+                        self.object.symbol_name(map),
+                        other.program,
+                        self.object.symbol_name(other_map),
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_cookies(&self, warnings: &mut Vec<String>) -> Result<()> {
+        let mut readers =
+            self.each().filter(|(_, survey)| survey.calls("get_attach_cookie")).map(|(m, _)| m);
+        match (readers.next(), readers.next()) {
+            (Some(first), Some(second)) => {
+                return Err(refuse!(
+                    second.input,
+                    "{} and {} both call bpf_get_attach_cookie, and the fused program has only one cookie; attach one of them on its own",
+                    first.program, second.program,
+                ));
+            }
+            (Some(only), None) => warnings.push(format!(
+                "{} calls bpf_get_attach_cookie: attach the fused program with that member's cookie",
+                only.program
+            )),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn check_fragments(&self, warnings: &mut Vec<String>) -> Result<()> {
+        let losers = || {
+            self.each().filter(|(member, _)| self.attachment.lose_fragments.contains(&member.input))
+        };
+        if let Some((member, _)) = losers().find(|(_, survey)| survey.tail_calls) {
+            return Err(refuse!(
+                member.input,
+                "{} supports XDP fragments and other members do not, so its tail calls could no longer reach their targets; build all members alike",
+                member.program,
+            ));
+        }
+        if losers().next().is_some() {
+            warnings.push(format!(
+                "the fused program does not support XDP fragments (xdp.frags), because only {} did; libxdp's chain would not either",
+                list(losers().map(|(member, _)| &member.program)),
+            ));
+        }
+        Ok(())
+    }
+
+    fn cleared_fields(&self) -> Vec<Option<Range<i16>>> {
+        let field = match self.attachment.hook {
+            Hook::Tc => Some(TC_CLASSID),
+            _ if self.attachment.program_type() == Some(ProgramType::CgroupSkb) => Some(CB),
+            Hook::Cgroup if self.attachment.point.starts_with("skb") => Some(CB),
+            _ => None,
+        };
+        let mut is_dirty = false;
+        let clear = |survey: &Survey| {
+            let field = field.clone()?;
+            // The kernel reads the class after any member, and `cb` is only for members to read.
+            let clears = is_dirty && (field == TC_CLASSID || survey.may_access(field.clone()));
+            is_dirty = is_dirty && !clears || survey.may_write(field.clone());
+            clears.then_some(field)
+        };
+        self.surveys.iter().map(clear).collect()
+    }
+
+    /// The kernel forgets the socket of a member that drops. The first choice can be undone by
+    /// choosing no socket; a later one would have to bring back the one before.
+    fn mend_socket_choice(&self, mends: &mut Mends) -> Result<()> {
+        for (index, (member, survey)) in self.each().enumerate() {
+            if !survey.calls("sk_assign") && !survey.tail_calls {
+                continue;
+            }
+            let is_first = !std::mem::replace(&mut mends.chooses_socket, true);
+            if self.passes_after_choosing(&self.links[index], survey) {
+                continue;
+            }
+            if !is_first {
+                return Err(refuse!(
+                    member.input,
+                    "{} may call bpf_sk_assign and then drop, and the socket that an earlier member chose cannot be brought back; attach it on its own",
+                    member.program,
+                ));
+            }
+            mends.undoes_choice = Some(index);
+        }
+        Ok(())
+    }
+
+    fn passes_after_choosing(&self, link: &Link, survey: &Survey) -> bool {
+        let passes = |verdicts: Option<&[i32]>| {
+            verdicts.is_some_and(|all| all.iter().all(|&verdict| verdict == 1))
+        };
+        let assigns = |op: &Op| matches!(op, Op::Call { callee, .. } if callee.helper().is_some_and(|h| h.name == "sk_assign"));
+        let each_call_passes = |cfg: Cfg| {
+            cfg.blocks().all(|(id, block)| {
+                let mut calls =
+                    block.insns.iter().enumerate().filter(|(_, insn)| assigns(&insn.op));
+                calls.all(|(index, _)| passes(verdicts_after_success(&cfg, id, index).as_deref()))
+            })
+        };
+        let function = &self.object.functions[link.function];
+        let is_alone = !survey.tail_calls && function.code.referenced_functions().next().is_none();
+        passes(link.verdicts.as_deref()) || is_alone && function.lift().is_ok_and(each_call_passes)
+    }
+}

@@ -1,0 +1,113 @@
+//! Which members stand in line, and which are called.
+//!
+//! The verifier adds a function's whole frame to that of its deepest callee. So one member's large
+//! frame and another's deep calls can pass the limit together, unless the first is called too.
+
+use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::helpers::TAIL_CALL;
+use ebpf_ir::{Binding, Code, FuncId, Object, RegSet, Target};
+
+use super::Link;
+use super::glue::CONTEXT;
+use crate::body::Body;
+use crate::describe;
+use crate::limits::{Gauge, STACK_BYTES, Stack, TAIL_CALLER_BYTES};
+use crate::survey::is_packet_load;
+
+pub(super) enum Placement {
+    Flat(Body),
+    /// With the reason.
+    Called(String),
+}
+
+/// `carried` gives the registers that must outlive a member, and `may_leave` says whether the last
+/// member's verdict needs no handling, so that it may end the program in any way.
+pub(super) fn place(
+    object: &Object,
+    links: &[Link],
+    carried: impl Fn(usize) -> RegSet,
+    may_leave: bool,
+    (gauge, globals, target): (&mut Gauge, &Globals, Target),
+) -> Vec<Placement> {
+    let place = |(index, link): (usize, &Link)| {
+        let function = &object.functions[link.function];
+        if !(may_leave && index + 1 == links.len()) {
+            if function.code.calls_helper(TAIL_CALL) {
+                return Err("it makes a tail call".to_owned());
+            }
+            if function.code.slots.iter().any(|slot| is_packet_load(slot.raw)) {
+                return Err("it uses LD_ABS or LD_IND".to_owned());
+            }
+        }
+        let cfg = function.lift().map_err(|why| why.to_string())?;
+        let body = Body::new(cfg, &Environment::new(object, globals, link.function, target));
+        body.carrying(carried(index), Some(CONTEXT))
+            .ok_or_else(|| "its frame cannot be moved".to_owned())
+    };
+    let placements = links.iter().enumerate().map(place);
+    let mut placements: Vec<_> =
+        placements.map(|body| body.map_or_else(Placement::Called, Placement::Flat)).collect();
+
+    let stacks: Vec<Stack> = links.iter().map(|link| gauge.stack(object, link.function)).collect();
+    let mut frames: Vec<usize> =
+        placements.iter().map(|placement| gauge.round(placement.depth())).collect();
+    frames.push(gauge.round(0));
+    frames.sort_unstable_by(|a, b| b.cmp(a));
+    frames.dedup();
+    let fits = |&frame: &usize| {
+        placements.iter().zip(&stacks).all(|(placement, stack)| {
+            let (below, above_tail_call) = match placement {
+                Placement::Flat(body) if body.depth <= frame => {
+                    (stack.callees, stack.before_tail_call)
+                }
+                _ => (stack.frame + stack.callees, stack.above_tail_call()),
+            };
+            frame + below <= STACK_BYTES
+                && above_tail_call.is_none_or(|bytes| frame + bytes <= TAIL_CALLER_BYTES)
+        })
+    };
+    if let Some(frame) = frames.into_iter().find(fits) {
+        for placement in placements.iter_mut().filter(|placement| placement.depth() > frame) {
+            *placement = Placement::Called("its frame is too large to share".to_owned());
+        }
+    }
+    placements
+}
+
+impl Placement {
+    /// The bytes of the shared frame that it takes.
+    pub fn depth(&self) -> usize {
+        if let Placement::Flat(body) = self { body.depth } else { 0 }
+    }
+}
+
+/// A static copy of a program, for the fused one to call.
+pub(super) fn subprogram(object: &mut Object, program: FuncId, name: &str) -> FuncId {
+    let name = describe::unused_name(object, &format!("{name}_member"));
+    let code = Code { slots: object.functions[program].code.slots.clone(), labels: Vec::new() };
+    let section = describe::text_section(object);
+    let copy = object.add_function(&name, Binding::Local, section, code);
+    // Tail calls and packet loads need BTF here, and one that promises nothing of the context.
+    let prototype = describe::prototype(object.btf.get_or_insert_default(), None);
+    describe::set_type(object, copy, prototype, false);
+    copy
+}
+
+/// A global function that returns its argument.
+///
+/// Linux 6.1 and 6.12 do not see that a tail call or a packet load makes a subprogram return some
+/// other verdict. They would take a test of that verdict for decided, and delete it. Of a global
+/// function's result they assume nothing.
+pub(super) fn opaque_identity(object: &mut Object, fused: &str) -> ebpf_ir::Result<FuncId> {
+    use ebpf_ir::{AluOp, Op, Reg};
+    let mut emitter = crate::emit::Emitter::new(Target::default());
+    emitter.ops([Op::alu32(AluOp::Mov, Reg::R0, Reg::R1)]);
+    let name = describe::unused_name(object, &format!("{fused}_verdict"));
+    let section = describe::text_section(object);
+    let function = object.add_function(&name, Binding::Global, section, emitter.cfg.lower()?);
+    let btf = object.btf.get_or_insert_default();
+    let int = describe::integer(btf, "int", 4);
+    let prototype = describe::prototype(btf, Some(int));
+    describe::set_type(object, function, prototype, true);
+    Ok(function)
+}

@@ -1,0 +1,207 @@
+//! On which verdicts each member lets the next one run.
+
+use ebpf_ir::btf::{GLOBAL, Kind, Member, SectionVariable};
+use ebpf_ir::{Binding, Contents, Object, Place, Section, Symbol, SymbolKind};
+
+use super::Selected;
+use crate::Result;
+use crate::describe::integer;
+use crate::error::{list, usage};
+use crate::hook::{Hook, Rule, Verdicts, XDP_DISPATCHER};
+use crate::link::RUN_CONFIG;
+
+pub(super) const DEFAULT_PRIORITY: u32 = 50;
+const SHN_ABS: u16 = 0xfff1;
+
+/// A set of verdicts that owns its list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Continues {
+    listed: Vec<i32>,
+    is_complement: bool,
+}
+
+impl Continues {
+    fn new(verdicts: Verdicts) -> Continues {
+        let (Verdicts::Only(listed) | Verdicts::AllBut(listed)) = verdicts;
+        Continues {
+            listed: listed.to_vec(),
+            is_complement: matches!(verdicts, Verdicts::AllBut(_)),
+        }
+    }
+
+    pub fn verdicts(&self) -> Verdicts<'_> {
+        if self.is_complement {
+            Verdicts::AllBut(&self.listed)
+        } else {
+            Verdicts::Only(&self.listed)
+        }
+    }
+
+    fn set(&mut self, verdict: i32, continues: bool) {
+        self.listed.retain(|&listed| listed != verdict);
+        self.listed.extend((continues != self.is_complement).then_some(verdict));
+        self.listed.sort_unstable();
+    }
+}
+
+/// A chain's rule, for running its members one by one.
+#[derive(Clone, Debug)]
+pub struct Semantics {
+    pub(super) rule: Rule,
+    pub(super) continues: Vec<Continues>,
+}
+
+impl Semantics {
+    /// The chain's verdict once its first members have given these, or none if the next one runs.
+    pub fn result(&self, verdicts: &[u32]) -> Option<u32> {
+        let (&last, is_last) = (verdicts.last()?, verdicts.len() == self.continues.len());
+        let continues = self.continues.get(verdicts.len() - 1)?.verdicts().contains(last as i32);
+        match self.rule {
+            Rule::UntilVerdict { .. } if !continues => Some(last),
+            Rule::UntilVerdict { end, .. } => is_last.then_some(end as u32),
+            Rule::All => {
+                is_last.then(|| verdicts.iter().fold(1, |all, v| all & v & 1 | (all | v) & 2))
+            }
+            Rule::Ignored => is_last.then_some(0),
+        }
+    }
+}
+
+/// The fields of the member's entry in `.xdp_run_config`.
+fn run_config(member: &Selected) -> Vec<(String, u64)> {
+    let fields = || {
+        let (btf, name) = (member.object.btf.as_ref()?, format!("_{}", member.program));
+        let entry = btf
+            .section_variables(RUN_CONFIG)
+            .iter()
+            .find(|entry| btf.name(entry.variable) == name)?;
+        let field = |field: &Member| {
+            Some((btf.string(field.name).into_owned(), btf.encoded_number(field.ty)?))
+        };
+        Some(btf.variable_members(entry.variable)?.iter().filter_map(field).collect())
+    };
+    fields().unwrap_or_default()
+}
+
+pub(super) fn priority(member: &Selected) -> Option<u32> {
+    run_config(member).iter().find(|field| field.0 == "priority").map(|field| field.1 as u32)
+}
+
+/// Each member's verdicts that continue the chain. Under a rule that runs all members, that is any.
+pub(super) fn continuing(
+    members: &[Selected],
+    hook: Hook,
+    rule: Rule,
+    overrides: &[(String, Vec<String>)],
+) -> Result<Vec<Continues>> {
+    let Rule::UntilVerdict { continues: default, .. } = rule else {
+        return match overrides {
+            [] => Ok(vec![Continues::new(Verdicts::AllBut(&[])); members.len()]),
+            _ => Err(usage!(
+                "--continue-on does not apply: at this {hook} hook every member runs; leave it out"
+            )),
+        };
+    };
+    let mut sets = vec![Continues::new(default); members.len()];
+    for (member, set) in members.iter().zip(&mut sets).filter(|_| hook == Hook::Xdp) {
+        // As in libxdp, an action that the entry does not mention keeps its default.
+        for (name, value) in run_config(member) {
+            hook.verdict_names()
+                .filter(|named| named.0 == name)
+                .for_each(|named| set.set(named.1, value != 0));
+        }
+    }
+    let mut overridden = vec![false; members.len()];
+    for (name, verdicts) in overrides {
+        let chosen: Vec<usize> =
+            (0..members.len()).filter(|&index| members[index].answers_to(name)).collect();
+        if chosen.is_empty() {
+            let programs = list(members.iter().map(|member| &member.program));
+            return Err(usage!(
+                "--continue-on: {name:?} is no member; give a file, a position from 1, or one of {programs}"
+            ));
+        }
+        for index in chosen {
+            // Elsewhere the default verdicts mean "no opinion", and stopping on them would mean nothing.
+            if hook == Hook::Xdp && !std::mem::replace(&mut overridden[index], true) {
+                sets[index] = Continues::new(Verdicts::Only(&[XDP_DISPATCHER]));
+            }
+            for text in verdicts {
+                let verdict = hook.parse_verdict(text).ok_or_else(|| {
+                    let names = list(hook.verdict_names().map(|named| named.0));
+                    usage!("--continue-on: {text:?} is no verdict of {hook}; give a number, or one of {names}")
+                })?;
+                sets[index].set(verdict, true);
+            }
+        }
+    }
+    Ok(sets)
+}
+
+/// Gives the fused program a priority in libxdp's chains, and the default action.
+pub(super) fn add_run_config(object: &mut Object, program: &str, priority: u32) {
+    let section = object.section_named(RUN_CONFIG);
+    let section =
+        section.unwrap_or_else(|| object.sections.push(Section::data(RUN_CONFIG, Vec::new())));
+    let (Contents::Data { bytes, .. }, Some(btf)) =
+        (&mut object.sections[section].contents, &mut object.btf)
+    else {
+        return;
+    };
+    let (offset, size, name) = (bytes.len() as u32, 16, format!("_{program}"));
+    bytes.resize((offset + size) as usize, 0);
+    let int = integer(btf, "int", 4);
+    let members = [("priority", priority, 0), ("XDP_PASS", 1, 64)].map(|(name, length, offset)| {
+        let array = btf.add_type("", Kind::Array { element: int, index: int, length });
+        Member { name: btf.add_string(name), ty: btf.add_type("", Kind::Pointer(array)), offset }
+    });
+    let ty = btf.add_type("", Kind::Struct { size, members: members.to_vec() });
+    let variable = btf.add_type(&name, Kind::Variable { ty, linkage: GLOBAL });
+    let mut variables = btf.section_variables(RUN_CONFIG).to_vec();
+    variables.push(SectionVariable { variable, offset, size });
+    let listing = Kind::Section { size: offset + size, variables };
+    let existing = btf
+        .iter()
+        .find(|(id, ty)| matches!(ty.kind, Kind::Section { .. }) && btf.name(*id) == RUN_CONFIG);
+    match existing.map(|(id, _)| id) {
+        Some(id) => btf[id].kind = listing,
+        None => _ = btf.add_type(RUN_CONFIG, listing),
+    }
+    let place = Place::Section { section, offset: offset.into() };
+    let (kind, binding) = (SymbolKind::Object, Binding::Global);
+    object.symbols.push(Symbol { name, kind, binding, visibility: 0, place, size: size.into() });
+}
+
+/// What a fused program remembers of its making, in a symbol that loaders ignore.
+#[derive(Clone, Copy)]
+pub(super) struct Mark {
+    pub hook: Hook,
+    /// Whether a member can end the chain with a verdict on which the hook's default rule goes on.
+    pub stops_early: bool,
+}
+
+impl Mark {
+    fn symbol_name(hook: Hook, program: &str) -> String {
+        format!("{program}.fused_as.{hook}")
+    }
+
+    pub fn write(self, object: &mut Object, program: &str) {
+        object.symbols.push(Symbol {
+            name: Mark::symbol_name(self.hook, program),
+            kind: SymbolKind::NoType,
+            binding: Binding::Local,
+            visibility: 0,
+            place: Place::Special { index: SHN_ABS, value: self.stops_early.into() },
+            size: 0,
+        });
+    }
+
+    pub fn read(member: &Selected) -> Option<Mark> {
+        member.object.symbols.values().find_map(|symbol| {
+            let Place::Special { index: SHN_ABS, value } = symbol.place else { return None };
+            let hook = Hook::from_name(symbol.name.rsplit('.').next()?)?;
+            (symbol.name == Mark::symbol_name(hook, &member.program))
+                .then_some(Mark { hook, stops_early: value != 0 })
+        })
+    }
+}

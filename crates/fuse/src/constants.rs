@@ -1,0 +1,97 @@
+//! The few constants that a function can return.
+//!
+//! Ranges would not do: a filter that returns 0 or 7 never returns 3.
+
+use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Op, Operand, Order, Reg, Terminator};
+
+const MAX_CONSTANTS: usize = 8;
+
+/// The values that a register may hold, in order. None stands for any.
+type Values = Option<Vec<u64>>;
+type Registers = [Values; Reg::COUNT];
+
+fn gather(values: impl Iterator<Item = u64>) -> Values {
+    let mut values: Vec<u64> = values.collect();
+    values.sort_unstable();
+    values.dedup();
+    (values.len() <= MAX_CONSTANTS).then_some(values)
+}
+
+fn union(one: &Values, other: &Values) -> Values {
+    gather(one.as_ref()?.iter().chain(other.as_ref()?).copied())
+}
+
+fn pairs(registers: &Registers, left: &Values, right: Operand) -> Option<Vec<(u64, u64)>> {
+    let (left, right) = match right {
+        Operand::Reg(reg) => (left.as_ref()?, registers[reg.index()].as_deref()?),
+        Operand::Imm(imm) => (left.as_ref()?, &[imm as u64][..]),
+        Operand::Core(_) => return None,
+    };
+    Some(left.iter().flat_map(|&a| right.iter().map(move |&b| (a, b))).collect())
+}
+
+fn step(registers: &mut Registers, op: &Op) {
+    let result = match *op {
+        Op::Alu { op, width, dst, src } => {
+            let left = if op == AluOp::Mov { &Some(vec![0]) } else { &registers[dst.index()] };
+            let pairs = pairs(registers, left, src);
+            pairs.and_then(|pairs| gather(pairs.into_iter().map(|(a, b)| op.apply(width, a, b))))
+        }
+        _ => op.as_constant().map(|(_, value)| vec![value]),
+    };
+    op.defs().iter().for_each(|reg| registers[reg.index()] = None);
+    if let Some(dst) = op.pure_result() {
+        registers[dst.index()] = result;
+    }
+}
+
+/// The [`verdicts`] of the runs in which the call that is instruction `index` of `block` returns 0.
+pub(crate) fn verdicts_after_success(cfg: &Cfg, block: BlockId, index: usize) -> Option<Vec<i32>> {
+    let mut cfg = cfg.clone();
+    cfg[block].insns[index].op = Op::mov(Reg::R0, 0);
+    // A verdict is often set just ahead of the call, so the walk begins with the whole block.
+    cfg.layout.insert(0, block);
+    verdicts(&cfg)
+}
+
+/// The 32-bit verdicts at the function's exits, unless they are many or unknown.
+pub(crate) fn verdicts(cfg: &Cfg) -> Option<Vec<i32>> {
+    let order = Order::new(cfg);
+    let mut waiting: Vec<Option<Registers>> = vec![None; cfg.block_bound()];
+    waiting[cfg.entry().index()] = Some(Registers::default());
+    let mut found = Some(Vec::new());
+    for &id in order.blocks() {
+        let arrived = waiting[id.index()].take();
+        let Some(mut registers) =
+            (if order.is_loop_header(id) { Some(Registers::default()) } else { arrived })
+        else {
+            continue;
+        };
+        cfg[id].insns.iter().for_each(|insn| step(&mut registers, &insn.op));
+        let mut successors: Vec<BlockId> = cfg[id].terminator.successors().collect();
+        match cfg[id].terminator {
+            Terminator::Exit => found = union(&found, &registers[0]),
+            Terminator::Branch { condition, taken, next } => {
+                if let Some(pairs) =
+                    pairs(&registers, &registers[condition.left.index()], condition.right)
+                {
+                    let edge = |(a, b)| {
+                        if condition.relation.holds(condition.width, a, b) { taken } else { next }
+                    };
+                    let possible: Vec<BlockId> = pairs.into_iter().map(edge).collect();
+                    successors.retain(|block| possible.contains(block));
+                }
+            }
+            Terminator::Jump(_) | Terminator::MayGoto { .. } => {}
+        }
+        for next in successors {
+            let known = waiting[next.index()].get_or_insert_with(|| registers.clone());
+            known
+                .iter_mut()
+                .zip(&registers)
+                .filter(|(a, b)| a != b)
+                .for_each(|(a, b)| *a = union(a, b));
+        }
+    }
+    Some(found?.into_iter().map(|value| value as i32).collect())
+}

@@ -1,0 +1,165 @@
+//! Writes a function and its tail-call targets as one.
+//!
+//! Where a target starts, `r1` holds the context, `r4` the number of calls made if they are counted,
+//! and no other register or stack slot holds anything of use. All share one frame, as they did.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ebpf_ir::{AluOp, BlockId, Cfg, FuncId, Insn, Op, Reg, Relation, Target, Terminator};
+
+use super::graph::{MAX_CALLS, Region};
+use super::sites::Site;
+use crate::body::Body;
+use crate::emit::Emitter;
+
+/// Holds the count while a program runs.
+pub(super) const COUNT: Reg = Reg::R7;
+/// Takes it from one program to the next.
+pub(super) const PASSED_COUNT: Reg = Reg::R4;
+const INDEX: Reg = Reg::R3;
+
+struct Splicer<'a> {
+    code: Emitter,
+    region: &'a Region,
+    starts: HashMap<FuncId, BlockId>,
+    /// The trees that choose among targets. Sites with the same choice share one.
+    choices: BTreeMap<Vec<(u32, BlockId)>, BlockId>,
+}
+
+/// `bodies` are those of the region's functions. Returns the code, and where each target starts.
+pub(super) fn splice(
+    region: &Region,
+    bodies: &[(Body, &[Site])],
+    target: Target,
+) -> (Cfg, Vec<BlockId>) {
+    let mut code = Emitter::new(target);
+    let starts: HashMap<FuncId, BlockId> =
+        region.functions.iter().map(|&id| (id, code.label())).collect();
+    let mut splicer = Splicer { code, region, starts, choices: BTreeMap::new() };
+    let is_called = |id: FuncId| {
+        bodies
+            .iter()
+            .flat_map(|body| body.1)
+            .flat_map(|site| site.hits.iter().flatten())
+            .any(|hit| hit.1 == id)
+    };
+    let dirty = bodies.iter().fold(0, |slots, (body, _)| slots | body.spills);
+    for (position, (&id, (body, sites))) in region.functions.iter().zip(bodies).enumerate() {
+        let code = &mut splicer.code;
+        let is_target = position > 0 || is_called(id);
+        if position == 0 {
+            // A subprogram may have an argument in the register that passes the count.
+            code.ops(
+                region.counts.then(|| Op::mov(if is_target { PASSED_COUNT } else { COUNT }, 0)),
+            );
+            code.end(Terminator::Jump(splicer.starts[&id]));
+        }
+        code.begin(splicer.starts[&id]);
+        code.ops((region.counts && is_target).then(|| Op::mov(COUNT, PASSED_COUNT)));
+        code.ops(body.prologue(if is_target { dirty } else { 0 }));
+        splicer.add(id, body, sites);
+    }
+    for (slots, block) in std::mem::take(&mut splicer.choices) {
+        splicer.code.begin(block);
+        choose(&mut splicer.code, &slots);
+    }
+    splicer.code.cfg.remove_unreachable();
+    (splicer.code.cfg, region.functions[1..].iter().map(|id| splicer.starts[id]).collect())
+}
+
+impl Splicer<'_> {
+    fn add(&mut self, function: FuncId, body: &Body, sites: &[Site]) {
+        let blocks = self.code.cfg.import(&body.cfg);
+        let sites: HashMap<BlockId, &Site> = sites.iter().map(|site| (site.block, site)).collect();
+        self.code.end(Terminator::Jump(blocks[0]));
+        for (old, new) in body.cfg.layout.iter().zip(blocks) {
+            self.code.begin(new);
+            let (Some(site), Terminator::Jump(miss)) =
+                (sites.get(old), self.code.current().terminator)
+            else {
+                continue;
+            };
+            let Some(call) = self.code.current().insns.pop() else { continue };
+            if !self.region.exhausted.contains(&function) {
+                self.replace(site, call, miss, body);
+            }
+        }
+    }
+
+    fn replace(&mut self, site: &Site, call: Insn, miss: BlockId, body: &Body) {
+        if site.hits.as_ref().is_some_and(Vec::is_empty) {
+            return;
+        }
+        let code = &mut self.code;
+        if self.region.counts {
+            code.ops([body.read_carried(PASSED_COUNT, COUNT)]);
+            code.branch(PASSED_COUNT, Relation::Ge, MAX_CALLS as i32, miss);
+            code.ops([Op::alu64(AluOp::Add, PASSED_COUNT, 1)]);
+        }
+        let hits = site.hits.as_deref().unwrap_or_default();
+        let inlined: Vec<_> = hits
+            .iter()
+            .filter_map(|(index, target)| Some((*index, *self.starts.get(target)?)))
+            .collect();
+        let otherwise =
+            if site.hits.is_some() && inlined.len() == hits.len() { miss } else { code.label() };
+        match (&inlined[..], site.index) {
+            ([], _) => code.end(Terminator::Jump(otherwise)),
+            (&[(_, only)], Some(_)) => code.end(Terminator::Jump(only)),
+            _ => {
+                let runs: Vec<_> = inlined
+                    .chunk_by(|a, b| a.0 + 1 == b.0)
+                    .map(|run| (run[0].0, run[run.len() - 1].0))
+                    .collect();
+                let hit = match inlined[..] {
+                    [(_, only)] => only,
+                    _ => *self.choices.entry(inlined).or_insert_with(|| code.label()),
+                };
+                admit(code, &runs, 0, hit, otherwise);
+            }
+        }
+        if otherwise != miss {
+            code.begin(otherwise);
+            code.insns([call]);
+            code.end(Terminator::Jump(miss));
+        }
+    }
+}
+
+/// Goes to `hit` if the index, which is at least `least`, lies in one of the runs.
+fn admit(code: &mut Emitter, runs: &[(u32, u32)], least: u32, hit: BlockId, miss: BlockId) {
+    if let [(first, last)] = *runs {
+        if first == last {
+            code.branch32(INDEX, Relation::Ne, first as i32, miss);
+        } else {
+            code.branch32(INDEX, Relation::Gt, last as i32, miss);
+            if first > least {
+                let within = code.label();
+                code.branch32(INDEX, Relation::Ge, first as i32, within);
+                code.end(Terminator::Jump(miss));
+                code.begin(within);
+            }
+        }
+        return code.end(Terminator::Jump(hit));
+    }
+    let ((low, high), upper) = (runs.split_at(runs.len() / 2), code.label());
+    code.branch32(INDEX, Relation::Ge, high[0].0 as i32, upper);
+    admit(code, low, least, hit, miss);
+    code.begin(upper);
+    admit(code, high, high[0].0, hit, miss);
+}
+
+/// Goes to the block of the slot that the index is known to be one of.
+fn choose(code: &mut Emitter, slots: &[(u32, BlockId)]) {
+    if slots.iter().all(|slot| slot.1 == slots[0].1) {
+        return code.end(Terminator::Jump(slots[0].1));
+    }
+    let (low, high) = slots.split_at(slots.len() / 2);
+    let upper = if let [only] = high { only.1 } else { code.label() };
+    code.branch32(INDEX, Relation::Ge, high[0].0 as i32, upper);
+    choose(code, low);
+    if high.len() > 1 {
+        code.begin(upper);
+        choose(code, high);
+    }
+}

@@ -1,0 +1,110 @@
+//! Fuses chains of programs, and turns tail calls into jumps.
+//!
+//! ```text
+//! objects -> link -> inline -> chain -> seams -> one object
+//! ```
+//!
+//! This crate is internal to `ebpf-opt`, whose library is the stable interface.
+
+mod body;
+mod chain;
+mod constants;
+mod describe;
+mod emit;
+mod error;
+mod hook;
+mod inline;
+mod limits;
+mod link;
+pub mod report;
+mod seams;
+mod survey;
+
+use ebpf_ir::{FuncId, Object, Target};
+
+pub use crate::chain::{ChainOptions, Fused, MAX_MEMBERS, Semantics, fuse};
+pub use crate::error::{Error, Result};
+use crate::error::{list, refuse};
+pub use crate::hook::Hook;
+pub use crate::inline::{Inlined, Slot, inline};
+
+/// A file that was read.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    /// What messages call it.
+    pub name: &'a str,
+    /// What it holds.
+    pub object: &'a Object,
+}
+
+/// A file, and perhaps one of its programs.
+#[derive(Clone, Copy, Debug)]
+pub struct Selection<'a> {
+    /// Its position among the files.
+    pub file: usize,
+    /// The program's name or section. It can be left out if the file has only one.
+    pub program: Option<&'a str>,
+}
+
+/// What the user named. Errors and reports count inputs by their position in `selections`.
+#[derive(Clone, Debug, Default)]
+pub struct Inputs<'a> {
+    /// Each file once, however often it is named.
+    pub files: Vec<Source<'a>>,
+    /// The inputs.
+    pub selections: Vec<Selection<'a>>,
+}
+
+/// What both fusing and inlining can be told.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// Where the output must load.
+    pub target: Target,
+    /// The maps, variables and sections that become one with their namesakes.
+    pub share: Vec<String>,
+    /// The output's licence.
+    pub license: Option<String>,
+    /// Functions that stay although nothing leads to them.
+    pub keep: Vec<String>,
+    /// The contents of program arrays, beyond what the objects say.
+    pub slots: Vec<Slot>,
+    /// For a function of the output, how many tail-call targets it may take in at most.
+    pub target_limits: std::collections::BTreeMap<String, usize>,
+    /// Whether work that one program repeats after another is removed.
+    pub across_seams: bool,
+}
+
+impl Inputs<'_> {
+    fn object(&self, input: usize) -> &Object {
+        self.files[self.selections[input].file].object
+    }
+
+    /// The program that an input selects.
+    fn program(&self, input: usize) -> Result<FuncId> {
+        let object = self.object(input);
+        let programs = || list(object.programs().map(|id| object.function_name(id)));
+        let Some(name) = self.selections[input].program else {
+            return match object.programs().collect::<Vec<_>>()[..] {
+                [only] => Ok(only),
+                [] => {
+                    Err(refuse!(input, "it has no program; put a function in a section with SEC()"))
+                }
+                _ => Err(refuse!(
+                    input,
+                    "it has several programs; choose one with FILE:PROG, from {}",
+                    programs()
+                )),
+            };
+        };
+        program_named(object, name)
+            .ok_or_else(|| refuse!(input, "no program is called {name:?}; it has {}", programs()))
+    }
+}
+
+/// The program with this name, or else the only one in the section with this name.
+fn program_named(object: &Object, name: &str) -> Option<FuncId> {
+    let mut in_section =
+        object.programs().filter(|&id| object.sections[object.functions[id].section].name == name);
+    let by_name = object.programs().find(|&id| object.function_name(id) == name);
+    by_name.or_else(|| in_section.next().filter(|_| in_section.next().is_none()))
+}

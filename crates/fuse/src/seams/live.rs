@@ -1,0 +1,83 @@
+//! Which registers are read later, and the removal of what sets the others.
+
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Op, Operand, Order, RegSet};
+
+use super::Surroundings;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Live {
+    pub read: RegSet,
+    /// Those that are stored. On Linux 6.1 even a dead copy of one links it to its stack slot.
+    stored: RegSet,
+}
+
+/// What is live at the start of each block.
+pub(super) struct Liveness(Vec<Live>);
+
+impl Live {
+    pub fn step_back(&mut self, op: &Op) {
+        let stored =
+            if let Op::Store { src: Operand::Reg(reg), .. } = *op { Some(reg) } else { None };
+        self.read = (self.read - op.defs()) | op.uses();
+        self.stored = (self.stored - op.defs()) | stored;
+    }
+
+    fn needs(&self, insn: &Insn, around: &Surroundings) -> bool {
+        insn.frozen
+            || !around.is_pure(&insn.op)
+            || !(insn.op.defs() & self.read).is_empty()
+            || insn.op.as_copy().is_some_and(|(_, src)| self.stored.contains(src))
+    }
+}
+
+impl Liveness {
+    pub fn new(cfg: &Cfg, order: &Order) -> Liveness {
+        Liveness::counting(cfg, order, |_, _| true)
+    }
+
+    /// The liveness if only the instructions that `counts` picks were there.
+    fn counting(cfg: &Cfg, order: &Order, counts: impl Fn(&Live, &Insn) -> bool) -> Liveness {
+        let mut liveness = Liveness(vec![Live::default(); cfg.block_bound()]);
+        loop {
+            let mut is_settled = true;
+            for &block in order.blocks().iter().rev() {
+                let mut live = liveness.after(cfg, block);
+                for insn in cfg[block].insns.iter().rev() {
+                    if counts(&live, insn) {
+                        live.step_back(&insn.op);
+                    }
+                }
+                let before = std::mem::replace(&mut liveness.0[block.index()], live);
+                is_settled &= before == live || !order.is_loop_header(block);
+            }
+            if is_settled {
+                return liveness;
+            }
+        }
+    }
+
+    /// The registers that are read from the start of a block on.
+    pub fn at(&self, block: BlockId) -> RegSet {
+        self.0[block.index()].read
+    }
+
+    /// What is live after a block's last instruction.
+    pub fn after(&self, cfg: &Cfg, block: BlockId) -> Live {
+        let terminator = cfg[block].terminator;
+        let both = |a: Live, b: Live| Live { read: a.read | b.read, stored: a.stored | b.stored };
+        let own = Live { read: terminator.uses(), ..Live::default() };
+        terminator.successors().map(|next| self.0[next.index()]).fold(own, both)
+    }
+}
+
+pub(super) fn remove_dead_code(cfg: &mut Cfg, around: &Surroundings) {
+    let order = Order::new(cfg);
+    let liveness = Liveness::counting(cfg, &order, |live, insn| live.needs(insn, around));
+    for &block in order.blocks() {
+        let mut live = liveness.after(cfg, block);
+        let insns = &mut cfg[block].insns;
+        insns.reverse();
+        insns.retain(|insn| live.needs(insn, around).then(|| live.step_back(&insn.op)).is_some());
+        insns.reverse();
+    }
+}

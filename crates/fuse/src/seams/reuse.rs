@@ -1,0 +1,144 @@
+//! Keeps a value that a later program would load or compute again in a free register.
+
+use std::collections::BTreeMap;
+
+use ebpf_ir::{BlockId, Cfg, Insn, Op, Reg, RegSet};
+
+use super::state::State;
+use super::values::{Class, Value, Values};
+
+const MAX_AVAILABLE: usize = 24;
+
+/// What a round reuses. Numbers come first, as they often leave no use for the pointers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reusable {
+    Numbers,
+    Pointers,
+    Nothing,
+}
+
+/// An instruction. Places sort in the order of the walk.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    pub position: usize,
+    pub block: BlockId,
+    pub index: usize,
+}
+
+/// A value that was computed on every path here.
+#[derive(Clone, Copy)]
+pub(super) struct Available {
+    pub value: Value,
+    origin: Place,
+    /// The registers that could have held it since.
+    free: RegSet,
+    /// Stands for what tests have taught the verifier about it. If that differed between paths, a
+    /// copy would keep the verifier from seeing that they have met.
+    pub history: u64,
+    pub is_inherited: bool,
+}
+
+/// An instruction that computes an available value.
+pub(super) struct Repeat {
+    origin: Place,
+    pub place: Place,
+    pub free: RegSet,
+}
+
+impl Available {
+    /// Merges with the entry of another path, if it is the same one.
+    pub fn join(&mut self, other: &Available) -> bool {
+        let is_same = (self.origin, self.history) == (other.origin, other.history);
+        if is_same {
+            self.free = self.free & other.free;
+            self.is_inherited &= other.is_inherited;
+        }
+        is_same
+    }
+}
+
+/// Notes that `regs` were written.
+pub(super) fn clobber(state: &mut State, regs: RegSet) {
+    state.available.iter_mut().for_each(|available| available.free = available.free - regs);
+    state.available.retain(|available| !available.free.is_empty());
+}
+
+/// Looks at an instruction that has just run, and says whether it repeats an earlier program's.
+pub(super) fn note(
+    state: &mut State,
+    insn: &Insn,
+    place: Place,
+    live_after: RegSet,
+    reusable: Reusable,
+    values: &Values,
+) -> Option<Repeat> {
+    let is_wanted = |&dst: &Reg| {
+        let (value, info) = (state[dst], values.info(state[dst]));
+        let fits_round = match info.class {
+            Class::Number => reusable == Reusable::Numbers && value.as_constant().is_none(),
+            Class::Data | Class::End => {
+                reusable == Reusable::Pointers && matches!(insn.op, Op::Load { .. })
+            }
+            _ => false,
+        };
+        fits_round && info.is_repeatable && state.untested.contains(dst)
+    };
+    let result = insn
+        .op
+        .pure_result()
+        .filter(|_| !insn.frozen && insn.op.as_copy().is_none())
+        .filter(is_wanted);
+    let earlier = result.and_then(|dst| {
+        state.available.iter().find(|available| available.value == state[dst]).copied()
+    });
+    clobber(state, insn.op.defs());
+    if let (Some(dst), None, ..MAX_AVAILABLE) = (result, earlier, state.available.len()) {
+        let free = (RegSet::WRITABLE - live_after) | dst;
+        state.available.push(Available {
+            value: state[dst],
+            origin: place,
+            free,
+            history: 0,
+            is_inherited: false,
+        });
+    }
+    earlier.filter(|earlier| earlier.is_inherited).map(|Available { origin, free, .. }| Repeat {
+        origin,
+        place,
+        free,
+    })
+}
+
+/// Replaces repeats by copies as far as there are registers, and says whether there were any.
+pub(super) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>) -> bool {
+    let mut by_origin: BTreeMap<Place, Vec<Repeat>> = BTreeMap::new();
+    repeats.into_iter().for_each(|repeat| by_origin.entry(repeat.origin).or_default().push(repeat));
+    let mut taken_until: [Option<Place>; Reg::COUNT] = [None; Reg::COUNT];
+    let mut saves = Vec::new();
+    for (origin, mut repeats) in by_origin {
+        repeats.sort_by_key(|repeat| repeat.place);
+        let mut free: RegSet =
+            RegSet::WRITABLE.iter().filter(|reg| taken_until[reg.index()] < Some(origin)).collect();
+        repeats.retain(|repeat| {
+            Some(free & repeat.free)
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| free = rest)
+                .is_some()
+        });
+        // The lowest registers need not be saved by the machine code's prologue.
+        let (Some(last), Some(holder)) = (repeats.last(), free.iter().next()) else { continue };
+        taken_until[holder.index()] = Some(last.place);
+        for Place { block, index, .. } in repeats.iter().map(|repeat| repeat.place) {
+            let op = &mut cfg[block].insns[index].op;
+            *op = op.pure_result().map_or(*op, |dst| Op::mov(dst, holder));
+        }
+        saves.push((origin, holder));
+    }
+    for &(Place { block, index, .. }, holder) in saves.iter().rev() {
+        let insn = cfg[block].insns[index];
+        if let Some(dst) = insn.op.pure_result().filter(|&dst| dst != holder) {
+            cfg[block].insns.insert(index + 1, Insn::new(Op::mov(holder, dst), insn.line));
+        }
+    }
+    !saves.is_empty()
+}

@@ -1,0 +1,109 @@
+//! What a program does, in all the code that it can lead to, that joining it with others must mind.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
+
+use ebpf_ir::helpers::{Helper, TAIL_CALL};
+use ebpf_ir::{FuncId, MapDefinition, Object, Place, RawInsn, Reloc, SectionId, SymbolId};
+
+/// An object's maps by their place.
+pub(crate) struct Maps(HashMap<(SectionId, u64), MapDefinition>);
+
+impl Maps {
+    pub fn new(object: &Object) -> Maps {
+        let place = |map: MapDefinition| Some((location(object, map.symbol, 0)?, map));
+        Maps(object.maps().into_iter().filter_map(place).collect())
+    }
+
+    pub fn at(&self, location: (SectionId, u64)) -> Option<&MapDefinition> {
+        self.0.get(&location)
+    }
+}
+
+pub(crate) fn location(object: &Object, symbol: SymbolId, addend: u64) -> Option<(SectionId, u64)> {
+    let Place::Section { section, offset } = object.symbols[symbol].place else { return None };
+    Some((section, offset.wrapping_add(addend)))
+}
+
+/// Whether the instruction is `LD_ABS` or `LD_IND`, which can end its function.
+pub(crate) fn is_packet_load(raw: RawInsn) -> bool {
+    matches!(raw.opcode & 0xe7, 0x20 | 0x40)
+}
+
+#[derive(Default)]
+pub(crate) struct Survey<'a> {
+    calls: HashSet<&'a str>,
+    /// The maps that it refers to, by symbol, each with its type.
+    pub maps: BTreeSet<(SymbolId, u32)>,
+    /// The offsets at which it loads and stores through anything but `r10`. The verifier wants the
+    /// context's pointer unchanged, so every access to one of its fields is among these.
+    loads: BTreeSet<i16>,
+    stores: BTreeSet<i16>,
+    pub tail_calls: bool,
+    pub loads_packet: bool,
+}
+
+impl<'a> Survey<'a> {
+    /// Looks at `root`, the functions that it calls, and the programs that its arrays start with.
+    pub fn new(object: &'a Object, maps: &Maps, root: FuncId) -> Survey<'a> {
+        let mut survey = Survey::default();
+        let (mut pending, mut seen) = (vec![root], HashSet::new());
+        while let Some(id) = pending.pop() {
+            if !seen.insert(id) {
+                continue;
+            }
+            for slot in &object.functions[id].code.slots {
+                survey.note(slot.raw);
+                match slot.reloc {
+                    Some(Reloc::Function(callee)) => pending.push(callee),
+                    Some(Reloc::Symbol { symbol, .. }) => {
+                        match location(object, symbol, slot.raw.imm as u64) {
+                            Some(at) => {
+                                let is_new = |map: &&MapDefinition| {
+                                    survey.maps.insert((map.symbol, map.map_type))
+                                };
+                                let values = maps
+                                    .at(at)
+                                    .filter(is_new)
+                                    .into_iter()
+                                    .flat_map(|map| &map.initial_values);
+                                pending.extend(
+                                    values.filter_map(|value| object.pointed_function(value.1)),
+                                );
+                            }
+                            None => _ = survey.calls.insert(object.symbol_name(symbol)),
+                        }
+                    }
+                    _ => {}
+                }
+            }
+        }
+        survey
+    }
+
+    fn note(&mut self, raw: RawInsn) {
+        match raw.opcode & 7 {
+            1 if raw.src != 10 => _ = self.loads.insert(raw.offset),
+            2 | 3 if raw.dst != 10 => _ = self.stores.insert(raw.offset),
+            _ if raw.calls_helper(raw.imm) => {
+                self.calls.extend(Helper::get(raw.imm).map(|helper| helper.name))
+            }
+            _ => self.loads_packet |= is_packet_load(raw),
+        }
+        self.tail_calls |= raw.calls_helper(TAIL_CALL);
+    }
+
+    /// Whether it calls this kfunc, or this helper, which is named without `bpf_`.
+    pub fn calls(&self, name: &str) -> bool {
+        self.calls.contains(name)
+    }
+
+    /// Whether it may write a field of the context. An unknown program behind a tail call may.
+    pub fn may_write(&self, field: Range<i16>) -> bool {
+        self.tail_calls || self.stores.range(field).next().is_some()
+    }
+
+    pub fn may_access(&self, field: Range<i16>) -> bool {
+        self.may_write(field.clone()) || self.loads.range(field).next().is_some()
+    }
+}
