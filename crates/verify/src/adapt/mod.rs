@@ -74,7 +74,7 @@ pub(crate) fn adapt(
     };
     let (elf, legacy_maps) = match legacy {
         Ok((maps, descriptors)) => {
-            let declared = mend_types(&mut elf, &mut assumptions);
+            let declared = mend_types(&mut elf, &mut assumptions)?;
             // An invalid call only fails the programs that can reach it.
             let helper = if options.stub_undefined_functions {
                 libbpf_sys::BPF_FUNC_get_prandom_u32
@@ -146,11 +146,16 @@ fn mark_programs(elf: &mut Elf) -> (Vec<Entry>, bool) {
 
 /// Takes the name from each field that libbpf would refuse, which makes it pass over the field.
 /// Returns the functions and variables that the BTF declares.
-fn mend_types(elf: &mut Elf, assumptions: &mut Vec<String>) -> BTreeSet<String> {
+fn mend_types(elf: &mut Elf, assumptions: &mut Vec<String>) -> Result<BTreeSet<String>, Error> {
     let Some(section) = elf.sections.iter().position(|section| section.name == ".BTF") else {
-        return BTreeSet::new();
+        return Ok(BTreeSet::new());
     };
-    let Some(types) = Types::parse(elf.data(section)) else { return BTreeSet::new() };
+    let Some(types) = Types::parse(elf.data(section)) else { return Ok(BTreeSet::new()) };
+    if !types.members_fit() {
+        return Err(Error::Object(
+            "its BTF is damaged: a member lies outside its structure".to_owned(),
+        ));
+    }
     let fields = types.foreign_pinning_fields();
     if !fields.is_empty() {
         assumptions.push("the loader has kinds of pinning of its own".to_owned());
@@ -160,7 +165,7 @@ fn mend_types(elf: &mut Elf, assumptions: &mut Vec<String>) -> BTreeSet<String> 
             name.fill(0);
         }
     }
-    types.declared()
+    Ok(types.declared())
 }
 
 fn variables(elf: &Elf) -> BTreeMap<String, Variable> {

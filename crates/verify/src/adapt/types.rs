@@ -39,21 +39,34 @@ impl Types {
         let mut size = 0;
         // SAFETY: for BTF that is native and unchanged, this is the buffer that the types lie in.
         let start = unsafe { sys::btf__raw_data(self.0, &mut size) }.addr();
-        let structures = self.all().filter(|(_, found)| kind(found) == sys::BTF_KIND_STRUCT);
-        let members = structures.flat_map(|(pointer, found)| {
-            // SAFETY: a structure is followed by as many members as its `info` says.
-            unsafe {
-                slice::from_raw_parts(
-                    pointer.add(1).cast::<sys::btf_member>(),
-                    (found.info & 0xffff) as usize,
-                )
-            }
-        });
-        members
+        self.members()
+            .map(|(_, member)| member)
             .filter(|member| self.number(member.type_).is_some_and(|value| value > PIN_BY_NAME))
             .filter(|member| self.name(member.name_off).as_deref() == Some("pinning"))
             .filter_map(|member| std::ptr::from_ref(member).addr().checked_sub(start))
             .collect()
+    }
+
+    /// Whether each member lies within its structure. The kernel insists on that, but libbpf
+    /// copies a struct_ops member before it asks the kernel, and would read out of bounds.
+    pub(super) fn members_fit(&self) -> bool {
+        self.members().all(|(structure, member)| {
+            let has_bitfields = structure.info >> 31 != 0;
+            let bit = if has_bitfields { member.offset & 0xff_ffff } else { member.offset };
+            // SAFETY: a structure's union holds its size.
+            bit / 8 <= unsafe { structure.__bindgen_anon_1.size }
+        })
+    }
+
+    fn members(&self) -> impl Iterator<Item = (&sys::btf_type, &sys::btf_member)> {
+        let structures = self.all().filter(|(_, found)| kind(found) == sys::BTF_KIND_STRUCT);
+        structures.flat_map(|(pointer, structure)| {
+            // SAFETY: a structure is followed by as many members as its `info` says.
+            let members = unsafe {
+                slice::from_raw_parts(pointer.add(1).cast(), (structure.info & 0xffff) as usize)
+            };
+            members.iter().map(move |member| (structure, member))
+        })
     }
 
     /// The number that `__uint()` encodes as a pointer to an array of that length.

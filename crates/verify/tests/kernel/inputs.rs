@@ -28,6 +28,21 @@ fn unusable_input_is_named() {
 }
 
 #[test]
+fn a_member_outside_its_structure_is_refused() {
+    let mut object = fixture("struct_ops.o");
+    // `name` is the last member of `tcp_congestion_ops`, and the only one at bit 192.
+    let ends = object.windows(4).enumerate().filter(|(_, word)| **word == 192u32.to_le_bytes());
+    let refusals =
+        ends.map(|(position, _)| position).collect::<Vec<_>>().into_iter().filter(|&position| {
+            object[position + 3] = 0x7f;
+            let answer = verify(&object, &Options::new());
+            object[position + 3] = 0;
+            answer.is_err_and(|error| error.to_string().contains("outside its structure"))
+        });
+    assert_eq!(refusals.count(), 1);
+}
+
+#[test]
 fn damage_gives_an_answer_and_no_crash() {
     if !has_kernel() {
         return;
