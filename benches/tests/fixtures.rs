@@ -4,7 +4,8 @@
 use std::fs;
 use std::path::Path;
 
-use ebpf_opt::compare::{self, Member, Outcome};
+use ebpf_opt::compare::{self, Outcome};
+use ebpf_opt::fuse::Member;
 use ebpf_opt::{Level, Options, optimize};
 use ebpf_opt_verify::{self as kernel, testing};
 
@@ -80,7 +81,8 @@ fn optimized_fixtures_load_and_agree() {
 fn assert_same_on_packets(name: &str, old: &[u8], new: &[u8]) {
     let options =
         compare::Options::new().packets(if testing::in_guest() { 25 } else { 200 }).timed_loads(0);
-    let report = compare::compare(&[Member::from(old)], Member::from(new), &options).unwrap();
+    let report =
+        compare::compare(Member::new(name, old), Member::new(name, new), &options).unwrap();
     assert_eq!(report.skipped, [], "{name}");
     assert!(
         report.programs.iter().all(|program| program.outcome == Outcome::Same),

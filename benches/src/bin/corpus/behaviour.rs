@@ -2,18 +2,19 @@
 
 use anyhow::Result;
 use ebpf_opt::ErrorKind;
-use ebpf_opt::compare::{Comparison, Member, Options, Outcome, compare};
+use ebpf_opt::compare::{Comparison, Options, Outcome, Timing, compare};
+use ebpf_opt::fuse::Member;
 
 use crate::change::{Changes, print_table, signed};
 use crate::objects::{Pair, groups};
 
 const PACKETS: usize = 250;
-const LOADS: usize = 9;
+const LOADS: usize = 10;
 /// A program that seems slower by more than this per cent is timed again, over more loads.
 const NOISE: f64 = 5.0;
-const LOADS_IN_DOUBT: usize = 41;
+const LOADS_IN_DOUBT: usize = 40;
 /// Below this, a ratio of net times says more about the clock than about the program.
-const SHORTEST_NS: f64 = 5.0;
+const SHORTEST_NS: f64 = 10.0;
 
 /// Prints the table, and returns a line for each difference.
 pub fn run(pairs: &[Pair], timed: bool) -> Result<Vec<String>> {
@@ -80,17 +81,14 @@ pub fn run(pairs: &[Pair], timed: bool) -> Result<Vec<String>> {
 fn compare_pair(pair: &Pair, timed: bool) -> ebpf_opt::Result<Vec<Comparison>> {
     let run = |program: Option<&str>, loads| {
         let options = Options::new().packets(PACKETS).timed_loads(loads);
-        compare(
-            &[Member { bytes: &pair.old.bytes, program }],
-            Member { bytes: &pair.new, program },
-            &options,
-        )
+        let member = |bytes| program.into_iter().fold(Member::new("", bytes), Member::program);
+        compare(member(&pair.old.bytes), member(&pair.new), &options)
     };
     let mut programs = run(None, if timed { LOADS } else { 0 })?.programs;
     for program in &mut programs {
         // Timing only the slow ones again would favour the optimizer, so the fast ones are too.
-        let is_in_doubt = |time: &ebpf_opt::compare::Timing| {
-            time.old_ns >= SHORTEST_NS && (time.new_ns / time.old_ns - 1.0).abs() * 100.0 > NOISE
+        let is_in_doubt = |time: &Timing| {
+            is_long_enough(time) && (time.new_ns / time.old_ns - 1.0).abs() * 100.0 > NOISE
         };
         if program.time.as_ref().is_some_and(is_in_doubt) {
             program.time = run(Some(&program.name), LOADS_IN_DOUBT)?
@@ -102,13 +100,16 @@ fn compare_pair(pair: &Pair, timed: bool) -> ebpf_opt::Result<Vec<Comparison>> {
     Ok(programs)
 }
 
+/// Both sides count alike, so that the choice of programs favours neither.
+fn is_long_enough(time: &Timing) -> bool {
+    (time.old_ns * time.new_ns).sqrt() >= SHORTEST_NS
+}
+
 fn times<'a>(results: impl IntoIterator<Item = &'a (&'a Pair, Vec<Comparison>)>) -> Changes {
     let mut changes = Changes::default();
     for (pair, programs) in results {
         for program in programs {
-            if let Some(time) =
-                program.time.filter(|time| time.old_ns >= SHORTEST_NS && time.new_ns > 0.0)
-            {
+            if let Some(time) = program.time.filter(is_long_enough) {
                 changes.add(
                     format!("{}:{}", pair.old.path.display(), program.name),
                     time.old_ns,

@@ -1,7 +1,9 @@
 use std::path::PathBuf;
 
-use ebpf_opt::compare::{self, Comparison, Difference, Member, Options};
+use ebpf_opt::compare::{self, Comparison, Difference, Options};
+use ebpf_opt::fuse::Member;
 
+use super::fuse::{self, RuleFlags};
 use crate::console::{self, BAD, DOUBTFUL, GOOD};
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::Input;
@@ -39,6 +41,8 @@ pub struct Args {
     #[arg(long, value_name = "VAR=VALUE", value_parser = crate::flags::assignment)]
     set: Vec<(String, i128)>,
     #[command(flatten)]
+    rule: RuleFlags,
+    #[command(flatten)]
     format: FormatFlag,
 }
 
@@ -54,12 +58,20 @@ pub fn run(args: Args) -> Outcome {
     for (variable, value) in args.set {
         options = options.set(variable, value);
     }
-    let members: Vec<_> = inputs
-        .iter()
-        .map(|input| Member { bytes: &input.bytes, program: input.program.as_deref() })
-        .collect();
-    let (new, old) = members.split_last().expect("--with is required");
-    let report = compare::compare(old, *new, &options).map_err(Failure::among(&paths))?;
+    let names = fuse::names(&inputs);
+    let member = |position: usize| {
+        let whole = Member::new(&names[position], &inputs[position].bytes);
+        inputs[position].program.iter().fold(whole, |member, program| member.program(program))
+    };
+    let report = match args.old.len() {
+        1 => compare::compare(member(0), member(1), &options),
+        count => compare::compare_chain(
+            &args.rule.chain(&inputs[..count], &names),
+            member(count),
+            &options,
+        ),
+    };
+    let report = report.map_err(Failure::among(&paths))?;
 
     report.programs.iter().for_each(warn);
     for skipped in &report.skipped {

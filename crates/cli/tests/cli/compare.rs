@@ -143,6 +143,37 @@ fn a_new_object_that_does_not_load_fails_the_check() {
 }
 
 #[test]
+fn a_chain_is_run_by_its_rule() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&[
+        "xdp_blocklist.o",
+        "xdp_ports.o",
+        "functions.o",
+        "tc_rewrite.o",
+        "externs.o",
+    ]);
+    let compare = |chain: &str| {
+        folder.run(&format!("compare {chain} --with out.o --packets 200 --format json"))
+    };
+    for (chain, other) in [
+        ("xdp_blocklist.o xdp_ports.o", "xdp_ports.o xdp_blocklist.o"),
+        ("xdp_ports.o xdp_ports.o --continue-on 1=PASS,DROP", "xdp_ports.o xdp_ports.o"),
+        (
+            "functions.o:by_port functions.o:by_protocol functions.o:by_port",
+            "functions.o:by_port functions.o:by_protocol",
+        ),
+        ("tc_rewrite.o externs.o --hook tcx", "tc_rewrite.o externs.o --hook tc"),
+    ] {
+        folder.run(&format!("fuse {chain} -o out.o")).exits(0);
+        let program = first(&compare(chain).exits(0));
+        assert_eq!(program["not_compared"], Value::Array(Vec::new()), "{chain}");
+        compare(other).exits(1);
+    }
+}
+
+#[test]
 fn unusable_input_is_named() {
     let folder = Folder::with(&["verify/planted.o", "core.o"]);
     let whole = pcap(1, &[udp_to(1), udp_to(2)]);

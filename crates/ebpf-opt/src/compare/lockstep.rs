@@ -12,10 +12,8 @@ use crate::{Error, Result};
 /// Each packet is run once in each round.
 const ROUNDS: [Option<Filling>; 4] =
     [None, Some(Filling::Flags), Some(Filling::Small), Some(Filling::Random)];
-/// Maps are compared after each packet while they are small, and then as often as this allows.
-const ENTRIES_READ_PER_RUN: usize = 16;
-/// Listing even an empty hash map walks all its buckets.
-const ENTRIES_PER_LISTING: usize = 4;
+/// A map is compared after each packet while it is small, and then as often as this allows.
+const ENTRIES_READ_PER_RUN: usize = 4;
 const BYTES_PER_ENTRY: usize = 1024;
 /// How many bytes of a differing value are shown.
 const SHOWN_BYTES: usize = 16;
@@ -37,7 +35,7 @@ struct Lockstep<'a> {
 pub(super) fn run(plan: &Plan<'_>, packets: &[Vec<u8>], seed: u64) -> Result<Comparison> {
     let fields = &Fields::of(packets);
     let start = || {
-        let session = Session::load(plan, packets.len(), || {})?;
+        let session = Session::load(plan, packets.len())?;
         Ok(Lockstep {
             session,
             packets,
@@ -49,21 +47,26 @@ pub(super) fn run(plan: &Plan<'_>, packets: &[Vec<u8>], seed: u64) -> Result<Com
         })
     };
     let mut lockstep = start()?;
-    let (mut agreed, mut next_look) = (0, 1);
+    // For each map and variable, the last step at which it agreed and the next at which to look.
+    let mut schedule = vec![(0, 1); lockstep.session.stores()];
     let mut found = None;
     while found.is_none() && lockstep.steps < packets.len() * ROUNDS.len() {
-        found = lockstep.step().map(|mismatch| (lockstep.steps, mismatch));
-        // Filling would cover up what a round left behind. And a wrong verdict may only follow
-        // from an earlier wrong update.
-        if lockstep.steps >= next_look || lockstep.steps % packets.len() == 0 || found.is_some() {
-            match lockstep.compare_maps()? {
+        let mismatch = lockstep.step();
+        let now = lockstep.steps;
+        found = mismatch.map(|mismatch| (now, mismatch));
+        for (store, (agreed, next_look)) in schedule.iter_mut().enumerate() {
+            // Filling would cover up what a round left behind. And a wrong verdict may only follow
+            // from an earlier wrong update.
+            if now < *next_look && now % packets.len() != 0 && found.is_none() {
+                continue;
+            }
+            match lockstep.compare_store(store)? {
                 (Some(mismatch), _) => {
-                    let earliest = bisect(&start, agreed, (lockstep.steps, mismatch))?;
-                    found = found.filter(|(steps, _)| *steps == earliest.0).or(Some(earliest));
+                    let earliest = bisect(&start, store, *agreed, (now, mismatch))?;
+                    found = found.filter(|(steps, _)| *steps <= earliest.0).or(Some(earliest));
                 }
                 (None, entries) => {
-                    (agreed, next_look) =
-                        (lockstep.steps, lockstep.steps + entries / ENTRIES_READ_PER_RUN)
+                    (*agreed, *next_look) = (now, now + entries / ENTRIES_READ_PER_RUN)
                 }
             }
         }
@@ -100,9 +103,10 @@ pub(super) fn run(plan: &Plan<'_>, packets: &[Vec<u8>], seed: u64) -> Result<Com
     })
 }
 
-/// Narrows down, on fresh loads, after which step the maps stop agreeing.
+/// Narrows down, on fresh loads, after which step a map or variable stops agreeing.
 fn bisect<'a>(
     start: &dyn Fn() -> Result<Lockstep<'a>>,
+    store: usize,
     mut agreed: usize,
     mut differed: (usize, Mismatch),
 ) -> Result<(usize, Mismatch)> {
@@ -112,7 +116,7 @@ fn bisect<'a>(
         while replay.steps < middle {
             replay.step();
         }
-        match replay.compare_maps()?.0 {
+        match replay.compare_store(store)?.0 {
             Some(mismatch) => differed = (middle, mismatch),
             None => agreed = middle,
         }
@@ -143,32 +147,22 @@ impl Lockstep<'_> {
     }
 
     /// The first entry that differs, and how much had to be read.
-    fn compare_maps(&self) -> Result<(Option<Mismatch>, usize)> {
-        let mut read = 0;
-        for contents in self.session.contents() {
-            let (subject, old, new) = contents?;
-            read += ENTRIES_PER_LISTING
-                + old.values().map(|value| 1 + value.len() / BYTES_PER_ENTRY).sum::<usize>();
-            if old == new {
-                continue;
+    fn compare_store(&self, store: usize) -> Result<(Option<Mismatch>, usize)> {
+        let (subject, old, new) = self.session.contents(store)?;
+        let read = old.values().map(|value| 1 + value.len() / BYTES_PER_ENTRY).sum();
+        let Some(key) = old.keys().chain(new.keys()).find(|&key| old.get(key) != new.get(key))
+        else {
+            return Ok((None, read));
+        };
+        let subject = if key.is_empty() { subject } else { format!("{subject}, key {}", hex(key)) };
+        let mismatch = match (old.get(key), new.get(key)) {
+            (Some(old), Some(new)) => compare_bytes(&subject, old, new),
+            (old, new) => {
+                let state = |value: Option<_>| value.map_or("absent", |_| "present").to_owned();
+                Some(Mismatch(subject, state(old), state(new)))
             }
-            let key = old
-                .keys()
-                .chain(new.keys())
-                .find(|&key| old.get(key) != new.get(key))
-                .expect("they differ");
-            let subject =
-                if key.is_empty() { subject } else { format!("{subject}, key {}", hex(key)) };
-            let mismatch = match (old.get(key), new.get(key)) {
-                (Some(old), Some(new)) => compare_bytes(&subject, old, new),
-                (old, new) => {
-                    let state = |value: Option<_>| value.map_or("absent", |_| "present").to_owned();
-                    Some(Mismatch(subject, state(old), state(new)))
-                }
-            };
-            return Ok((mismatch, read));
-        }
-        Ok((None, read))
+        };
+        Ok((mismatch, read))
     }
 }
 

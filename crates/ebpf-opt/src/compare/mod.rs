@@ -6,10 +6,11 @@
 //!
 //! ```no_run
 //! use ebpf_opt::compare::{Options, Outcome, compare};
+//! use ebpf_opt::fuse::Member;
 //!
 //! let old = std::fs::read("filter.o")?;
 //! let new = ebpf_opt::optimize(&old, &Default::default())?.bytes;
-//! let report = compare(&[old.as_slice().into()], new.as_slice().into(), &Options::new())?;
+//! let report = compare(Member::new("old", &old), Member::new("new", &new), &Options::new())?;
 //! assert!(report.programs.iter().all(|program| program.outcome == Outcome::Same));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -26,6 +27,7 @@ mod timing;
 pub use self::report::{Comparison, Difference, Outcome, Report, Skipped, Timing};
 
 use self::plan::{Input, Plan};
+use crate::fuse::{Chain, Member};
 use crate::verify::kernel_error;
 use crate::{Error, ErrorKind, Result};
 
@@ -45,12 +47,12 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Options {
-        Options { packets: 1000, seed: 0, capture: None, values: Vec::new(), timed_loads: 9 }
+        Options { packets: 1000, seed: 0, capture: None, values: Vec::new(), timed_loads: 10 }
     }
 }
 
 impl Options {
-    /// A thousand generated packets, timed over nine loads.
+    /// A thousand generated packets, timed over ten loads.
     pub fn new() -> Options {
         Options::default()
     }
@@ -83,11 +85,22 @@ impl Options {
     }
 }
 
-/// Compares verdicts, packets, maps and global variables.
-///
-/// Several `old` members are a chain, which is run by its hook's rule. One is compared program by
-/// program, by name, unless a program is selected. Errors count `new` as the input after `old`.
-pub fn compare(old: &[Member<'_>], new: Member<'_>, options: &Options) -> Result<Report> {
+/// Compares the verdicts, packets, maps and global variables of each program of `old` with those
+/// of its namesake in `new`. Errors count `old` as input 0 and `new` as input 1.
+pub fn compare(old: Member<'_>, new: Member<'_>, options: &Options) -> Result<Report> {
+    let inputs = read(&[old], new, options)?;
+    let (plans, skipped) = plan::by_name(&inputs[0], &inputs[1], options)?;
+    run(&plans, skipped, inputs.len(), options)
+}
+
+/// As [`compare`], running the members of `old` one by one, by their hook's rule. Errors count
+/// `new` as the input after the members.
+pub fn compare_chain(old: &Chain<'_>, new: Member<'_>, options: &Options) -> Result<Report> {
+    let inputs = read(&old.members, new, options)?;
+    run(&[plan::for_chain(old, &inputs, options)?], Vec::new(), inputs.len(), options)
+}
+
+fn read<'a>(old: &[Member<'a>], new: Member<'a>, options: &Options) -> Result<Vec<Input<'a>>> {
     if !(1..=MAX_PACKETS).contains(&options.packets) {
         return Err(Error::new(
             ErrorKind::Usage,
@@ -100,18 +113,25 @@ pub fn compare(old: &[Member<'_>], new: Member<'_>, options: &Options) -> Result
         .enumerate()
         .map(|(position, member)| Input::read(*member, position));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    plan::check_values(&inputs, options).map(|()| inputs)
+}
+
+fn run(
+    plans: &[Plan<'_>],
+    mut skipped: Vec<Skipped>,
+    objects: usize,
+    options: &Options,
+) -> Result<Report> {
     let captured = options
         .capture
         .as_deref()
         .map(capture::frames)
         .transpose()
-        .map_err(Error::in_input(inputs.len()))?;
-    let (plans, mut skipped) = plan::make(&inputs, options)?;
-
+        .map_err(Error::in_input(objects))?;
     let work = || {
         let mut programs = Vec::new();
         let mut first_error = None;
-        for plan in &plans {
+        for plan in plans {
             match compare_one(plan, captured.as_deref(), options) {
                 Ok(comparison) => programs.push(comparison),
                 // One original that cannot be run says nothing about the others.
@@ -145,18 +165,4 @@ fn compare_one(
     let mut comparison = lockstep::run(plan, packets, options.seed)?;
     comparison.time = timing::measure(plan, packets, options)?;
     Ok(comparison)
-}
-
-/// An object, or one program of it.
-#[derive(Clone, Copy, Debug)]
-pub struct Member<'a> {
-    /// The ELF object.
-    pub bytes: &'a [u8],
-    /// One of its programs.
-    pub program: Option<&'a str>,
-}
-impl<'a> From<&'a [u8]> for Member<'a> {
-    fn from(bytes: &'a [u8]) -> Self {
-        Member { bytes, program: None }
-    }
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use ebpf_ir::helpers::{Helper, TAIL_CALL};
 use ebpf_ir::{FuncId, Object, Slot};
+use ebpf_opt_fuse::Fused;
 use ebpf_opt_verify as kernel;
 
-use super::{Member, Options, Skipped};
-use crate::{Error, ErrorKind, Result, input};
+use super::{Options, Skipped};
+use crate::fuse::{Chain, Files, Member, NameKind, convert};
+use crate::{Error, ErrorKind, Level, Result, input};
 
 /// Helpers whose answer changes between two runs on one packet. Each test run has a new socket.
 const NONDETERMINISTIC: [&str; 8] = [
@@ -37,6 +39,10 @@ impl<'a> Input<'a> {
         Ok(Input { member, position, object: input::read(member.bytes, position)? })
     }
 
+    fn is_same_file(&self, other: &Input<'_>) -> bool {
+        (self.member.file, self.member.bytes) == (other.member.file, other.member.bytes)
+    }
+
     /// The selected program, or all of them.
     fn programs(&self) -> Result<Vec<FuncId>> {
         match self.member.program {
@@ -64,11 +70,18 @@ pub(super) struct Subject<'a> {
     pub input: &'a Input<'a>,
     pub name: String,
     function: FuncId,
+    /// Which of the loaded copies of the originals it is in.
+    pub load: usize,
 }
 
 impl<'a> Subject<'a> {
     fn new(input: &'a Input<'a>, function: FuncId) -> Subject<'a> {
-        Subject { input, name: input.object.function_name(function).into_owned(), function }
+        Subject {
+            input,
+            name: input.object.function_name(function).into_owned(),
+            function,
+            load: 0,
+        }
     }
 
     /// The programs that the object itself puts into its program arrays.
@@ -102,7 +115,7 @@ impl<'a> Subject<'a> {
 pub(super) struct Plan<'a> {
     pub old: Vec<Subject<'a>>,
     pub new: Subject<'a>,
-    pub chain: Option<Chain>,
+    pub chain: Option<Fused>,
     values: &'a [(String, i128)],
 }
 
@@ -111,11 +124,27 @@ impl Plan<'_> {
         &self.new.name
     }
 
-    /// What the new object calls a map or variable of the member at `position`.
-    pub(super) fn new_name<'a>(&'a self, position: usize, name: &'a str) -> &'a str {
-        let renamed = self.chain.as_ref().and_then(|chain| chain.renamed(position, name));
-        // A rename that did not happen means that the two were joined.
-        renamed.filter(|name| self.new.input.object.symbol_named(name).is_some()).unwrap_or(name)
+    /// How many objects the originals are loaded as.
+    pub(super) fn loads(&self) -> usize {
+        self.old.iter().map(|subject| subject.load + 1).max().unwrap_or(0)
+    }
+
+    /// What the new object calls a map or variable of one of those.
+    pub(super) fn new_name<'a>(&'a self, load: usize, name: &'a str) -> &'a str {
+        let is_in_load = |position| {
+            self.old.iter().any(|old| old.input.position == position && old.load == load)
+        };
+        let mut renames = self.chain.iter().flat_map(|chain| &chain.merge.renames);
+        let rename = renames.find(|rename| {
+            matches!(rename.kind, NameKind::Map | NameKind::Variable)
+                && rename.from == name
+                && is_in_load(rename.input)
+        });
+        // A rename that did not happen means that the two were joined by `--share`.
+        rename
+            .map(|rename| &*rename.to)
+            .filter(|to| self.new.input.object.symbol_named(to).is_some())
+            .unwrap_or(name)
     }
 
     /// How to load `subjects`, which are programs of one object, to run on so many packets.
@@ -135,7 +164,7 @@ impl Plan<'_> {
         for (name, value) in self.values {
             let is_new = *position == self.new.input.position;
             let renames =
-                (0..self.old.len()).filter(|_| is_new).map(|member| self.new_name(member, name));
+                (0..self.loads()).filter(|_| is_new).map(|load| self.new_name(load, name));
             for name in
                 renames.chain([name.as_str()]).filter(|name| object.symbol_named(name).is_some())
             {
@@ -166,31 +195,62 @@ impl Plan<'_> {
     }
 }
 
-/// The comparisons to make, and the originals that have none. The last input is the new object.
-pub(super) fn make<'a>(
+/// Refuses a value that no object has a variable for.
+pub(super) fn check_values(inputs: &[Input<'_>], options: &Options) -> Result<()> {
+    let is_known = |name| inputs.iter().any(|input| input.object.symbol_named(name).is_some());
+    match options.values.iter().find(|(name, _)| !is_known(name)) {
+        Some((name, _)) => {
+            Err(Error::new(ErrorKind::Usage, format!("no object has a variable called {name:?}")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// `chain` against the last input. Fusing it afresh gives its order, its rule and its renames.
+pub(super) fn for_chain<'a>(
+    chain: &Chain<'_>,
     inputs: &'a [Input<'a>],
     options: &'a Options,
-) -> Result<(Vec<Plan<'a>>, Vec<Skipped>)> {
-    let usage = |message: String| Error::new(ErrorKind::Usage, message);
-    let values = &options.values[..];
-    let is_known = |name| inputs.iter().any(|input| input.object.symbol_named(name).is_some());
-    if let Some((name, _)) = values.iter().find(|(name, _)| !is_known(name)) {
-        return Err(usage(format!("no object has a variable called {name:?}")));
-    }
-    let only = |input| Ok(Subject::new(input, Input::only_program(input)?));
-    let (old, new) = match inputs {
-        [old, new] => (old, new),
-        [members @ .., new] if !members.is_empty() => {
-            let old = members.iter().map(only).collect::<Result<Vec<_>>>()?;
-            let chain = Some(Chain::of(members, options)?);
-            // Tail-call targets come along into a fused object, so it may have several programs.
-            let fused = new.object.function_named("fused").filter(|_| new.member.program.is_none());
-            let new = fused.map_or_else(|| only(new), |fused| Ok(Subject::new(new, fused)))?;
-            return Ok((vec![Plan { old, new, chain, values }], Vec::new()));
-        }
-        _ => return Err(usage("there is no original to compare with".to_owned())),
-    };
+) -> Result<Plan<'a>> {
+    let files = Files::read(&chain.members, &[])?;
+    // Licences have no bearing on any of that, so none may stand in the way.
+    let settings = files.settings(
+        &chain.share,
+        &Some("GPL".to_owned()),
+        &crate::Options::new().level(Level::Off),
+    );
+    let fused =
+        ebpf_opt_fuse::fuse(&files.inputs(), chain.members.len(), &chain.options, &settings)
+            .map_err(convert)?;
 
+    let mut old: Vec<Subject> = Vec::new();
+    for member in &fused.members {
+        let input = &inputs[member.input];
+        let mut subject = Subject::new(input, input::function(&input.object, &member.program)?);
+        // Different programs of one file share a load, and a repeated program gets its own.
+        let admits = |load: &usize| {
+            old.iter()
+                .filter(|other| other.load == *load)
+                .all(|other| other.input.is_same_file(input) && other.name != subject.name)
+        };
+        subject.load = (0..).find(admits).expect("an unused load admits it");
+        old.push(subject);
+    }
+    // Tail-call targets come along into a fused object, so it may have several programs.
+    let new = &inputs[chain.members.len()];
+    let by_name =
+        new.object.function_named(&fused.program).filter(|_| new.member.program.is_none());
+    let new = Subject::new(new, by_name.map_or_else(|| new.only_program(), Ok)?);
+    Ok(Plan { old, new, chain: Some(fused), values: &options.values })
+}
+
+/// Each program of `old` against its namesake, and the programs that cannot be compared.
+pub(super) fn by_name<'a>(
+    old: &'a Input<'a>,
+    new: &'a Input<'a>,
+    options: &'a Options,
+) -> Result<(Vec<Plan<'a>>, Vec<Skipped>)> {
+    let values = &options.values[..];
     let (originals, candidates) = (old.programs()?, new.programs()?);
     let (mut plans, mut skipped) = (Vec::new(), Vec::new());
     for &function in &originals {
@@ -224,18 +284,4 @@ pub(super) fn make<'a>(
         return Err(Error::in_input(0)(format!("there is nothing to compare ({why})")));
     }
     Ok((plans, skipped))
-}
-
-/// The rule of a chain.
-pub(super) struct Chain;
-impl Chain {
-    fn of(_: &[Input], _: &Options) -> Result<Chain> {
-        Err(Error::new(ErrorKind::Usage, "chains cannot be compared yet"))
-    }
-    fn renamed(&self, _: usize, _: &str) -> Option<&str> {
-        None
-    }
-    pub fn result(&self, v: &[u32]) -> Option<u32> {
-        v.last().copied()
-    }
 }

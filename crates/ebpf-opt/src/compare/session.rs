@@ -6,7 +6,7 @@ use std::time::Duration;
 use ebpf_opt_verify::{self as kernel, Loaded, Map, Program, ProgramType};
 
 use super::fill::{Fields, Filling};
-use super::plan::{Plan, Subject};
+use super::plan::Plan;
 use crate::verify::kernel_error;
 use crate::{Error, ErrorKind, Result};
 
@@ -41,59 +41,26 @@ pub(super) type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 pub(super) struct Session<'a> {
     plan: &'a Plan<'a>,
     loads: Vec<Loaded>,
-    /// For each member, its position in `loads`.
-    load_of: Vec<usize>,
+
     new: Loaded,
     links: Vec<Link>,
     pub not_compared: Vec<String>,
 }
 
 impl<'a> Session<'a> {
-    /// `pause` is called after the originals are loaded, and before the new object is.
-    pub(super) fn load(
-        plan: &'a Plan<'a>,
-        packets: usize,
-        pause: impl FnOnce(),
-    ) -> Result<Session<'a>> {
-        let groups = group_by_load(&plan.old);
-        let mut loads: Vec<Loaded> = Vec::new();
-        let mut load_of = vec![0; plan.old.len()];
-        for members in &groups {
-            // Maps that became one in the new object were one in the chain: pinned, or shared.
-            let is_joined = |earlier: usize, map: &Map| {
-                !map.name().starts_with('.')
-                    && plan.new_name(earlier, map.name()) == plan.new_name(members[0], map.name())
-            };
-            let earlier = loads.iter().zip(&groups);
-            let shared = earlier.flat_map(|(load, group)| {
-                load.maps().iter().filter(|map| is_joined(group[0], map))
-            });
-            let subjects: Vec<_> = members.iter().map(|&member| &plan.old[member]).collect();
-            let input = subjects[0].input;
-            let loaded = kernel::load_sharing(
-                input.member.bytes,
-                &plan.load_options(&subjects, packets),
-                &shared.collect::<Vec<_>>(),
-            );
-            members.iter().for_each(|&member| load_of[member] = loads.len());
-            loads.push(loaded.map_err(|cause| kernel_error(cause, Some(input.position)))?);
-        }
-        pause();
-        let input = plan.new.input;
-        // The original loads, so this is a finding and not an unusable input.
-        let new = kernel::load(input.member.bytes, &plan.load_options(&[&plan.new], packets))
-            .map_err(|cause| Error::new(ErrorKind::Rejected, cause).at(input.position))?;
+    pub(super) fn load(plan: &'a Plan<'a>, packets: usize) -> Result<Session<'a>> {
+        let loads = load_old(plan, packets)?;
+        Session::of(plan, loads, load_new(plan, packets)?)
+    }
 
-        let mut session =
-            Session { plan, loads, load_of, new, links: Vec::new(), not_compared: Vec::new() };
-        for (load, members) in groups.iter().enumerate() {
-            session.link(load, members[0]);
-        }
+    pub(super) fn of(plan: &'a Plan<'a>, loads: Vec<Loaded>, new: Loaded) -> Result<Session<'a>> {
+        let mut session = Session { plan, loads, new, links: Vec::new(), not_compared: Vec::new() };
+        (0..session.loads.len()).for_each(|load| session.link(load));
         session.check_types()?;
         Ok(session)
     }
 
-    fn link(&mut self, load: usize, member: usize) {
+    fn link(&mut self, load: usize) {
         let loaded = &self.loads[load];
         let is_writable = |section| loaded.map(section).is_ok_and(Map::is_writable);
         let variables = loaded
@@ -108,7 +75,7 @@ impl<'a> Session<'a> {
         let maps =
             loaded.maps().iter().filter(|map| !is_covered(map)).map(|map| (map.name(), false));
         for (old, is_variable) in maps.chain(variables) {
-            let new = self.plan.new_name(member, old);
+            let new = self.plan.new_name(load, old);
             let is_taken = self.links.iter().any(|link| link.new == new);
             let holds_data = |side: &Loaded, name| {
                 side.map(name).is_ok_and(|map| map.shape().map_type.holds_data())
@@ -148,7 +115,7 @@ impl<'a> Session<'a> {
     }
 
     fn member(&self, member: usize) -> Result<&Program> {
-        self.loads[self.load_of[member]]
+        self.loads[self.plan.old[member].load]
             .program(&self.plan.old[member].name)
             .map_err(Error::in_input(member))
     }
@@ -174,7 +141,7 @@ impl<'a> Session<'a> {
                 .plan
                 .chain
                 .as_ref()
-                .map_or(Some(effect.verdict), |chain| chain.result(&verdicts));
+                .map_or(Some(effect.verdict), |chain| chain.semantics.result(&verdicts));
             if let Some(verdict) = result {
                 return Ok(Effect { verdict, ..effect });
             }
@@ -201,38 +168,55 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// What each map and variable is called, and holds on either side. A variable has one empty key.
-    pub(super) fn contents(&self) -> impl Iterator<Item = Result<(String, Contents, Contents)>> {
-        self.links.iter().map(|link| {
-            let read = |side: &Loaded, name| {
-                let contents = match link.is_variable {
-                    true => side.variable(name).map(|value| Contents::from([(Vec::new(), value)])),
-                    false => side.map(name).and_then(Map::entries),
-                };
-                contents.map_err(|cause| kernel_error(cause, None))
+    /// How many maps and variables are compared.
+    pub(super) fn stores(&self) -> usize {
+        self.links.len()
+    }
+
+    /// What one of them is called, and holds on either side. A variable has one empty key.
+    pub(super) fn contents(&self, store: usize) -> Result<(String, Contents, Contents)> {
+        let link = &self.links[store];
+        let read = |side: &Loaded, name| {
+            let contents = match link.is_variable {
+                true => side.variable(name).map(|value| Contents::from([(Vec::new(), value)])),
+                false => side.map(name).and_then(Map::entries),
             };
-            let subject =
-                format!("{} {}", if link.is_variable { "variable" } else { "map" }, link.new);
-            Ok((subject, read(&self.loads[link.load], &link.old)?, read(&self.new, &link.new)?))
-        })
+            contents.map_err(|cause| kernel_error(cause, None))
+        };
+        let subject = format!("{} {}", if link.is_variable { "variable" } else { "map" }, link.new);
+        Ok((subject, read(&self.loads[link.load], &link.old)?, read(&self.new, &link.new)?))
     }
 }
 
-/// The members that share each load: different programs of one file do, and a repeated one does not.
-fn group_by_load(members: &[Subject<'_>]) -> Vec<Vec<usize>> {
-    let mut groups: Vec<Vec<usize>> = Vec::new();
-    for (position, member) in members.iter().enumerate() {
-        let admits = |group: &&mut Vec<usize>| {
-            group.iter().map(|&other| &members[other]).all(|other| {
-                other.input.member.bytes == member.input.member.bytes && other.name != member.name
-            })
+pub(super) fn load_old(plan: &Plan<'_>, packets: usize) -> Result<Vec<Loaded>> {
+    let mut loads: Vec<Loaded> = Vec::new();
+    for load in 0..plan.loads() {
+        // Maps that became one in the new object were one in the chain: pinned, or shared.
+        let is_joined = |earlier: usize, map: &Map| {
+            !map.name().starts_with('.')
+                && plan.new_name(earlier, map.name()) == plan.new_name(load, map.name())
         };
-        match groups.iter_mut().find(admits) {
-            Some(group) => group.push(position),
-            None => groups.push(vec![position]),
-        }
+        let earlier = loads.iter().enumerate();
+        let shared = earlier.flat_map(|(earlier, loaded)| {
+            loaded.maps().iter().filter(move |map| is_joined(earlier, map))
+        });
+        let subjects: Vec<_> = plan.old.iter().filter(|subject| subject.load == load).collect();
+        let input = subjects[0].input;
+        let loaded = kernel::load_sharing(
+            input.member.bytes,
+            &plan.load_options(&subjects, packets),
+            &shared.collect::<Vec<_>>(),
+        );
+        loads.push(loaded.map_err(|cause| kernel_error(cause, Some(input.position)))?);
     }
-    groups
+    Ok(loads)
+}
+
+/// If the original loads and this does not, that is a finding and not an unusable input.
+pub(super) fn load_new(plan: &Plan<'_>, packets: usize) -> Result<Loaded> {
+    let input = plan.new.input;
+    kernel::load(input.member.bytes, &plan.load_options(&[&plan.new], packets))
+        .map_err(|cause| Error::new(ErrorKind::Rejected, cause).at(input.position))
 }
 
 impl From<&[u8]> for Effect {

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::fill::{Fields, Filling};
 use super::plan::Plan;
-use super::session::{Effect, Session};
+use super::session::{Effect, Session, load_new, load_old};
 use super::{Options, Timing};
 use crate::Result;
 use crate::verify::kernel_error;
@@ -31,24 +31,35 @@ pub(super) fn measure(
     // Without these, each load would get the addresses that the one before it gave back.
     let mut spacers = Vec::new();
     let mut space = || spacers.extend(idle_program(ProgramType::XDP, rng.usize(1..LONGEST_SPACER)));
-    let (mut old, mut new) = (Vec::new(), Vec::new());
-    for _ in 0..options.timed_loads {
+    let (mut old, mut change) = (Vec::new(), Vec::new());
+    for turn in 0..options.timed_loads {
         space();
-        let session = Session::load(plan, packets.len(), &mut space)?;
+        let session = if turn.is_multiple_of(2) {
+            let old = load_old(plan, packets.len())?;
+            space();
+            Session::of(plan, old, load_new(plan, packets.len())?)?
+        } else {
+            let new = load_new(plan, packets.len())?;
+            space();
+            Session::of(plan, load_old(plan, packets.len())?, new)?
+        };
         session.fill(&fields, Filling::Flags, options.seed);
         space();
         let empty = idle_program(session.new_program()?.program_type(), 1)?;
-        let sample = packets.iter().step_by(packets.len().div_ceil(TIMED_PACKETS)).enumerate();
+        let sample = packets.iter().step_by(packets.len().div_ceil(TIMED_PACKETS)).zip(turn / 2..);
         let times: Vec<_> =
-            sample.filter_map(|(turn, packet)| time(&session, &empty, packet, turn).ok()).collect();
+            sample.filter_map(|(packet, turn)| time(&session, &empty, packet, turn).ok()).collect();
         if !times.is_empty() {
             old.push(mean(times.iter().map(|time| time.old_ns)));
-            new.push(mean(times.iter().map(|time| time.new_ns)));
+            change.push(mean(times.iter().map(|time| time.new_ns - time.old_ns)));
         }
     }
-    Ok(median(old)
-        .zip(median(new))
-        .map(|(old, new)| Timing { old_ns: old.max(0.0), new_ns: new.max(0.0) }))
+    // The two sides of one load saw the same machine, so their difference is the steadier figure.
+    let timing = |(old, change): (f64, f64)| Timing {
+        old_ns: old.max(0.0),
+        new_ns: (old + change).max(0.0),
+    };
+    Ok(median(old).zip(median(change)).map(timing))
 }
 
 /// The two sides take turns to go first, since the first finds the caches colder.
@@ -98,5 +109,5 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 
 fn median(mut values: Vec<f64>) -> Option<f64> {
     values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
+    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
 }
