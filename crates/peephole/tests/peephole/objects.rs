@@ -1,0 +1,88 @@
+//! Optimizes the fixtures whole.
+
+use std::path::Path;
+
+use ebpf_ir::{Object, Target};
+use ebpf_opt_peephole::{Error, Level, Options, optimize, passes};
+
+fn fixtures() -> impl Iterator<Item = (String, Object)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension() == Some("o".as_ref())).map(|path| {
+        let name = path.file_name().unwrap().to_string_lossy().into_owned();
+        (name, Object::read(&std::fs::read(path).unwrap()).unwrap())
+    })
+}
+
+fn fixture(name: &str) -> Object {
+    fixtures().find(|fixture| fixture.0 == name).unwrap().1
+}
+
+fn optimized(object: &Object, options: &Options) -> Object {
+    let mut object = object.clone();
+    optimize(&mut object, &Options { check: true, ..options.clone() }).unwrap();
+    Object::read(&object.write().unwrap()).unwrap()
+}
+
+#[test]
+fn a_second_run_changes_nothing() {
+    for (name, object) in fixtures() {
+        for (level, kernel) in [(Level::Speed, "6.1"), (Level::Size, "6.12"), (Level::Speed, "4.9")]
+        {
+            let target = Target { kernel: kernel.parse().unwrap(), ..Target::default() };
+            let options = Options { level, target, ..Options::default() };
+            let mut once = optimized(&object, &options);
+            assert!(once.slots() <= object.slots(), "{name}");
+            assert!(!optimize(&mut once, &options).unwrap().changed, "{name} for {kernel}");
+        }
+    }
+}
+
+#[test]
+fn each_pass_works_alone_and_can_be_left_out() {
+    let objects = Vec::from_iter(fixtures());
+    for pass in passes().map(|pass| vec![pass.name.to_owned()]) {
+        let alone = Options { only: Some(pass.clone()), ..Options::default() };
+        let without = Options { skip: pass.clone(), ..Options::default() };
+        for (name, object) in &objects {
+            for options in [&alone, &without] {
+                assert!(optimized(object, options).slots() <= object.slots(), "{pass:?} on {name}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_passes_account_for_what_went() {
+    let mut object = fixture("packed.o");
+    let before = object.slots();
+    let report = optimize(&mut object, &Options::default()).unwrap();
+    let saved: isize = report.passes.iter().map(|pass| pass.slots_saved).sum();
+    assert!(saved > 0);
+    assert_eq!(saved as usize, before - object.slots());
+}
+
+#[test]
+fn fuel_stops_the_work_midway() {
+    let object = fixture("packed.o");
+    let slots = |fuel| optimized(&object, &Options { fuel, ..Options::default() }).slots();
+    assert_eq!(slots(Some(0)), object.slots());
+    assert!((slots(None) + 1..object.slots()).contains(&slots(Some(3))));
+}
+
+#[test]
+fn misspelled_names_are_errors() {
+    let error = |options| optimize(&mut fixture("xdp_ports.o"), &options).unwrap_err();
+    let name = || vec!["nothing".to_owned()];
+    let set = |name: &str, value| Options { set: vec![(name.into(), value)], ..Options::default() };
+    assert!(matches!(
+        error(Options { skip: name(), ..Options::default() }),
+        Error::UnknownPass { .. }
+    ));
+    assert!(matches!(
+        error(Options { keep: name(), ..Options::default() }),
+        Error::UnknownFunction(_)
+    ));
+    assert!(matches!(error(set("nothing", 1)), Error::UnknownVariable(_)));
+    assert!(matches!(error(set("closed_port", 1 << 40)), Error::ValueDoesNotFit { .. }));
+}
