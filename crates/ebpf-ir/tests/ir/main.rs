@@ -1,0 +1,32 @@
+//! Tests of reading, writing, lifting and lowering.
+
+mod bad_input;
+mod code;
+mod objects;
+
+use std::path::Path;
+
+/// The name and bytes of each fixture.
+fn fixtures() -> Vec<(String, Vec<u8>)> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let objects = paths.filter(|path| path.extension() == Some("o".as_ref()));
+    let named = |path: std::path::PathBuf| {
+        (path.file_name().unwrap().to_string_lossy().into_owned(), std::fs::read(path).unwrap())
+    };
+    objects.map(named).collect()
+}
+
+fn fixture(name: &str) -> Vec<u8> {
+    fixtures().into_iter().find(|fixture| fixture.0 == name).unwrap().1
+}
+
+/// The same cases on every run.
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}
