@@ -1,10 +1,10 @@
 //! Showing two builds side by side, for `check` and `diff`.
 
 use ebpf_opt::check::{Comparison, Figure, Metric, Presence, ProgramComparison, Violation};
-use ebpf_opt::printable;
+use ebpf_opt::{Stats, printable};
 
 use crate::console::{self, BAD};
-use crate::failure::Failure;
+use crate::failure::{Failure, Status};
 use crate::flags::FiguresFormat;
 use crate::table::{Cell, Table, markdown_code};
 use crate::verdicts;
@@ -38,6 +38,17 @@ pub fn print(comparison: &Comparison, format: FiguresFormat) -> Result<(), Failu
 /// Names each program that failed on standard error, where a log shows it wherever the report went.
 pub fn complain(comparison: &Comparison) {
     violations(comparison).for_each(|violation| console::error(printable(&violation)));
+}
+
+/// A rejection that was known passes, but a kernel that judged nothing of the new build does not.
+pub fn status(comparison: &Comparison, new_build: &[Stats]) -> Status {
+    if !comparison.passed {
+        return Status::CheckFailed;
+    }
+    match verdicts::status(new_build.iter().map(|stats| &stats.verification)) {
+        Status::NoKernel => Status::NoKernel,
+        _ => Status::Done,
+    }
 }
 
 fn violations(comparison: &Comparison) -> impl Iterator<Item = String> {

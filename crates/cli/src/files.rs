@@ -76,6 +76,9 @@ pub fn create_folder(path: &Path) -> Result<(), Failure> {
 
 /// Replaces the file at `path`, which may be an input, or leaves it as it was.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
+    if ["-", "/dev/stdout"].map(Path::new).contains(&path) {
+        return Err(Failure::in_file(path, "standard output carries the report; name a file"));
+    }
     replace(path, bytes)
         .map_err(|error| Failure::in_file(path, format_args!("cannot write it: {error}")))
 }

@@ -88,7 +88,8 @@ pub struct RewriteFlags {
     /// What to optimize for
     #[arg(short = 'O', value_name = "GOAL", value_enum, default_value_t = Goal::Speed, help_heading = "Optimizer")]
     goal: Goal,
-    /// The oldest kernel that the output must load on [default: 6.1; for guard, 6.9]
+    /// The oldest kernel that the output must load on. Below 6.1, few passes apply
+    /// [default: 6.1; for guard, 6.9]
     #[arg(long, value_name = "X.Y", help_heading = "Optimizer")]
     kernel: Option<KernelVersion>,
     /// Make no unaligned access, for CPUs other than x86-64 and arm64

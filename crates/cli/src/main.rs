@@ -1,5 +1,4 @@
 //! The `ebpf-opt` command: arguments and presentation around the library of the same name.
-#![allow(dead_code, reason = "the commands that use the plumbing are on their way")]
 
 mod commands;
 mod comparison;

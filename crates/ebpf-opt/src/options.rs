@@ -115,7 +115,8 @@ impl Options {
         Options { level, ..self }
     }
 
-    /// The oldest kernel that the output must load on. A newer one allows more rewrites.
+    /// The oldest kernel that the output must load on. A newer one allows more rewrites, and one
+    /// before 6.1 few.
     pub fn kernel(self, oldest: KernelVersion) -> Options {
         Options { kernel: Some(oldest), ..self }
     }

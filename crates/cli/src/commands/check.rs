@@ -4,10 +4,10 @@ use std::{fs, io};
 use ebpf_opt::check::{Baseline, Comparison, Growth, Limits, Metric, Presence};
 
 use super::stats::measure;
-use crate::failure::{Failure, Outcome, Status};
+use crate::failure::{Failure, Outcome};
 use crate::files::{self, Input, shown};
 use crate::flags::FiguresFlags;
-use crate::{comparison, console, verdicts};
+use crate::{comparison, console};
 
 const EXAMPLES: &str = "\
 Figures are slots, stack_depth, maps and tail_calls, and with a verifier, processed and jit_bytes.
@@ -15,7 +15,7 @@ Figures are slots, stack_depth, maps and tail_calls, and with a verifier, proces
 Examples:
   ebpf-opt check build/*.o --baseline ebpf-baseline.json --update
   ebpf-opt check build/*.o --baseline ebpf-baseline.json --max-growth 2% --budget stack_depth=448
-  ebpf-opt check build/*.o --baseline ebpf-baseline.json --kernel-image vmlinuz-6.1 --format markdown";
+  ebpf-opt check *.o --baseline ebpf-baseline.json --kernel-image vmlinuz-6.1 --format markdown";
 
 /// Fail if a program grew, is over its budget or is newly rejected
 #[derive(clap::Args)]
@@ -57,12 +57,7 @@ pub fn run(args: Args) -> Outcome {
     }
     comparison::print(&comparison, args.figures.format)?;
     explain(&args, &comparison);
-    if !comparison.passed {
-        return Ok(Status::CheckFailed);
-    }
-    // A rejection that the baseline knows of passes.
-    let judged = verdicts::status(all.iter().map(|stats| &stats.verification));
-    Ok(if judged == Status::NoKernel { judged } else { Status::Done })
+    Ok(comparison::status(&comparison, &all))
 }
 
 fn limits(args: &Args) -> Result<Limits, Failure> {

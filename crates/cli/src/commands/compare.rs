@@ -112,12 +112,12 @@ fn warn(program: &Comparison) {
 
 fn print(programs: &[Comparison]) -> Result<(), Failure> {
     let mut table = Table::new([
-        "program",
-        "result",
-        "runs",
-        "distinct verdicts",
-        "old ns/packet",
-        "new ns/packet",
+        "Program",
+        "Result",
+        "Runs",
+        "Distinct verdicts",
+        "Old ns/packet",
+        "New ns/packet",
     ]);
     for program in programs {
         let outcome = match program.outcome {

@@ -20,6 +20,7 @@ pub struct Args {
 pub fn run(args: Args) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "ebpf-opt", &mut script);
-    console::print(String::from_utf8_lossy(&script))?;
+    // clap_complete 4.6 spells the hyphen of our name in two ways for bash, so that no flag completes.
+    console::print(String::from_utf8_lossy(&script).replace("ebpf__subcmd__opt", "ebpf__opt"))?;
     Ok(Status::Done)
 }

@@ -4,7 +4,7 @@ use ebpf_opt::check::{Baseline, Growth, Limits};
 
 use super::stats::measure;
 use crate::comparison;
-use crate::failure::{Outcome, Status};
+use crate::failure::Outcome;
 use crate::files::Input;
 use crate::flags::FiguresFlags;
 
@@ -37,5 +37,5 @@ pub fn run(args: Args) -> Outcome {
     let comparison = old.compare(&new, &Limits::new().max_growth(Growth::Any));
     comparison::print(&comparison, args.figures.format)?;
     comparison::complain(&comparison);
-    Ok(Status::of_check(comparison.passed))
+    Ok(comparison::status(&comparison, &all[1..]))
 }

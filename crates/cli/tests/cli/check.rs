@@ -197,6 +197,7 @@ fn each_format_tells_the_same() {
 
 #[test]
 fn a_bad_baseline_is_refused_and_kept() {
+    const NO_FIGURES: &str = r#""kernels": {"6.1": {"verdict": "accepted"}}"#;
     let folder = with_baseline(50);
     let good = String::from_utf8(folder.read("base.json")).unwrap();
     for (text, cause) in [
@@ -205,6 +206,7 @@ fn a_bad_baseline_is_refused_and_kept() {
         (good.replace("\"slots\": 50,", "<<<<<<< HEAD"), "line 6"),
         (good.replace("\"slots\"", "\"slot\""), "unknown field `slot`"),
         (good.replace("50", "-50"), "-50"),
+        (good.replace("\"maps\"", &format!("{NO_FIGURES}, \"maps\"")), "lacks `processed`"),
         ("[".repeat(100_000), "damaged"),
         (r#"{"version": 2, "programs": []}"#.to_owned(), "version 2"),
     ] {

@@ -97,3 +97,11 @@ fn a_report_that_cannot_be_written_is_an_error() {
         .exits(2)
         .says(&["standard output", "No space left"]);
 }
+
+#[test]
+fn an_output_is_never_mixed_with_the_report() {
+    for name in ["-", "/dev/stdout"] {
+        let run = leaves_all_alone(&format!(r#""$0" optimize packed.o -o {name}"#));
+        assert_eq!(run.exits(2).says(&["standard output carries the report"]).stdout, "");
+    }
+}

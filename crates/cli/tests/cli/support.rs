@@ -1,5 +1,4 @@
 //! Running the command, and making inputs for it.
-#![allow(dead_code, reason = "its users are on their way")]
 
 use std::ffi::OsStr;
 use std::fs;

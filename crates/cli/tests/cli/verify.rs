@@ -1,7 +1,6 @@
 //! `verify`, `--verify` and `--kernel-image`.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::Path;
 
 use ebpf_opt_verify::testing::{has_kernel, stock_kernels};
@@ -40,6 +39,7 @@ fn reports_each_verdict_with_its_cost_or_its_source_line() {
         .exits(1)
         .prints(&["unchecked,failure", "privileged,success"]);
     folder.run("verify packed.big-endian.o").exits(3).says(&["no program could be judged"]);
+    folder.run("diff packed.big-endian.o packed.big-endian.o --verify").exits(3);
 }
 
 #[test]
@@ -237,19 +237,36 @@ fn with_image() -> (Folder, impl Fn(&Folder) -> Run) {
 fn a_missing_qemu_or_a_bad_image_loses_nothing() {
     let (folder, run) = with_image();
     run(&folder).exits(3).says(&["install QEMU"]);
+    let late = folder.run("verify packed.o --kernel-image vmlinuz --kernel-image typo").exits(2);
+    assert!(late.stderr.starts_with("error: typo: No such file"), "{late:?}");
     folder.write("vmlinuz", "text");
     run(&folder).exits(2).says(&["error: vmlinuz: not an x86-64 kernel image"]);
+}
+
+/// Puts a QEMU into `bin/` that writes the file `pid`, and then hangs.
+fn hang_qemu(folder: &Folder) {
+    let qemu = "bin/qemu-system-x86_64";
+    // A shell writes it: a file that this process had open for writing may be busy when it is run.
+    let write = r#"printf '#!/bin/sh\necho $$ >pid; exec /bin/sleep 600\n'"#;
+    folder.shell(&format!("{write} >{qemu}; chmod +x {qemu}")).exits(0);
 }
 
 #[test]
 fn a_guest_that_hangs_is_stopped() {
     let (folder, run) = with_image();
-    folder
-        .shell(r#"printf '#!/bin/sh\necho $$ >pid; exec /bin/sleep 600\n' >bin/qemu-system-x86_64"#)
-        .exits(0);
-    fs::set_permissions(folder.path("bin/qemu-system-x86_64"), Permissions::from_mode(0o755))
-        .unwrap();
+    hang_qemu(&folder);
     run(&folder).exits(3).says(&["silent for 1 s"]);
     let pid = String::from_utf8(folder.read("pid")).unwrap();
     assert!(!Path::new("/proc").join(pid.trim()).exists());
+}
+
+#[test]
+fn a_guest_ends_with_a_command_that_is_killed() {
+    let (folder, _) = with_image();
+    hang_qemu(&folder);
+    // An orphan may stay a zombie, which has no executable.
+    let script = r#"PATH=$PWD/bin TMPDIR=$PWD/tmp "$0" verify packed.o --kernel-image vmlinuz &
+        timeout 60 sh -c 'until [ -s pid ]; do sleep 0.05; done' && kill -KILL $! &&
+        timeout 60 sh -c 'while [ -e /proc/$(cat pid)/exe ]; do sleep 0.05; done' && ls -A tmp"#;
+    assert_eq!(folder.shell(script).exits(0).stdout, "");
 }

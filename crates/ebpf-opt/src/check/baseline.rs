@@ -78,6 +78,11 @@ enum Unreadable {
         "the baseline has version {0}, and this ebpf-opt reads version {VERSION}; install a newer one"
     )]
     Version(u64),
+    #[error(
+        "the baseline is damaged: {0:?} is accepted on {1:?}, but lacks `processed` or `jit_bytes`; \
+         restore it, or write it anew with --update"
+    )]
+    Incomplete(String, String),
 }
 
 impl Baseline {
@@ -95,9 +100,22 @@ impl Baseline {
         let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(json);
         let parse = || match serde_json::from_slice::<Versioned>(json)?.version {
             newer if newer > VERSION => Err(Unreadable::Version(newer)),
-            _ => Ok(Baseline { objects: serde_json::from_slice::<File<_>>(json)?.objects }),
+            _ => Baseline { objects: serde_json::from_slice::<File<_>>(json)?.objects }.complete(),
         };
         parse().map_err(Error::in_input(0))
+    }
+
+    /// A figure that was lost, as in a merge, would turn its check off.
+    fn complete(self) -> std::result::Result<Baseline, Unreadable> {
+        for (name, entry) in self.objects.values().flatten() {
+            for (series, kernel) in &entry.kernels {
+                let lacks_one = kernel.figures().iter().any(|(_, figure)| figure.is_none());
+                if kernel.verdict == Verdict::Accepted && lacks_one {
+                    return Err(Unreadable::Incomplete(name.clone(), series.clone()));
+                }
+            }
+        }
+        Ok(self)
     }
 
     /// The file: sorted, with one figure on each line.

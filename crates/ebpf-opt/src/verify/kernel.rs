@@ -31,6 +31,10 @@ pub(super) fn ask(
         };
         vec![jobs.iter().map(here).collect()]
     } else {
+        // A mistyped last image should not cost the boots before it.
+        for image in &verifier.images {
+            kernel::Guest::new(image).check_image().map_err(|cause| error(cause, None))?;
+        }
         verifier
             .images
             .iter()

@@ -2,6 +2,17 @@
 //!
 //! Nothing is attached or pinned. Without the crate's `verify` feature, every question fails with
 //! [`ErrorKind::NoKernel`](crate::ErrorKind::NoKernel).
+//!
+//! ```
+//! use ebpf_opt::verify::{Verdict, Verifier};
+//!
+//! # let object = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/xdp_ports.o"))?;
+//! match Verifier::new().set("closed_port", 53).verify(&object) {
+//!     Ok(kernels) => assert_eq!(kernels[0].programs[0].verdict, Verdict::Accepted),
+//!     Err(error) => assert_eq!(error.kind(), ebpf_opt::ErrorKind::NoKernel),
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #[cfg_attr(not(feature = "verify"), path = "absent.rs")]
 mod kernel;
@@ -13,7 +24,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "verify")]
-#[allow(unused_imports, reason = "its users are on their way")]
 pub(crate) use self::kernel::error as kernel_error;
 pub use self::report::{Cost, Failure, ProgramVerdict, Retry, Verdict, Verification};
 use crate::{ProgramType, Result, input};
@@ -75,6 +85,17 @@ impl Verifier {
     /// privilege. Call it again for each further image.
     ///
     /// The guest runs a copy of the current executable, whose `main` must begin with [`serve_guest`].
+    ///
+    /// ```no_run
+    /// use ebpf_opt::verify::{Verifier, serve_guest};
+    ///
+    /// serve_guest();
+    /// let verifier = Verifier::new().image("vmlinuz-6.1").image("vmlinuz-6.12");
+    /// for answer in verifier.verify(&std::fs::read("filter.o")?)? {
+    ///     println!("{}: {}", answer.kernel, answer.programs[0].verdict);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn image(mut self, image: impl Into<PathBuf>) -> Verifier {
         self.images.push(image.into());
         self

@@ -102,7 +102,8 @@ impl Guest {
         }
     }
 
-    fn check_image(&self) -> Result<(), Error> {
+    /// Refuses a file that is missing or is no kernel, without booting it.
+    pub fn check_image(&self) -> Result<(), Error> {
         let refuse = |reason: String| Error::Image { path: self.image.clone(), reason };
         if !cfg!(target_arch = "x86_64") {
             return Err(refuse("kernel images can only be booted on an x86-64 machine".to_owned()));
