@@ -17,8 +17,8 @@ isolated() {
 
 # These builds run for a moment only, so they are unoptimized, and share their dependencies.
 plain=$PWD/target/plain
-plain_cargo() {
-    CARGO_TARGET_DIR=$plain CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false cargo --quiet "$@"
+plainly() {
+    CARGO_TARGET_DIR=$plain CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false "$@"
 }
 
 build_examples() {
@@ -26,7 +26,7 @@ build_examples() {
     [ examples/Cargo.lock -nt Cargo.lock ] || cp Cargo.lock examples/
     # Clippy stands in for rustc, so that one build also lints them.
     RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings \
-        plain_cargo build --manifest-path examples/Cargo.toml
+        plainly cargo build --quiet --manifest-path examples/Cargo.toml
 }
 
 need_go() {
