@@ -5,14 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ebpf_ir::analysis::{Environment, Globals};
 use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque};
-use rayon::prelude::*;
 
 use crate::passes::{Body, PASSES, inline};
 use crate::pipeline::Pipeline;
 use crate::report::Tally;
 use crate::signatures::Signatures;
 use crate::unit::{Context, Unit};
-use crate::{Error, FunctionReport, Options, Report, freeze};
+use crate::{Error, FunctionReport, Options, Report, freeze, parallel};
 
 /// Each round carries what is learnt of a function to its callers, and a kernel takes few levels of calls.
 const MAX_ROUNDS: usize = 20;
@@ -175,8 +174,7 @@ impl Driver<'_> {
         }
         // The largest start first, so that none is left to finish alone.
         functions.sort_by_key(|id| std::cmp::Reverse(size(id)));
-        let mut outcomes: Vec<_> =
-            functions.into_iter().par_bridge().map(|id| (id, optimize(id))).collect();
+        let mut outcomes = parallel::map(&functions, |id| (id, optimize(id)));
         outcomes.sort_by_key(|outcome| outcome.0);
         outcomes.into_iter().map(|outcome| outcome.1).collect()
     }

@@ -10,6 +10,7 @@ mod forward;
 mod freeze;
 mod memory;
 mod options;
+mod parallel;
 mod passes;
 mod pipeline;
 mod report;

@@ -1,8 +1,10 @@
-//! A fault while writing loses nothing and leaves nothing behind.
+//! A fault of the machine loses nothing and leaves nothing behind.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 
+use ebpf_ir::Binding;
+use ebpf_ir::text::assemble;
 use ebpf_opt_verify::testing;
 
 use crate::support::Folder;
@@ -104,4 +106,20 @@ fn an_output_is_never_mixed_with_the_report() {
         let run = leaves_all_alone(&format!(r#""$0" optimize packed.o -o {name}"#));
         assert_eq!(run.exits(2).says(&["standard output carries the report"]).stdout, "");
     }
+}
+
+#[test]
+fn where_no_thread_may_start_the_output_is_the_same() {
+    let folder = Folder::with(&["gcc.o"]);
+    folder.edit("gcc.o", |object| {
+        let xdp = object.section_named("xdp").unwrap();
+        for index in 0..4 {
+            let code = assemble(&format!("{}exit", format!("r0 = {index}\n").repeat(2000)));
+            object.add_function(&format!("long{index}"), Binding::Global, xdp, code.unwrap());
+        }
+    });
+    folder.run("optimize gcc.o -o expected.o").exits(0);
+    // No stack of this size can be had.
+    folder.shell(r#"RUST_MIN_STACK=$((1 << 60)) "$0" optimize gcc.o -o out.o"#).exits(0);
+    assert!(folder.read("out.o") == folder.read("expected.o"));
 }
