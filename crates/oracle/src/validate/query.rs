@@ -6,12 +6,13 @@ use std::io;
 use rustc_hash::FxHashSet;
 
 use super::terms::{Atom, Bit, Node, Sum, Terms, Word};
+use crate::isa::Alu;
 use crate::smt::{self, Solver, Verdict, extend, extract, number, sort};
 
 /// How far back from the claim definitions are followed, at each attempt. Whatever lies beyond is
 /// left free, which can lose a proof but never make a false one.
 pub const DEPTHS: [u32; 3] = [4, 12, 400];
-const MAX_DEFINITIONS: usize = 12_000;
+const MAX_DEFINITIONS: usize = 4000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Name {
@@ -27,6 +28,7 @@ struct Query<'t> {
     seen: FxHashSet<Name>,
     pending: VecDeque<(Name, u32)>,
     depth: u32,
+    is_thrifty: bool,
     is_cut: bool,
     is_vague: bool,
 }
@@ -94,6 +96,13 @@ impl Query<'_> {
                 extend(&format!("(memory {version} {address})"), 8, false)
             }
             Atom::Sum(bits, sum) => extend(&self.sum(sum, *bits), *bits, false),
+            // Dividers and multipliers are dear, and seldom what a proof needs.
+            Atom::Operation(op, ..)
+                if self.is_thrifty && !matches!(op, Alu::Lsh | Alu::Rsh | Alu::Arsh) =>
+            {
+                self.is_cut = true;
+                return None;
+            }
             &Atom::Operation(op, wide, a, b) => {
                 smt::alu(op, wide, &self.mention(Name::Word(a)), &self.mention(Name::Word(b)))
             }
@@ -176,6 +185,7 @@ pub fn prove(
         seen: FxHashSet::default(),
         pending: VecDeque::new(),
         depth: 0,
+        is_thrifty: depth < DEPTHS[2],
         is_cut: false,
         is_vague: false,
     };

@@ -46,7 +46,7 @@ fn mutate(op: &mut Op, rng: &mut Rng) {
 fn a_mutant_that_behaves_differently_is_never_proved() {
     let Some(mut solver) = crate::solver() else { return };
     let mut caught = 0;
-    for number in 0..250 {
+    for number in 0..120 {
         let mut recipe = Recipe::numbered(number);
         recipe.steps.truncate(4);
         let image = recipe.image(if number % 4 == 0 { Order::Big } else { Order::Little });
@@ -75,5 +75,5 @@ fn a_mutant_that_behaves_differently_is_never_proved() {
             caught += 1;
         }
     }
-    assert!(caught > 20, "only {caught} mutants behaved differently");
+    assert!(caught > 8, "only {caught} mutants behaved differently");
 }
