@@ -54,14 +54,14 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             else {
                 return target;
             };
-            shortcuts.push((block, target, shortcut));
+            shortcuts.push((block, terminator.taken() == Some(target), shortcut));
             shortcut.residue.iter().for_each(|insn| state.step(&insn.op, env));
             shortcut.block
         });
     }
     unit.edit(|cfg, _| {
         let mut stubs = HashMap::new();
-        for &(block, target, Shortcut { block: destination, skipped, residue }) in &shortcuts {
+        for &(block, is_taken, Shortcut { block: destination, skipped, residue }) in &shortcuts {
             let mut stub = |insns, terminator| {
                 *stubs.entry((destination, residue.map(|insn| insn.op))).or_insert_with(|| {
                     let stub = cfg.add_block(Block::new(insns, terminator));
@@ -74,7 +74,13 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 None if skipped > 0 => stub(Vec::new(), Terminator::Exit),
                 None => destination,
             };
-            cfg[block].terminator.retarget(|old| if old == target { destination } else { old });
+            // The other edge may just have been sent to where this one leads.
+            match &mut cfg[block].terminator {
+                Terminator::Branch { taken, next, .. } | Terminator::MayGoto { taken, next } => {
+                    *(if is_taken { taken } else { next }) = destination
+                }
+                jump => jump.retarget(|_| destination),
+            }
         }
         if shortcuts.is_empty() { Change::Nothing } else { Change::Edges }
     });
