@@ -4,6 +4,7 @@
 //! postorder and dropped once used, so a pass can rewrite as it goes, and a function without loops
 //! needs no analysis beforehand at all.
 
+use super::frame::ByteSet;
 use super::{Environment, MAX_ROUNDS, State};
 use crate::{BlockId, Cfg, Entity, Op, Order, Terminator};
 
@@ -71,7 +72,12 @@ impl<'a> Flow<'a> {
     /// The state at the start of a block, unless no edge leads to it any more.
     pub fn enter(&mut self, block: BlockId) -> Option<Box<State>> {
         let waiting = &mut self.waiting[block.index()];
-        if self.order.is_loop_header(block) { waiting.clone() } else { waiting.take() }
+        if !self.order.is_loop_header(block) {
+            return waiting.take();
+        }
+        // Relying on zeros makes them live, which a backward walk cannot tell a header any more.
+        waiting.as_mut()?.nonzero_bytes = ByteSet::ALL;
+        waiting.clone()
     }
 
     /// Hands the state at the end of `block` on to its successors.
