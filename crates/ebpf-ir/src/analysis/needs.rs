@@ -156,6 +156,7 @@ impl Needs {
             Op::Alu { op, width, src, .. } => {
                 let reliance = match (op, width) {
                     (AluOp::Mov, Width::W64) => reliance,
+                    (AluOp::Mov, _) if note.src.fits_32_bits && reliance == Reliance::Wide => wide,
                     // Arithmetic on a pointer is checked whether or not the result is used.
                     (AluOp::Add | AluOp::Sub, Width::W64)
                         if !(note.dst.is_scalar && note.src.is_scalar) =>
@@ -170,7 +171,11 @@ impl Needs {
                     }
                     _ => wide.min(Reliance::on(width)),
                 };
-                let (dst_bits, src_bits) = operand_bits(op, width, src, bits);
+                let (dst_bits, mut src_bits) = operand_bits(op, width, src, bits);
+                // A 32-bit move of what fits may be dropped, and then the source's zeros are read.
+                if op == AluOp::Mov && note.src.fits_32_bits {
+                    src_bits = bits;
+                }
                 self.read_operand(src, src_bits, reliance);
                 if op != AluOp::Mov {
                     self.read(dst, dst_bits, reliance);
