@@ -177,6 +177,13 @@ impl Bounds {
             }
             _ => return self,
         };
+        // On some path the test may leave no member at all. Linux 6.12 can miss that, and then
+        // walks on with bounds that only the next mask puts right.
+        let is_in_gap =
+            |end: u64| self.min < end && end < self.max && end & !self.unknown != self.ones;
+        if is_in_gap(min) || is_in_gap(max) {
+            return Bounds::ANY;
+        }
         Bounds::tighten(self.ones, self.unknown, self.min.max(min), self.max.min(max))
             .unwrap_or(self)
     }
