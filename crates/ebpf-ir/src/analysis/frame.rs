@@ -231,8 +231,11 @@ impl State {
 
 /// The bytes of stack that a function uses: the distance from `r10` to the lowest address that it forms.
 pub fn stack_depth(cfg: &Cfg, env: &Environment) -> usize {
+    let top = Bounds::constant(FRAME_BYTES.into());
     let depth_of = |offset: Bounds| match offset.as_constant() {
         Some(offset) => i64::from(FRAME_BYTES).saturating_sub(offset as i64),
+        None if offset.max() <= top.max() => (top.max() - offset.min()) as i64,
+        // An index counts upwards from an address that was formed before.
         None => 0,
     };
     let in_frame = |value: &Value| value.kind == Kind::Frame;
@@ -245,7 +248,13 @@ pub fn stack_depth(cfg: &Cfg, env: &Environment) -> usize {
             .map(|(at, _)| state.offset_of(at));
         let used =
             op.uses().iter().filter(|&reg| in_frame(&state[reg])).map(|reg| state[reg].offset());
-        depth = used.chain(accessed).map(depth_of).fold(depth, i64::max);
+        // Once it is merged with another kind of pointer, it is no longer seen.
+        let formed = state.result(op, env).filter(in_frame).map(|value| value.offset());
+        let indexes_top = formed.is_some_and(|offset| depth_of(offset) == 0 && offset.min() == 0)
+            && op.uses().iter().any(|reg| in_frame(&state[reg]) && state[reg].offset() == top);
+        let anywhere = indexes_top.then_some(Bounds::constant(0));
+        depth =
+            used.chain(accessed).chain(formed).chain(anywhere).map(depth_of).fold(depth, i64::max);
     });
     depth as usize
 }

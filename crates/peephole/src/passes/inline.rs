@@ -67,6 +67,7 @@ struct Leaf {
     cfg: Cfg,
     depth: usize,
     saved: RegSet,
+    sets_result: bool,
 }
 
 impl Inliner<'_> {
@@ -134,11 +135,19 @@ impl Inliner<'_> {
         if !is_leaf || !cfg.insns().all(is_movable) || !cfg.blocks().all(is_plain) {
             return None;
         }
-        let depth =
-            stack_depth(&cfg, &Environment::new(object, self.globals, id, self.options.target));
+        let (order, env) =
+            (Order::new(&cfg), Environment::new(object, self.globals, id, self.options.target));
+        let depth = stack_depth(&cfg, &env);
+        let liveness = Liveness::new(&cfg, &order, &Notes::new(&cfg, &order, &env), &env);
+        let sets_result = !liveness.before(cfg.entry()).regs.contains(Reg::R0);
         let named =
             cfg.insns().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.defs() | insn.op.uses());
-        Some(Leaf { saved: named & RegSet::CALLEE_SAVED, depth: depth.next_multiple_of(8), cfg })
+        Some(Leaf {
+            saved: named & RegSet::CALLEE_SAVED,
+            depth: depth.next_multiple_of(8),
+            cfg,
+            sets_result,
+        })
     }
 
     fn inline_into(
@@ -173,6 +182,8 @@ impl Inliner<'_> {
                     && let Some(leaf) = leaves.get(&callee)
                     && let free = RegSet::CALLEE_SAVED - needs.regs
                     && free.len() >= leaf.saved.len()
+                    // The caller could come to return a stack address that it had left in `r0`.
+                    && (leaf.sets_result || !needs.regs.contains(Reg::R0))
                     // A second visit would find the frame used, where a call finds it fresh.
                     && (leaf.depth == 0 || can_deepen && !order.in_loop(block) && !changed)
                     && (depth + leaf.depth).next_multiple_of(FRAME_ALIGN) <= FRAME_BYTES.into()
