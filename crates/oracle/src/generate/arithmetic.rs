@@ -127,3 +127,30 @@ pub fn swap(b: &mut Builder) {
         b.emit(Op::Swap { to, bits, dst });
     }
 }
+
+pub fn power_of_two(b: &mut Builder) {
+    let (dst, op, wide) = (b.variable(), b.pick(&[Mul, Div, Mod]), b.wide());
+    let power = 1 << b.rng.u8(1..32);
+    b.alu(op, wide, dst, Imm(power));
+    if b.chance(50) {
+        super::memory::observe_register(b, dst);
+        b.set(dst, Kind::Unusable);
+    }
+}
+
+/// Hands a value from register to register, each of which then dies.
+pub fn relay(b: &mut Builder) {
+    let mut src = b.variable();
+    for _ in 0..b.pick(&[2, 2, 3]) {
+        let (dst, wide) = (b.spare(), b.chance(30));
+        b.alu(Mov, wide, dst, Reg(src));
+        if dst != src && b.chance(85) {
+            b.set(src, Kind::Unusable);
+        }
+        if b.chance(30) {
+            let (op, wide, operand) = (operator(b), b.wide(), b.operand());
+            legal(b, op, wide, dst, operand);
+        }
+        src = dst;
+    }
+}

@@ -4,7 +4,7 @@ use super::arithmetic::noise;
 use super::builder::{Builder, Label};
 use super::state::{Kind, SCRATCH};
 use super::{arithmetic, memory};
-use crate::isa::Alu::{Add, And, Mov, Xor};
+use crate::isa::Alu::{Add, And, Arsh, Lsh, Mov, Xor};
 use crate::isa::Cond::{self, *};
 use crate::isa::Operand::{Imm, Reg};
 use crate::isa::{Access, FRAME, Op};
@@ -171,6 +171,10 @@ pub fn bounded_loop(b: &mut Builder) {
     if b.modest || b.function.loops == 2 || !b.may_branch(1) {
         return;
     }
+    let clears = b.chance(25);
+    if clears {
+        b.idiom(memory::clear);
+    }
     let (locked, rounds) = (b.function.locked, b.rng.i32(1..5));
     let slot = Access { base: FRAME, offset: -SCRATCH - 32 - 8 * b.function.loops, size: 8 };
     let saved = b.choose(|b, reg| reg > 5 && b.is_free(reg)).filter(|_| b.chance(70));
@@ -203,6 +207,9 @@ pub fn bounded_loop(b: &mut Builder) {
     }
     b.function.loops += 1;
     b.function.escapes.push(end);
+    if clears {
+        b.idiom(memory::clear);
+    }
     body(b, latch);
     b.function.escapes.pop();
     b.function.loops -= 1;
@@ -229,4 +236,29 @@ pub fn bounded_loop(b: &mut Builder) {
         b.goto(head);
     }
     b.bind(end);
+}
+
+/// Checks that each set the same error code, and leave by the same way.
+pub fn error_code(b: &mut Builder) {
+    if b.function.locked.count_ones() > 3 || !b.may_branch(2) {
+        return;
+    }
+    let (code, value, out) = (b.temporary(), super::inputs::interesting(&mut b.rng), b.label());
+    for _ in 0..b.pick(&[2, 3, 4]) {
+        let left = b.variable();
+        let value = if b.chance(90) { value } else { !value };
+        b.constant(code, value);
+        let (cond, wide, right) = (condition(b), b.wide(), b.immediate());
+        b.branch(cond, wide, left, Imm(right), out);
+        b.set(code, Kind::Unusable);
+        noise(b, 50);
+    }
+    let src = b.operand();
+    b.alu(Mov, true, code, src);
+    b.bind(out);
+    if b.chance(50) {
+        let (op, wide, count) = (b.pick(&[Add, Xor, Lsh, Arsh]), b.wide(), b.rng.i32(0..32));
+        b.alu(op, wide, code, Imm(count));
+    }
+    memory::observe_register(b, code);
 }

@@ -303,3 +303,14 @@ pub fn observe_all(b: &mut Builder, percent: u32) {
     }
     b.function.locked = locked & !(1 << base);
 }
+
+/// Zeros in one of few places, so that they often fall on other zeros.
+pub fn clear(b: &mut Builder) {
+    let to = Access { base: FRAME, offset: b.pick(&[0, 0, 8]) - SCRATCH, size: b.pick(&[8, 8, 4]) };
+    write(b, to, Operand::Imm(0));
+    if b.chance(50) {
+        let dst = b.spare();
+        read(b, dst, to);
+        observe_register(b, dst);
+    }
+}
