@@ -1,0 +1,129 @@
+//! What a stack does to each system call.
+
+use std::fmt;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::abi::Abi;
+use crate::call::{Word, Words};
+use crate::error::Error;
+use crate::filter::{Filter, check_stack};
+use crate::listing::{Line, listing};
+use crate::symbolic::{Id, Model, Precision};
+use crate::verdict::Verdict;
+
+/// A stack, for people to read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Description {
+    /// The instructions of each filter, oldest first.
+    pub listings: Vec<Vec<Line>>,
+    /// What the whole stack does under each ABI.
+    pub abis: Vec<AbiTable>,
+}
+
+/// What a stack does to the calls of one ABI.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AbiTable {
+    /// The ABI.
+    pub abi: Abi,
+    /// Each call that has a name, in the order of the numbers.
+    pub calls: Vec<CallRule>,
+}
+
+/// What a stack does to one system call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CallRule {
+    /// Its name.
+    pub name: &'static str,
+    /// Its number.
+    pub number: u32,
+    /// Whether Linux 5.11 and later skip the filters for it.
+    pub cached: bool,
+    /// What it can get.
+    #[serde(flatten)]
+    pub outcome: Outcome,
+}
+
+/// The verdicts that a call can get.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The constant ones, weakest first.
+    pub verdicts: Vec<Verdict>,
+    /// Whether there are others, which are computed from the call or could not be worked out.
+    pub others: bool,
+    /// What chooses among them: any of `arg0` to `arg5`, and `ip`.
+    pub depends_on: Vec<&'static str>,
+    /// If not, some of them may never occur.
+    pub exact: bool,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const LISTED: usize = 4;
+        let mut verdicts: Vec<_> =
+            self.verdicts.iter().take(LISTED).map(Verdict::to_string).collect();
+        if self.verdicts.len() > LISTED {
+            verdicts.push(format!("{} more", self.verdicts.len() - LISTED));
+        }
+        verdicts.extend(self.others.then(|| "computed".to_owned()));
+        f.write_str(&verdicts.join(" or "))?;
+        if !self.depends_on.is_empty() {
+            write!(f, " by {}", self.depends_on.join(", "))?;
+        }
+        f.write_str(if self.exact { "" } else { " (at most)" })
+    }
+}
+
+/// Describes a stack, which is given oldest filter first.
+pub fn describe(stack: &[Filter]) -> Result<Description, Error> {
+    check_stack(stack)?;
+    let mut model = Model::new(Precision::Bits);
+    let mut whole = model.lift_stack(stack);
+    if whole == Id::UNKNOWN {
+        model = Model::new(Precision::Dispatch);
+        whole = model.lift_stack(stack);
+    }
+    let allowed = model.leaf(Verdict::ALLOW);
+    let mut outcomes = FxHashMap::default();
+    let table = |abi: Abi| {
+        let of_arch = model.diagrams.given(whole, Word::ARCH, abi.arch());
+        let rule = |(number, name)| {
+            let always_allowed = stack.iter().all(|filter| filter.is_cached(abi.arch(), number));
+            let rest = if always_allowed {
+                allowed
+            } else {
+                model.diagrams.given(of_arch, Word::NUMBER, number)
+            };
+            let outcome = outcomes.entry(rest).or_insert_with(|| outcome(&model, rest)).clone();
+            CallRule { name, number, cached: always_allowed && abi != Abi::X32, outcome }
+        };
+        AbiTable { abi, calls: abi.calls().map(rule).collect() }
+    };
+    Ok(Description {
+        listings: stack.iter().map(listing).collect(),
+        abis: Abi::all().map(table).collect(),
+    })
+}
+
+fn outcome(model: &Model, diagram: Id) -> Outcome {
+    let parts = model.diagrams.parts(diagram);
+    let mut verdicts: Vec<_> = parts.iter().filter_map(|&part| model.verdict(part)).collect();
+    verdicts.sort_by_key(|verdict| (std::cmp::Reverse(verdict.rank()), verdict.data()));
+    let words = parts.iter().fold(Words::default(), |words, &part| words.union(model.words(part)));
+    let chooses = |&word: &Word| words.contains(word) && !Words::of(word).only_dispatch();
+    let mut depends_on: Vec<_> = Word::all().filter(chooses).map(Word::field).collect();
+    depends_on.dedup();
+    Outcome {
+        verdicts,
+        others: parts.iter().any(|&part| part.is_leaf() && model.verdict(part).is_none()),
+        depends_on,
+        exact: parts
+            .iter()
+            .all(|&part| part.is_leaf() || model.diagrams.top(part).word().is_some()),
+    }
+}
