@@ -15,7 +15,7 @@ pub enum Role {
 
 impl Op {
     /// Visits each register that the encoding names, reads first. These are the ones that can be renamed.
-    #[inline]
+    #[inline(always)]
     pub fn visit_named_regs(&mut self, mut visit: impl FnMut(&mut Reg, Role)) {
         let mut operand = |src: &mut Operand| {
             if let Operand::Reg(reg) = src {
@@ -75,7 +75,7 @@ impl Op {
         self.with_named_regs(self.implicit_regs().1, Role::Use)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_named_regs(mut self, mut regs: RegSet, except: Role) -> RegSet {
         self.visit_named_regs(|reg, role| {
             if role != except {

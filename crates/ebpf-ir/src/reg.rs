@@ -99,6 +99,11 @@ impl RegSet {
         self.0 == 0
     }
 
+    /// A bit for each member.
+    pub fn bits(self) -> u16 {
+        self.0
+    }
+
     /// The number of members.
     pub fn len(self) -> usize {
         self.0.count_ones() as usize

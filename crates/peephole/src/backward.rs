@@ -41,6 +41,7 @@ pub(crate) struct After {
 }
 
 /// Replacements within a sheet.
+#[derive(Default)]
 pub(crate) struct Patch {
     /// For each instruction, what takes its place, if anything does.
     replacements: Vec<Option<Vec<(Op, Note)>>>,
@@ -48,15 +49,12 @@ pub(crate) struct Patch {
 }
 
 impl Patch {
-    pub fn new(sheet: &Sheet) -> Patch {
-        Patch { replacements: vec![None; sheet.insns.len()], rewrites: 0 }
-    }
-
     pub fn delete(&mut self, index: usize) {
         self.replace(index, Vec::new());
     }
 
     pub fn replace(&mut self, index: usize, ops: Vec<(Op, Note)>) {
+        self.replacements.resize(self.replacements.len().max(index + 1), None);
         self.replacements[index] = Some(ops);
     }
 
@@ -80,8 +78,9 @@ impl Sheet {
         self.insns.iter().map(|insn| insn.op.slots()).sum()
     }
 
-    fn apply(&mut self, patch: Patch) {
-        let old = std::mem::take(&mut self.insns).into_iter().zip(std::mem::take(&mut self.notes));
+    fn apply(&mut self, mut patch: Patch) {
+        patch.replacements.resize(self.insns.len(), None);
+        let old = self.insns.split_off(0).into_iter().zip(self.notes.split_off(0));
         for ((insn, note), replacement) in old.zip(patch.replacements) {
             let kept = replacement.is_none().then_some((insn.op, note));
             for (op, note) in replacement.into_iter().flatten().chain(kept) {

@@ -9,6 +9,7 @@ use crate::unit::Unit;
 const MAX_BLOCKS: usize = 16;
 
 /// A constant or a fill that nothing reads before it reaches `target`, and that reaches no other join.
+#[derive(Clone)]
 pub(crate) struct Handover {
     pub block: BlockId,
     pub index: usize,

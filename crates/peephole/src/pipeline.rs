@@ -4,11 +4,15 @@ use ebpf_ir::Cfg;
 
 use crate::passes::{Body, PASSES, Pass};
 use crate::report::Tally;
-use crate::unit::Unit;
+use crate::unit::{Change, Unit};
 use crate::{Error, Options, backward, forward};
 
 /// Every rule lowers the cost or points one way, so this only bounds the time on awkward input.
 const MAX_ROUNDS: usize = 64;
+
+/// A round that rewrites less than one slot in this many has left little for the next, so the late
+/// passes need not wait for it.
+const SETTLED_SLOTS: usize = 10;
 
 /// Passes that share a walk.
 enum Stage {
@@ -20,10 +24,9 @@ enum Stage {
 /// The passes that are switched on.
 pub(crate) struct Pipeline {
     enabled: Vec<bool>,
-    /// Run until they settle.
     stages: Vec<Stage>,
-    /// Run only then, as they hide facts from the others.
-    late_stages: Vec<Stage>,
+    /// How many of the stages are not late.
+    early: usize,
 }
 
 /// Is told of each step that changed the function, and says whether to go on.
@@ -40,7 +43,7 @@ impl Pipeline {
             options.only.as_ref().is_none_or(is_in) && !is_in(&options.skip) && pass.suits(options)
         };
         let enabled = PASSES.iter().map(is_enabled).collect();
-        let mut pipeline = Pipeline { enabled, stages: Vec::new(), late_stages: Vec::new() };
+        let mut pipeline = Pipeline { enabled, stages: Vec::new(), early: 0 };
         for (index, pass) in PASSES.iter().enumerate().filter(|(_, pass)| is_enabled(pass)) {
             match (pass.body, pipeline.stages.last_mut()) {
                 (Body::Forward(rule), Some(Stage::Forward(rules))) => rules.push((index, rule)),
@@ -51,9 +54,13 @@ impl Pipeline {
                 (Body::Backward(rule), _) => {
                     pipeline.stages.push(Stage::Backward(vec![(index, rule)]))
                 }
-                (Body::Whole(run), _) => pipeline.stages.push(Stage::Whole(index, run)),
-                (Body::Late(run), _) => pipeline.late_stages.push(Stage::Whole(index, run)),
+                (Body::Whole(run) | Body::Late(run), _) => {
+                    pipeline.stages.push(Stage::Whole(index, run))
+                }
                 (Body::Calls, _) => {}
+            }
+            if !matches!(pass.body, Body::Late(_) | Body::Calls) {
+                pipeline.early = pipeline.stages.len();
             }
         }
         Ok(pipeline)
@@ -63,21 +70,30 @@ impl Pipeline {
         self.enabled[pass]
     }
 
+    /// The stages go round until each has seen the function and left it alone.
     pub fn run(&self, unit: &mut Unit, tally: &mut Tally, watcher: Watcher) -> Result<(), Error> {
-        // The stages go round until each has seen the function and left it alone.
-        let (mut next, mut idle) = (0, 0);
-        for _ in 0..MAX_ROUNDS * (self.stages.len() + 1) {
-            let fired = if idle < self.stages.len() {
-                next += 1;
-                self.stages[(next - 1) % self.stages.len()].run(unit, tally)
-            } else {
-                let mut outcomes = self.late_stages.iter().map(|stage| stage.run(unit, tally));
-                let Some(fired) = outcomes.find(|fired| !fired.is_empty()) else { break };
-                next = 0;
-                fired
-            };
-            idle = if fired.is_empty() { idle + 1 } else { 0 };
-            if !fired.is_empty() && !watcher(&fired, unit.cfg())? {
+        let mut is_due = vec![true; self.stages.len()];
+        for _ in 0..MAX_ROUNDS {
+            let rewrites = tally.rewrites();
+            for (index, stage) in self.stages.iter().enumerate() {
+                if index == self.early
+                    && (tally.rewrites() - rewrites) * SETTLED_SLOTS > unit.slots()
+                {
+                    break;
+                }
+                if !std::mem::take(&mut is_due[index]) {
+                    continue;
+                }
+                let fired = stage.run(unit, tally);
+                let change = unit.take_change();
+                for (is_due, stage) in is_due.iter_mut().zip(&self.stages) {
+                    *is_due |= stage.is_affected_by(change);
+                }
+                if !fired.is_empty() && !watcher(&fired, unit.cfg())? {
+                    return Ok(());
+                }
+            }
+            if !is_due.contains(&true) {
                 break;
             }
         }
@@ -86,9 +102,13 @@ impl Pipeline {
 }
 
 impl Stage {
+    fn is_affected_by(&self, change: Change) -> bool {
+        change > Change::Layout || change == Change::Layout && matches!(self, Stage::Whole(..))
+    }
+
     /// Returns the passes that changed something.
     fn run(&self, unit: &mut Unit, total: &mut Tally) -> Vec<&'static str> {
-        let (mut tally, before) = (Tally::default(), unit.cfg().slots());
+        let (mut tally, before) = (Tally::default(), unit.slots());
         match self {
             Stage::Forward(rules) => forward::sweep(unit, rules, &mut tally),
             Stage::Backward(rules) => backward::sweep(unit, rules, &mut tally),
@@ -97,7 +117,7 @@ impl Stage {
         // Blocks that a stage cut off count for its first pass, which is the one that folds branches.
         if let Some(first) = tally.0.iter().position(|pass| pass.rewrites > 0) {
             let counted: isize = tally.0.iter().map(|pass| pass.slots_saved).sum();
-            tally.0[first].slots_saved += before as isize - unit.cfg().slots() as isize - counted;
+            tally.0[first].slots_saved += before as isize - unit.slots() as isize - counted;
         }
         total.add(&tally);
         tally.0.iter().filter(|pass| pass.rewrites > 0).map(|pass| pass.name).collect()

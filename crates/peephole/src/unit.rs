@@ -6,6 +6,7 @@ use ebpf_ir::analysis::{Environment, Liveness, Notes};
 use ebpf_ir::{BlockId, Cfg, Entity, Order};
 
 use crate::Level;
+use crate::edges::{Handover, handovers};
 use crate::webs::Webs;
 
 /// What a rule may consult besides the code.
@@ -19,17 +20,23 @@ pub(crate) struct Context<'a> {
 pub(crate) struct Unit<'a> {
     pub cx: Context<'a>,
     cfg: Cfg,
+    /// The greatest change since [`Unit::take_change`].
+    change: Change,
+    slots: OnceCell<usize>,
     order: OnceCell<Order>,
     following: OnceCell<Vec<Option<BlockId>>>,
     notes: OnceCell<Notes>,
     liveness: OnceCell<Liveness>,
     webs: OnceCell<Webs>,
+    handovers: OnceCell<Vec<Handover>>,
 }
 
 /// How much an edit changed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Change {
     Nothing,
+    /// Only the order of the blocks and the sense of branches.
+    Layout,
     Instructions,
     Edges,
 }
@@ -40,16 +47,23 @@ impl<'a> Unit<'a> {
         Unit {
             cx,
             cfg,
+            change: Change::Nothing,
+            slots: OnceCell::new(),
             order: OnceCell::new(),
             following: OnceCell::new(),
             notes: OnceCell::new(),
             liveness: OnceCell::new(),
             webs: OnceCell::new(),
+            handovers: OnceCell::new(),
         }
     }
 
     pub fn cfg(&self) -> &Cfg {
         &self.cfg
+    }
+
+    pub fn slots(&self) -> usize {
+        *self.slots.get_or_init(|| self.cfg.slots())
     }
 
     pub fn order(&self) -> &Order {
@@ -73,6 +87,10 @@ impl<'a> Unit<'a> {
             following
         });
         following[from.index()] == Some(to) && self.cfg[from].terminator.fall_through() == Some(to)
+    }
+
+    pub fn handovers(&self) -> &[Handover] {
+        self.handovers.get_or_init(|| handovers(self))
     }
 
     pub fn webs(&self) -> &Webs {
@@ -106,13 +124,33 @@ impl<'a> Unit<'a> {
         self.notes = notes.into();
     }
 
+    /// Like [`Unit::edit`], for renaming webs.
+    pub fn edit_webs(&mut self, edit: impl FnOnce(&mut Cfg, &Webs)) {
+        let webs = self.webs.take().unwrap_or_else(|| Webs::new(self));
+        edit(&mut self.cfg, &webs);
+        self.forget(Change::Instructions);
+    }
+
+    pub fn take_change(&mut self) -> Change {
+        std::mem::replace(&mut self.change, Change::Nothing)
+    }
+
     fn forget(&mut self, change: Change) {
+        // The sense of a branch can decide which block of a loop counts as its header.
+        let moves_loops = change == Change::Layout && self.order().has_loops();
+        let change = if moves_loops { Change::Edges } else { change };
         if change >= Change::Instructions {
             (self.notes, self.liveness, self.webs) = Default::default();
         }
-        if change == Change::Edges {
+        if matches!(change, Change::Layout | Change::Edges) {
             (self.order, self.following) = Default::default();
+        }
+        if change == Change::Edges {
             self.cfg.remove_unreachable();
         }
+        if change != Change::Nothing {
+            (self.slots, self.handovers) = Default::default();
+        }
+        self.change = self.change.max(change);
     }
 }

@@ -24,11 +24,12 @@ struct Locations {
 impl Locations {
     /// Slots come first, then registers.
     fn iter(self) -> impl Iterator<Item = usize> {
-        let rest =
-            std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
-        let slots =
-            rest.take_while(|&slots| slots != 0).map(|slots| slots.trailing_zeros() as usize);
-        slots.chain(self.regs.iter().map(location))
+        let mut rest = u128::from(self.regs.bits()) << SLOTS | u128::from(self.slots);
+        std::iter::from_fn(move || {
+            let location = (rest != 0).then(|| rest.trailing_zeros() as usize);
+            rest &= rest.wrapping_sub(1);
+            location
+        })
     }
 }
 
@@ -118,8 +119,9 @@ struct Builder<'a> {
     nodes: Vec<Web>,
     unions: Vec<(WebId, WebId)>,
     operands: Vec<Operands>,
-    /// For each block by index, what is live at its start, and the first of the nodes that stand for that.
-    entries: Vec<(Locations, WebId)>,
+    /// For each block by index, what is live at its start, and where the nodes of that begin in `incoming`.
+    entries: Vec<(Locations, Option<u32>)>,
+    incoming: Vec<WebId>,
     current: [WebId; SLOTS + Reg::COUNT],
 }
 
@@ -129,9 +131,10 @@ impl Webs {
         let mut builder = Builder {
             unit,
             private: private_slots(unit),
-            nodes: Vec::new(),
+            nodes: Vec::with_capacity(unit.slots()),
             unions: Vec::new(),
-            operands: Vec::new(),
+            operands: Vec::with_capacity(unit.slots() + cfg.layout.len()),
+            incoming: Vec::new(),
             entries: vec![Default::default(); cfg.block_bound()],
             current: [FIXED; SLOTS + Reg::COUNT],
         };
@@ -141,8 +144,7 @@ impl Webs {
             let needs = unit.liveness().before(id);
             let slots = if builder.private == 0 { 0 } else { needs.live_slots() & builder.private };
             let live = Locations { regs: needs.regs - Reg::R10, slots };
-            builder.entries[id.index()] = (live, builder.nodes.len() as WebId);
-            live.iter().for_each(|_| _ = builder.add_node());
+            builder.entries[id.index()].0 = live;
         }
         builder.flow_into(cfg.entry());
         let mut after = Vec::new();
@@ -173,12 +175,29 @@ impl Builder<'_> {
         id
     }
 
+    /// The first edge into a block lends it its nodes, and the others are joined to those.
     fn flow_into(&mut self, block: BlockId) {
         let (live, first) = self.entries[block.index()];
-        for (location, node) in live.iter().zip(first..) {
+        self.entries[block.index()].1.get_or_insert(self.incoming.len() as u32);
+        for (index, location) in live.iter().enumerate() {
             let current = self.touch(location);
-            self.unions.push((current, node));
+            match first.map(|first| self.incoming[first as usize + index]) {
+                None => self.incoming.push(current),
+                Some(node) if node != current => self.unions.push((current, node)),
+                Some(_) => {}
+            }
         }
+    }
+
+    fn enter(&mut self, block: BlockId) {
+        let (live, first) = self.entries[block.index()];
+        for (index, location) in live.iter().enumerate() {
+            self.current[location] = match first {
+                Some(first) => self.incoming[first as usize + index],
+                None => self.add_node(),
+            };
+        }
+        self.flow_into(block);
     }
 
     fn add_block(&mut self, id: BlockId, after: &mut Vec<(Locations, bool)>) {
@@ -201,11 +220,7 @@ impl Builder<'_> {
             slots = slots & !note.frame.writes.slots() | note.frame.reads.slots() & private;
             needs.step(&insn.op, note, &unit.cx.env);
         }
-        let (live, first) = self.entries[id.index()];
-        for (location, node) in live.iter().zip(first..) {
-            self.current[location] = node;
-            self.touch(location);
-        }
+        self.enter(id);
         for ((insn, note), (live, is_move)) in insns().zip(after.drain(..).rev()) {
             self.add_insn(insn, slot_of(insn, note), live, is_move);
         }

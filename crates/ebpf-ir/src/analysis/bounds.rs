@@ -92,6 +92,16 @@ impl Bounds {
         }
     }
 
+    /// The members plus a constant. Most addresses are known exactly or not at all, which is quick.
+    #[inline]
+    pub fn plus(self, addend: u64) -> Bounds {
+        match self.as_constant() {
+            Some(value) => Bounds::constant(value.wrapping_add(addend)),
+            None if addend == 0 || self == Bounds::ANY => self,
+            None => self.apply(AluOp::Add, Width::W64, Bounds::constant(addend)),
+        }
+    }
+
     /// The results of an operation on members of both sets.
     pub fn apply(self, op: AluOp, width: Width, src: Bounds) -> Bounds {
         let mask = width.mask();

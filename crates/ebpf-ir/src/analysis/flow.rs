@@ -16,6 +16,9 @@ pub struct Flow<'a> {
     order: &'a Order,
     /// The states at the start of blocks that are still to come.
     waiting: Vec<Option<Box<State>>>,
+    /// States that are done with. They are too large for the allocator's fast path.
+    #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
+    spare: Vec<Box<State>>,
     /// Whether no back edge has brought anything new.
     settled: bool,
 }
@@ -23,8 +26,8 @@ pub struct Flow<'a> {
 impl<'a> Flow<'a> {
     /// Starts a walk, after finding what holds at the header of each loop.
     pub fn new(cfg: &Cfg, order: &'a Order, env: &Environment) -> Flow<'a> {
-        let mut flow =
-            Flow { order, waiting: vec![None; cfg.block_bound()], settled: !order.has_loops() };
+        let waiting = vec![None; cfg.block_bound()];
+        let mut flow = Flow { order, waiting, spare: Vec::new(), settled: !order.has_loops() };
         for round in 0.. {
             flow.follow(cfg.entry(), Box::new(State::entry(env)));
             if flow.settled {
@@ -93,39 +96,48 @@ impl<'a> Flow<'a> {
         mut state: Box<State>,
         mut route: impl FnMut(BlockId, &mut State) -> BlockId,
     ) -> Terminator {
-        let mut send = |target: &mut BlockId, mut state: Box<State>| {
+        let mut send = |flow: &mut Flow, target: &mut BlockId, mut state: Box<State>| {
             *target = route(*target, &mut state);
-            match &mut self.waiting[target.index()] {
-                Some(header) if self.order.is_back_edge(block, *target) => {
+            match &mut flow.waiting[target.index()] {
+                Some(header) if flow.order.is_back_edge(block, *target) => {
                     let before = State::clone(header);
                     header.widen(&state);
-                    self.settled &= **header == before;
+                    flow.settled &= **header == before;
                 }
-                _ => self.follow(*target, state),
+                _ => flow.follow(*target, state),
             }
         };
         match &mut terminator {
-            Terminator::Exit => {}
-            Terminator::Jump(next) => send(next, state),
+            Terminator::Exit => self.spare.push(state),
+            Terminator::Jump(next) => send(self, next, state),
             Terminator::MayGoto { taken, next } => {
                 state.forget_ranges();
-                send(taken, state.clone());
-                send(next, state);
+                send(self, taken, state.clone());
+                send(self, next, state);
             }
             Terminator::Branch { condition, taken, next } => {
-                let mut if_taken = state.clone();
+                let mut if_taken = self.duplicate(&state);
                 if_taken.assume(*condition, true);
-                send(taken, if_taken);
+                send(self, taken, if_taken);
                 state.assume(*condition, false);
-                send(next, state);
+                send(self, next, state);
             }
         }
         terminator
     }
 
+    fn duplicate(&mut self, state: &State) -> Box<State> {
+        let Some(mut spare) = self.spare.pop() else { return Box::new(state.clone()) };
+        State::clone_from(&mut spare, state);
+        spare
+    }
+
     fn follow(&mut self, target: BlockId, state: Box<State>) {
         match &mut self.waiting[target.index()] {
-            Some(waiting) => waiting.join(&state),
+            Some(waiting) => {
+                waiting.join(&state);
+                self.spare.push(state);
+            }
             empty => *empty = Some(state),
         }
     }

@@ -6,7 +6,7 @@
 use super::environment::Reach;
 use super::{Bounds, Environment, Flow, Kind, State, Value};
 use crate::helpers::{Argument, MAP_LOOKUP_ELEM};
-use crate::{Address, AluOp, Callee, Cfg, Op, Order, Reg, RegSet, Size, Width};
+use crate::{Address, Callee, Cfg, Op, Order, Reg, RegSet, Size};
 
 /// The size of the largest frame that every kernel takes.
 pub const FRAME_BYTES: u16 = 512;
@@ -134,17 +134,18 @@ impl ByteSet {
 
     /// A bit for each slot that has a byte in the set.
     pub fn slots(&self) -> u64 {
-        let slots = self.0.iter().flat_map(|word| word.to_le_bytes());
-        slots.enumerate().fold(0, |set, (slot, bytes)| set | u64::from(bytes != 0) << slot)
+        const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+        // Sets the top bit of each byte that is not zero, and gathers those bits in the top byte.
+        let gather =
+            |word: u64| ((word | (word & LOW) + LOW) & !LOW).wrapping_mul(0x2_0408_1020_4081) >> 56;
+        self.0.iter().rev().fold(0, |slots, &word| slots << 8 | gather(word))
     }
 }
 
 impl State {
     /// The offset that an access has from whatever its base points into.
     pub fn offset_of(&self, at: Address) -> Bounds {
-        let offset =
-            at.const_offset().map_or(Bounds::ANY, |offset| Bounds::constant(offset as u64));
-        self[at.base].offset().apply(AluOp::Add, Width::W64, offset)
+        at.const_offset().map_or(Bounds::ANY, |offset| self[at.base].offset().plus(offset as u64))
     }
 
     /// The bytes of the frame that an access may touch, and whether it is sure to touch just those.

@@ -93,8 +93,8 @@ impl Note {
         if let Some((at, _)) = op.access() {
             note.region = state[at.base].region();
             // The verifier takes a packet to start two bytes into an aligned buffer.
-            let start = super::Bounds::constant(if note.region == Region::Packet { 2 } else { 0 });
-            let offset = state.offset_of(at).apply(crate::AluOp::Add, crate::Width::W64, start);
+            let offset =
+                state.offset_of(at).plus(if note.region == Region::Packet { 2 } else { 0 });
             note.alignment = Size::ALL.into_iter().rfind(|&size| offset.is_aligned(size));
         }
         note.frame = state.frame_use(op, env);

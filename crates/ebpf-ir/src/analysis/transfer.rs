@@ -171,6 +171,9 @@ impl State {
             let theirs = &mut self.equalities[other.index()];
             theirs.copies.remove(reg);
             theirs.source = theirs.source.filter(|&source| source != reg);
+            // The id stays when the last copy goes, and a count that has overflowed stays too.
+            let count = &mut self.values[other.index()].copies;
+            *count -= u8::from((2..Value::MANY_COPIES).contains(count));
         }
         self.values[reg.index()] = value;
         self.equalities[reg.index()] = Equalities::default();

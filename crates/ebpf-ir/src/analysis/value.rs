@@ -312,7 +312,11 @@ impl Value {
     fn moved(&self, op: AluOp, by: &Value) -> Value {
         match self.kind {
             Kind::Frame | Kind::Data(_) | Kind::Memory | Kind::Packet if by.is_scalar() => {
-                Value::pointer(self.kind, self.seen.apply(op, Width::W64, by.seen))
+                let offset = match by.seen.as_constant() {
+                    Some(addend) if op == AluOp::Add => self.seen.plus(addend),
+                    _ => self.seen.apply(op, Width::W64, by.seen),
+                };
+                Value::pointer(self.kind, offset)
             }
             _ if self.may_be_frame() || by.may_be_frame() => Value::of(Kind::MaybeFrame),
             Kind::Packet if by.kind == Kind::Packet => Value::of(Kind::Packet),

@@ -28,15 +28,15 @@ fn insn(site: &Site) -> Option<Edit> {
         .producer(sum)
         .filter(|_| is_legal && sum != at.base && !site.needs.regs.contains(sum))?;
     let Op::Alu { op: AluOp::Add, width, src: addend, .. } = add.op else { return None };
-    if size == Size::B8 && width == Width::W32
-        || !add.note.src.is_scalar
-        || !add.note.dst.is_scalar
-        || addend.reg() == Some(sum)
-    {
+    if size == Size::B8 && width == Width::W32 || addend.reg() == Some(sum) {
         return None;
     }
-    let is_counter =
-        |reg| site.producer_for(add, reg).filter(|load| load.op == Op::load(size, reg, at));
+    // The counter is a number: a pointer in a map may be null, and takes no arithmetic untested.
+    let is_counter = |reg| {
+        let other = if reg == sum { add.note.src } else { add.note.dst };
+        site.producer_for(add, reg)
+            .filter(|load| other.is_scalar && load.op == Op::load(size, reg, at))
+    };
     let atomic = |src| Edit::replace(Op::Atomic { op: AtomicOp::Add, size, at, src });
     let is_kept = |reg| site.since(add).all(|op| !op.defs().contains(reg));
     let (load, edit) = match (is_counter(sum), addend) {

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use ebpf_ir::{AluOp, Insn, Op, Operand, Reg, RegSet, Size, Terminator};
 
-use crate::unit::{Change, Unit};
+use crate::unit::Unit;
 use crate::webs::{FIXED, Operands, WebId, Webs};
 
 /// Saving and restoring one more register costs as much as this many accesses to the stack.
@@ -106,21 +106,20 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     if rewrites == 0 {
         return 0;
     }
-    let mut renamed = cfg.clone();
-    renamed.for_each_block(|id, block| {
-        let mut operands = webs.of(id).iter().copied();
-        block.insns.retain_mut(|insn| rename(insn, &operands.next().unwrap_or_default(), &names));
-        if let (Terminator::Branch { condition, .. }, Some(operands)) =
-            (&mut block.terminator, operands.next())
-        {
-            let [left, right] = operands.regs.map(|web| names[web as usize]);
-            (condition.left, condition.right) =
-                (left.unwrap_or(condition.left), right.map_or(condition.right, Operand::Reg));
-        }
-    });
-    unit.edit(|cfg, _| {
-        *cfg = renamed;
-        Change::Instructions
+    unit.edit_webs(|cfg, webs| {
+        cfg.for_each_block(|id, block| {
+            let mut operands = webs.of(id).iter().copied();
+            block
+                .insns
+                .retain_mut(|insn| rename(insn, &operands.next().unwrap_or_default(), &names));
+            if let (Terminator::Branch { condition, .. }, Some(operands)) =
+                (&mut block.terminator, operands.next())
+            {
+                let [left, right] = operands.regs.map(|web| names[web as usize]);
+                (condition.left, condition.right) =
+                    (left.unwrap_or(condition.left), right.map_or(condition.right, Operand::Reg));
+            }
+        })
     });
     rewrites
 }

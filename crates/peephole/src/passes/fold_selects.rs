@@ -11,15 +11,15 @@ use std::collections::BTreeMap;
 
 use ebpf_ir::{BlockId, Entity, Op, Operand, Reg};
 
-use crate::edges::{Handover, handovers};
+use crate::edges::Handover;
 use crate::unit::{Change, Unit};
 
 /// The new constant for each handover, and the index of the instruction that they make needless.
-fn folded(unit: &Unit, target: BlockId, reg: Reg, sites: &[Handover]) -> Option<(Vec<Op>, usize)> {
+fn folded(unit: &Unit, target: BlockId, reg: Reg, sites: &[&Handover]) -> Option<(Vec<Op>, usize)> {
     let insns = &unit.cfg()[target].insns;
     let index = insns.iter().position(|insn| (insn.op.uses() | insn.op.defs()).contains(reg))?;
     let Op::Alu { op, width, src: Operand::Imm(imm), .. } = insns[index].op else { return None };
-    let fold = |site: &Handover| {
+    let fold = |site: &&Handover| {
         // The verifier knows nothing of a quotient, and would start to tell the paths apart by it.
         let (_, value) = unit.cfg()[site.block].insns[site.index]
             .op
@@ -32,8 +32,8 @@ fn folded(unit: &Unit, target: BlockId, reg: Reg, sites: &[Handover]) -> Option<
 }
 
 pub(super) fn run(unit: &mut Unit) -> usize {
-    let mut selects = BTreeMap::<(BlockId, Reg), Vec<Handover>>::new();
-    for site in handovers(unit) {
+    let mut selects = BTreeMap::<(BlockId, Reg), Vec<&Handover>>::new();
+    for site in unit.handovers() {
         if let Some((reg, _)) = unit.cfg()[site.block].insns[site.index].op.as_constant() {
             selects.entry((site.target, reg)).or_default().push(site);
         }
@@ -46,7 +46,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         if let Some((constants, index)) =
             is_complete.then(|| folded(unit, target, reg, sites)).flatten()
         {
-            replacements.extend(sites.iter().zip(constants));
+            replacements.extend(sites.iter().map(|site| (site.block, site.index)).zip(constants));
             deletions.push((target, index));
         }
     }
@@ -54,7 +54,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     unit.edit(|cfg, _| {
         replacements
             .iter()
-            .for_each(|(site, constant)| cfg[site.block].insns[site.index].op = *constant);
+            .for_each(|&((block, index), constant)| cfg[block].insns[index].op = constant);
         deletions.iter().rev().for_each(|&(block, index)| _ = cfg[block].insns.remove(index));
         if deletions.is_empty() { Change::Nothing } else { Change::Instructions }
     });

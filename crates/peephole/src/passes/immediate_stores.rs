@@ -53,13 +53,16 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     // For each web, how many more bytes it may cost, until a use turns up that needs the register.
     let mut budgets = vec![Some(0); webs.webs.len()];
     budgets[FIXED as usize] = None;
-    let mut candidates = Vec::new();
+    let (mut candidates, mut constants) = (Vec::new(), Vec::new());
     for (id, block) in cfg.blocks() {
         let operands = webs.of(id);
         for (index, (insn, note)) in block.insns.iter().zip(unit.notes().of(id)).enumerate() {
             let [first, second] = operands[index].regs.map(|web| web as usize);
             let gain = match (insn.op.as_constant(), with_immediate(&insn.op, note, cx)) {
-                (Some((_, value)), _) => Some(BYTES_PER_SLOT + move_bytes(value)),
+                (Some((_, value)), _) => {
+                    constants.push((id, index, first));
+                    Some(BYTES_PER_SLOT + move_bytes(value))
+                }
                 (_, Some((op, bytes))) => {
                     candidates.push((id, index, first, op));
                     Some(-bytes)
@@ -71,11 +74,13 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         }
         operands[block.insns.len()].regs.iter().for_each(|&web| budgets[web as usize] = None);
     }
-    candidates.retain(|&(_, _, web, _)| {
-        budgets[web].is_some_and(|left| left >= 0 || cx.level == Level::Size)
-    });
+    let is_freed =
+        |web: usize| budgets[web].is_some_and(|left| left >= 0 || cx.level == Level::Size);
+    candidates.retain(|candidate| is_freed(candidate.2));
+    constants.retain(|constant| is_freed(constant.2) && !candidates.is_empty());
     unit.edit(|cfg, _| {
         candidates.iter().for_each(|&(block, index, _, op)| cfg[block].insns[index].op = op);
+        constants.iter().rev().for_each(|&(block, index, _)| _ = cfg[block].insns.remove(index));
         if candidates.is_empty() { Change::Nothing } else { Change::Instructions }
     });
     candidates.len()

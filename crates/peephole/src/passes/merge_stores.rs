@@ -5,6 +5,8 @@
 //! *(u16 *)(r10 - 6) = 2
 //! ```
 
+use std::cell::LazyCell;
+
 use ebpf_ir::analysis::{Note, Value};
 use ebpf_ir::{Op, Operand, Size, Width};
 
@@ -19,7 +21,7 @@ fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
         |op: &Op, note: &Note| matches!(op, Op::Store { .. }) && note.src.as_constant().is_some();
     let mut accesses = Accesses::new(sheet, is_constant)?;
     let (after, endian, mut patch) =
-        (sheet.needs_after(cx), cx.env.globals.endian, Patch::new(sheet));
+        (LazyCell::new(|| sheet.needs_after(cx)), cx.env.globals.endian, Patch::default());
     accesses.merge_runs(cx, |accesses, run| {
         let (mut bytes, size) = ([0; 8], run.place.size);
         for &(index, place) in run.members {

@@ -23,6 +23,7 @@ mod share_edges;
 mod sign_extend;
 mod strength;
 mod test_bits;
+mod tested_values;
 mod thread_jumps;
 mod widen_loads;
 mod widen_stores;
@@ -39,7 +40,7 @@ pub(crate) enum Body {
     Backward(backward::Rule),
     /// Alone. It returns the number of its rewrites.
     Whole(fn(&mut Unit) -> usize),
-    /// Alone, once the others have settled.
+    /// Alone, once the others have all but settled: it is costly, or hides facts from them.
     Late(fn(&mut Unit) -> usize),
     /// By the driver, across functions.
     Calls,
@@ -109,10 +110,11 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("strength",         Modern,  Backward(strength::RULE),        "Multiply and divide by powers of two with shifts and masks"),
     pass("fold-offsets",     Modern,  Backward(fold_offsets::RULE),    "Fold added constants into each other and into accesses"),
     pass("atomics",          ForSize, Backward(atomics::RULE),         "Turn load, add and store into an atomic add"),
-    pass("thread-jumps",     Modern,  Whole(thread_jumps::run),        "Jump past branches whose outcome is known on the way to them"),
-    pass("coalesce",         Modern,  Whole(coalesce::run),            "Rename registers to remove moves, and keep spills in free registers"),
+    pass("coalesce",         Modern,  Late(coalesce::run),             "Rename registers to remove moves, and keep spills in free registers"),
     pass("immediate-stores", Modern,  Late(immediate_stores::run),     "Store constants without a register"),
+    pass("thread-jumps",     Modern,  Late(thread_jumps::run),         "Jump past branches whose outcome is known on the way to them"),
     pass("fold-selects",     Modern,  Late(fold_selects::run),         "Fold arithmetic on a choice between constants into the constants"),
+    pass("tested-values",    Modern,  Late(tested_values::run),        "Choose a constant from the register that a branch found equal to it"),
     pass("test-bits",        Modern,  Late(test_bits::run),            "Test bits in the branch itself"),
     pass("share-edges",      Modern,  Late(share_edges::run),          "Set a register once on the way to a block, not before each branch to it"),
     pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),

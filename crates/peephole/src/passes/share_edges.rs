@@ -16,7 +16,7 @@ use std::collections::HashMap;
 
 use ebpf_ir::{AluOp, Block, Entity, Insn, Op, Terminator};
 
-use crate::edges::{Handover, handovers};
+use crate::edges::Handover;
 use crate::unit::{Change, Unit};
 
 /// Equal instructions that are handed over to one block.
@@ -45,7 +45,7 @@ fn gain(unit: &Unit, site: &Handover) -> isize {
 
 fn groups(unit: &Unit) -> Vec<Group> {
     let (mut groups, mut indices) = (Vec::new(), HashMap::new());
-    for site in handovers(unit) {
+    for site in unit.handovers() {
         let block = &unit.cfg()[site.block];
         let insn = block.insns[site.index];
         let index = *indices.entry((site.target, insn.op)).or_insert(groups.len());
@@ -54,13 +54,13 @@ fn groups(unit: &Unit) -> Vec<Group> {
             host: None,
             guests: Vec::new(),
         });
-        let (group, gain) = (&mut groups[index], gain(unit, &site));
+        let (group, gain) = (&mut groups[index], gain(unit, site));
         let can_host = site.index + 1 == block.insns.len()
             && block.terminator == Terminator::Jump(site.target);
         if can_host && (group.host.is_none() || unit.falls_into(site.block, site.target)) {
-            group.host = Some(site);
+            group.host = Some(site.clone());
         } else if gain > 0 && !can_host {
-            group.guests.push((site, gain));
+            group.guests.push((site.clone(), gain));
         }
     }
     groups

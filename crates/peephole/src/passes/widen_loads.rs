@@ -117,10 +117,13 @@ struct Widener<'a> {
 }
 
 fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
-    let joins = |op: &Op| matches!(op, Op::Alu { op: AluOp::Lsh, .. });
-    sheet.insns.iter().find(|insn| joins(&insn.op))?;
+    let shifts_bytes = |op: &Op| matches!(op, Op::Alu { op: AluOp::Lsh, src: Operand::Imm(count), .. } if count % 8 == 0);
+    let joins = |op: &Op| {
+        matches!(op, Op::Alu { op: AluOp::Or | AluOp::Add | AluOp::Xor, src: Operand::Reg(_), .. })
+    };
+    sheet.insns.iter().skip_while(|insn| !shifts_bytes(&insn.op)).find(|insn| joins(&insn.op))?;
     let accesses = Accesses::new(sheet, |op, _| matches!(op, Op::Load { .. }))?;
-    let (after, patch) = (sheet.needs_after(cx), Patch::new(sheet));
+    let (after, patch) = (sheet.needs_after(cx), Patch::default());
     let mut widener =
         Widener { cx, accesses, after, bases: Bases::default(), regs: Default::default(), patch };
     for (index, insn) in sheet.insns.iter().enumerate() {
@@ -175,7 +178,8 @@ impl Widener<'_> {
         let verifier = self.after[index].verifier;
         let is_bound = verifier.bounds.contains(dst);
         // The verifier may know single bytes of the stack, and not their combination.
-        if verifier.unbounded.contains(dst) || is_bound && place.region == Region::Frame {
+        let must_stay_unbounded = verifier.unbounded.contains(dst);
+        if is_bound && (must_stay_unbounded || place.region == Region::Frame) {
             return None;
         }
         let can_load_at = |host: usize| {
@@ -205,6 +209,9 @@ impl Widener<'_> {
                 (is_bound && place.size < Size::B8)
                     .then(|| Op::alu32(AluOp::And, dst, place.size.mask() as i32)),
             );
+        } else if must_stay_unbounded && (place.size < Size::B8 || place.region == Region::Frame) {
+            // Linux 6.1 knows nothing of the result, just as after the pieces were joined.
+            ops.push(Op::alu64(AluOp::Or, dst, dst));
         }
         ops.extend((zeros > 0).then(|| Op::alu64(AluOp::Lsh, dst, zeros as i32 * 8)));
         if ops.len() >= assembly.slots {

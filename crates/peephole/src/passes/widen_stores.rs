@@ -87,12 +87,19 @@ fn sources(sheet: &Sheet, accesses: &Accesses, after: &[After]) -> Vec<Source> {
 
 fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
     let mut accesses = Accesses::new(sheet, |op, _| matches!(op, Op::Store { .. }))?;
-    let after = sheet.needs_after(cx);
-    let sources = sources(sheet, &accesses, &after);
-    let mut widener = Widener { cx, sources, after, patch: Patch::new(sheet) };
+    let mut widener = None;
     accesses.merge_runs(cx, |accesses, run| {
-        let is_variable = |index: usize| sheet.notes[index].src.as_constant().is_none();
-        if !run.indices().any(is_variable) || !run.spares_verifier(&widener.after, false, cx) {
+        run.indices().find(|&index| sheet.notes[index].src.as_constant().is_none())?;
+        let widener = widener.get_or_insert_with(|| {
+            let after = sheet.needs_after(cx);
+            Widener {
+                cx,
+                sources: sources(sheet, accesses, &after),
+                after,
+                patch: Patch::default(),
+            }
+        });
+        if !run.spares_verifier(&widener.after, false, cx) {
             return None;
         }
         let (host, ops) =
@@ -102,7 +109,7 @@ fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
         widener.patch.rewrites += 1;
         Some(host)
     });
-    widener.patch.unless_empty()
+    widener?.patch.unless_empty()
 }
 
 struct Widener<'a> {
