@@ -1,5 +1,6 @@
 //! What a stack does to each system call.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use rustc_hash::FxHashMap;
@@ -31,6 +32,8 @@ pub struct AbiTable {
     pub abi: Abi,
     /// Each call that has a name, in the order of the numbers.
     pub calls: Vec<CallRule>,
+    /// What the numbers without a name can get, up to 2³⁰ from the ABI's first.
+    pub unnamed: Outcome,
 }
 
 /// What a stack does to one system call.
@@ -102,7 +105,9 @@ pub fn describe(stack: &[Filter]) -> Result<Description, Error> {
             let outcome = outcomes.entry(rest).or_insert_with(|| outcome(&model, rest)).clone();
             CallRule { name, number, cached: always_allowed && abi != Abi::X32, outcome }
         };
-        AbiTable { abi, calls: abi.calls().map(rule).collect() }
+        let calls = abi.calls().map(rule).collect();
+        let unnamed = unnamed(&mut model, abi, of_arch);
+        AbiTable { abi, calls, unnamed }
     };
     Ok(Description {
         listings: stack.iter().map(listing).collect(),
@@ -110,8 +115,22 @@ pub fn describe(stack: &[Filter]) -> Result<Description, Error> {
     })
 }
 
+fn unnamed(model: &mut Model, abi: Abi, verdicts: Id) -> Outcome {
+    let mut starts = BTreeMap::from([(0, Id::FALSE), (abi.first_number(), Id::TRUE)]);
+    for (number, _) in abi.calls() {
+        starts.extend([(number, Id::FALSE), (number + 1, Id::TRUE)]);
+    }
+    starts.insert(abi.first_number() + (1 << 30), Id::FALSE);
+    model.begin_stage();
+    let is_unnamed = model.diagrams.ranges(Word::NUMBER, &Vec::from_iter(starts));
+    let kept = model.diagrams.select(is_unnamed, verdicts, Id::FALSE);
+    outcome(model, kept)
+}
+
+/// `FALSE` stands for the calls that are not asked about.
 fn outcome(model: &Model, diagram: Id) -> Outcome {
-    let parts = model.diagrams.parts(diagram);
+    let mut parts = model.diagrams.parts(diagram);
+    parts.retain(|&part| part != Id::FALSE);
     let mut verdicts: Vec<_> = parts.iter().filter_map(|&part| model.verdict(part)).collect();
     verdicts.sort_by_key(|verdict| (std::cmp::Reverse(verdict.rank()), verdict.data()));
     let words = parts.iter().fold(Words::default(), |words, &part| words.union(model.words(part)));

@@ -68,9 +68,9 @@ pub enum Error {
     #[error("the stack has {0} instructions; the limit is {STACK_INSTRUCTIONS}, as in the kernel")]
     StackSize(usize),
     #[error(
-        "it can return USER_NOTIF, and so can filter {} of the stack. A notification goes to the \
-         listener of the filter that returned it, which one filter cannot keep apart; leave one \
-         of the two out, and install it separately",
+        "it can return USER_NOTIF, and so can filter {} of the stack, counting from 1. A \
+         notification goes to the listener of the filter that returned it, and one filter has only \
+         one; leave one of the two out, and install it separately",
         older + 1
     )]
     SeveralNotifiers { older: usize, newer: usize },

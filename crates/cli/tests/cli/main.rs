@@ -8,6 +8,8 @@ mod dump;
 mod faults;
 mod manners;
 mod optimize;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod seccomp;
 mod support;
 #[cfg(feature = "verify")]
 mod verify;

@@ -1,8 +1,0 @@
-use crate::failure::{Failure, Outcome};
-
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub fn run(_: Args) -> Outcome {
-    Err(Failure::usage("seccomp is not written yet"))
-}

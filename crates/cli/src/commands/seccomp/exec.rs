@@ -1,0 +1,47 @@
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use ebpf_opt::seccomp;
+
+use crate::failure::{Failure, Outcome};
+use crate::files::Input;
+
+const EXAMPLES: &str = "\
+Examples:
+  ebpf-opt seccomp exec fused.bpf -- redis-server /etc/redis/redis.conf
+
+The command takes the place of ebpf-opt, so it keeps the process id and gives the exit status.";
+
+/// Install a filter, and run a command under it
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The filter, which must allow execve
+    filter: PathBuf,
+    /// Have the kernel audit the calls that it denies (SECCOMP_FILTER_FLAG_LOG)
+    #[arg(long)]
+    log: bool,
+    /// The command and its arguments
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Outcome {
+    if args.filter.is_dir() {
+        return Err(Failure::in_file(
+            &args.filter,
+            "a folder; make one filter of it with `seccomp fuse`",
+        ));
+    }
+    let inputs = [Input::read(&args.filter)?];
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]);
+    seccomp::confine(&mut command, &inputs[0].bytes, args.log).map_err(Failure::among(&inputs))?;
+    let error = command.exec();
+    Err(Failure::in_file(
+        args.command[0].as_ref(),
+        format_args!("cannot run it under the filter: {error}"),
+    ))
+}
