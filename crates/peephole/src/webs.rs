@@ -107,8 +107,11 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs) -> bool {
     let is_unread = after.bits(dst) & note.src.possible_ones & !width.mask() == 0;
     // The copies of both become linked, and a check of the copy comes to bound the source.
     let links_too_many = note.src.copies >= Value::MANY_COPIES && verifier.bounds.contains(dst);
+    // What a check teaches about the source would split the paths up to its next check.
+    let splits_paths = verifier.bounds.contains(dst) && verifier.bounds.contains(src);
     let is_unseen = !verifier.wide_bounds.contains(dst)
         && !links_too_many
+        && !splits_paths
         && (verifier.unbounded & either).is_empty();
     note.src.is_scalar && (note.src.fits_32_bits || is_unread && is_unseen)
 }

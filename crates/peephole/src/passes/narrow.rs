@@ -37,11 +37,10 @@ fn insn(site: &Site) -> Option<Edit> {
         }
         _ => false,
     };
-    // Linux 6.12 keeps a copy linked across a 64-bit addition, and bounds wider products.
-    let keeps_bounds = op != AluOp::Mul && (op != AluOp::Add || note.dst.copies == 0);
-    let is_seen =
-        verifier.wide_bounds.contains(dst) || verifier.bounds.contains(dst) && !keeps_bounds;
-    let is_unread = is_modular(op, src) && site.needs.bits(dst) <= Width::W32.mask() && !is_seen;
+    // The verifier would lose bounds and links, or gain a bound by which to tell paths apart.
+    let is_unread = is_modular(op, src)
+        && site.needs.bits(dst) <= Width::W32.mask()
+        && !verifier.bounds.contains(dst);
     (is_same || is_unread).then(|| Edit::replace(Op::Alu { op, width: Width::W32, dst, src }))
 }
 
