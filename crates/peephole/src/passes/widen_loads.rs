@@ -130,7 +130,7 @@ fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
         let result = widener.result(index, &insn.op);
         (insn.op.uses() | insn.op.defs()).iter().for_each(|reg| widener.regs[reg.index()] = None);
         if let (Some(dst), Some(mut assembly)) = (insn.op.pure_result(), result) {
-            widener.try_widen(index, dst, &mut assembly);
+            widener.try_widen(index, &insn.op, dst, &mut assembly);
             widener.regs[dst.index()] = Some(assembly);
         }
         widener.bases.step(index, &insn.op);
@@ -172,14 +172,22 @@ impl Widener<'_> {
         Some(assembly)
     }
 
-    fn try_widen(&mut self, index: usize, dst: Reg, assembly: &mut Assembly) -> Option<()> {
+    fn try_widen(
+        &mut self,
+        index: usize,
+        last: &Op,
+        dst: Reg,
+        assembly: &mut Assembly,
+    ) -> Option<()> {
         let (place, is_native, zeros) =
             assembly.as_one_load(self.cx).filter(|_| assembly.slots > 1)?;
         let verifier = self.after[index].verifier;
         let is_bound = verifier.bounds.contains(dst);
-        // The verifier may know single bytes of the stack, and not their combination.
+        // Linux 6.1 knows nothing of the result of these, so no bound of it can be relied on there.
+        let was_unbounded = matches!(last, Op::Alu { op: AluOp::Or | AluOp::Xor, .. });
         let must_stay_unbounded = verifier.unbounded.contains(dst);
-        if is_bound && (must_stay_unbounded || place.region == Region::Frame) {
+        // The verifier may know single bytes of the stack, and not their combination.
+        if is_bound && (must_stay_unbounded && !was_unbounded || place.region == Region::Frame) {
             return None;
         }
         let can_load_at = |host: usize| {
@@ -209,11 +217,13 @@ impl Widener<'_> {
                 (is_bound && place.size < Size::B8)
                     .then(|| Op::alu32(AluOp::And, dst, place.size.mask() as i32)),
             );
-        } else if must_stay_unbounded && (place.size < Size::B8 || place.region == Region::Frame) {
-            // Linux 6.1 knows nothing of the result, just as after the pieces were joined.
-            ops.push(Op::alu64(AluOp::Or, dst, dst));
         }
         ops.extend((zeros > 0).then(|| Op::alu64(AluOp::Lsh, dst, zeros as i32 * 8)));
+        let is_unbounded = match ops.last()? {
+            Op::Load { size, .. } => *size == Size::B8 && place.region != Region::Frame,
+            op => matches!(op, Op::Swap { .. }),
+        };
+        ops.extend((must_stay_unbounded && !is_unbounded).then(|| Op::alu64(AluOp::Or, dst, dst)));
         if ops.len() >= assembly.slots {
             return None;
         }
