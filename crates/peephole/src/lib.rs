@@ -15,6 +15,7 @@ mod passes;
 mod pipeline;
 mod report;
 mod signatures;
+mod stubs;
 mod unit;
 mod webs;
 

@@ -17,6 +17,7 @@ use ebpf_ir::helpers::Argument;
 use ebpf_ir::{AluOp, BlockId, Callee, Entity, Insn, Op, Operand, Terminator, Width};
 
 use crate::Level;
+use crate::stubs::NEARBY_BLOCKS;
 use crate::unit::{Change, Context, Unit};
 
 /// Helpers that take a map, and that the verifier does not specialise for it.
@@ -105,7 +106,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     rewrites
 }
 
-/// The sets of blocks outside loops that have the same terminator.
+/// The sets of nearby blocks outside loops that have the same terminator.
 fn groups(unit: &Unit) -> impl Iterator<Item = Vec<Candidate>> + use<> {
     let cfg = unit.cfg();
     let (mut groups, mut indices) = (Vec::<Vec<Candidate>>::new(), HashMap::new());
@@ -117,7 +118,8 @@ fn groups(unit: &Unit) -> impl Iterator<Item = Vec<Candidate>> + use<> {
         let leaves_freely = falls || next.is_none() && !std::mem::replace(&mut has_exit, true);
         let terminator_slots = usize::from(!falls) + usize::from(terminator.taken().is_some());
         if !unit.order().in_loop(id) && !matches!(terminator, Terminator::MayGoto { .. }) {
-            let index = *indices.entry(terminator).or_insert(groups.len());
+            let index =
+                *indices.entry((terminator, position / NEARBY_BLOCKS)).or_insert(groups.len());
             groups.resize(groups.len().max(index + 1), Vec::new());
             groups[index].push(Candidate {
                 block: id,

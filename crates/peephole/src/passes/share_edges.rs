@@ -17,6 +17,7 @@ use std::collections::HashMap;
 use ebpf_ir::{AluOp, Block, Entity, Insn, Op, Terminator};
 
 use crate::edges::Handover;
+use crate::stubs;
 use crate::unit::{Change, Unit};
 
 /// Equal instructions that are handed over to one block.
@@ -83,7 +84,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         goes
     });
     unit.edit(|cfg, _| {
-        let mut pieces = vec![None; cfg.block_bound()];
+        let (mut pieces, mut added) = (vec![None; cfg.block_bound()], Vec::new());
         for Group { insn, host, guests } in &groups {
             let target = guests[0].0.target;
             let stub = match host {
@@ -92,7 +93,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 }
                 None => {
                     let stub = cfg.add_block(Block::new(vec![*insn], Terminator::Jump(target)));
-                    cfg.layout.push(stub);
+                    added.push((stub, target));
                     stub
                 }
             };
@@ -106,6 +107,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         let with_piece =
             |&block: &ebpf_ir::BlockId| [Some(block), pieces.get(block.index()).copied().flatten()];
         cfg.layout = cfg.layout.iter().flat_map(with_piece).flatten().collect();
+        stubs::place(cfg, added);
         if groups.is_empty() { Change::Nothing } else { Change::Edges }
     });
     groups.len()

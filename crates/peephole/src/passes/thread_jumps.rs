@@ -16,6 +16,7 @@ use std::collections::HashMap;
 use ebpf_ir::analysis::{Flow, Needs, State};
 use ebpf_ir::{Block, BlockId, Entity, Insn, Op, RegSet, Terminator};
 
+use crate::stubs;
 use crate::unit::{Change, Unit};
 
 /// The most instructions and blocks that one jump is followed through.
@@ -60,12 +61,12 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         });
     }
     unit.edit(|cfg, _| {
-        let mut stubs = HashMap::new();
+        let (mut known, mut added) = (HashMap::new(), Vec::new());
         for &(block, is_taken, Shortcut { block: destination, skipped, residue }) in &shortcuts {
             let mut stub = |insns, terminator| {
-                *stubs.entry((destination, residue.map(|insn| insn.op))).or_insert_with(|| {
+                *known.entry((destination, residue.map(|insn| insn.op))).or_insert_with(|| {
                     let stub = cfg.add_block(Block::new(insns, terminator));
-                    cfg.layout.push(stub);
+                    added.push((stub, destination));
                     stub
                 })
             };
@@ -82,6 +83,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 jump => jump.retarget(|_| destination),
             }
         }
+        stubs::place(cfg, added);
         if shortcuts.is_empty() { Change::Nothing } else { Change::Edges }
     });
     shortcuts.len()

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ebpf_ir::{Object, Target};
+use ebpf_ir::{Binding, Object, Section, Target, text};
 use ebpf_opt_peephole::{Error, Level, Options, optimize, passes};
 
 fn fixtures() -> impl Iterator<Item = (String, Object)> {
@@ -85,4 +85,21 @@ fn misspelled_names_are_errors() {
     ));
     assert!(matches!(error(set("nothing", 1)), Error::UnknownVariable(_)));
     assert!(matches!(error(set("closed_port", 1 << 40)), Error::ValueDoesNotFit { .. }));
+}
+
+#[test]
+fn a_long_function_shrinks_as_much_as_its_parts() {
+    let saved = |parts: usize| {
+        let part = |part| {
+            let check = |value| format!("call 7\n r6 = 9\n if r0 == {value} goto end{part}\n");
+            let checks: String = (0..4).map(check).collect();
+            format!("{checks} call 7\n r6 = r0\n end{part}:\n r1 = r6\n r2 = 0\n call 23\n")
+        };
+        let text: String = (0..parts).map(part).chain(["exit".to_owned()]).collect();
+        let mut object = Object::default();
+        let section = object.sections.push(Section::code("xdp"));
+        object.add_function("long", Binding::Global, section, text::assemble(&text).unwrap());
+        object.slots() - optimized(&object, &Options::default()).slots()
+    };
+    assert!(saved(3000) >= 29 * saved(100) && saved(100) > 0);
 }
