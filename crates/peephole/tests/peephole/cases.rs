@@ -132,7 +132,7 @@ fn cases_come_out_as_written() {
             });
             write!(blessed, "== {}\n\n", case.trim_end()).unwrap();
         }
-        if std::env::var_os("BLESS").is_some() {
+        if std::env::var_os("BLESS").is_some() && blessed.trim() != text.trim() {
             fs::write(&path, format!("{}\n", blessed.trim_end())).unwrap();
         }
     }
