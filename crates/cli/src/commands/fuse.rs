@@ -145,8 +145,8 @@ pub fn run(args: Args) -> Outcome {
 
 fn print(report: &Report) -> Result<(), Failure> {
     let Report { program, section, hook, rule, .. } = report;
-    console::line(format_args!(
-        "Fused into {program}, in section {}, by the {hook} rule: {rule}.\n",
+    console::print(format_args!(
+        "Fused into {program}, in section {}, by the {hook} rule: {rule}.\n\n",
         printable(section)
     ))?;
     let mut members = Table::new(["File", "Program", "Slots", "Continues on", "Layout"]);
@@ -185,7 +185,7 @@ pub fn print_merge(merge: &Merge) -> Result<(), Failure> {
     for (label, names) in [("Shared", &merge.shared), ("Dropped programs", &merge.dropped_programs)]
     {
         if !names.is_empty() {
-            console::line(format_args!("{label}: {}\n", printable(&names.join(", "))))?;
+            console::print(format_args!("{label}: {}\n\n", printable(&names.join(", "))))?;
         }
     }
     Ok(())
