@@ -20,6 +20,8 @@
 #![allow(unsafe_code, reason = "this crate wraps libbpf and system calls")]
 
 mod adapt;
+#[cfg(feature = "testing")]
+pub mod attach;
 mod capabilities;
 mod error;
 mod guest;
