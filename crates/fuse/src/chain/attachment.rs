@@ -121,9 +121,8 @@ impl Attachment {
         let Some(best) = claims.iter().rev().max_by_key(rank) else {
             return Attachment::unstated(&members[0], requested);
         };
-        for claim in &claims {
-            claim.check_against(&claims[0], requested.is_some())?;
-            claim.check_against(best, requested.is_some())?;
+        for other in [&claims[0], best] {
+            claims.iter().try_for_each(|claim| claim.check_against(other, requested.is_some()))?;
         }
         let hook = requested.unwrap_or(best.hook);
         if family(hook) != family(best.hook) {

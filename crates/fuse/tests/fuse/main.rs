@@ -1,0 +1,25 @@
+//! Fusing and inlining, through the library. Tests named `stock_…` also run on Linux 6.1 and 6.12.
+
+mod hooks;
+mod limits;
+mod merging;
+mod random;
+mod rules;
+mod support;
+mod tail_calls;
+
+use std::env;
+
+use ebpf_opt_verify::testing;
+
+/// `EBPF_OPT_GUEST_TESTS` picks among the tests by name.
+#[test]
+fn in_guests() {
+    let samples = tempfile::tempdir().unwrap();
+    random::save_samples(samples.path());
+    let filter = env::var("EBPF_OPT_GUEST_TESTS").unwrap_or("stock_".to_owned());
+    testing::on_stock_kernels(&[&filter], |command| {
+        let command = command.tool("ip").tool("xdp-loader").share(support::libxdp_objects());
+        command.share(samples.path()).env(random::FOLDER_VARIABLE, samples.path())
+    });
+}

@@ -1,0 +1,147 @@
+//! Which rule a chain follows, and what is refused or warned of.
+
+use ebpf_opt::fuse::{Chain, Hook, Layout, Member, Report};
+use ebpf_opt_verify::testing;
+
+use crate::support::*;
+
+#[track_caller]
+fn assert_warns(report: &Report, part: &str) {
+    assert!(report.warnings.iter().any(|warning| warning.contains(part)), "{:?}", report.warnings);
+}
+
+#[test]
+fn sections_choose_the_rule() {
+    let chain = |sections: [&str; 2]| {
+        assembled(&[(sections[0], "a", "r0 = 3; exit"), (sections[1], "b", "r0 = 2; exit")])
+    };
+    for (sections, hook, result) in [
+        (["tc", "classifier"], Hook::Tc, 2),
+        (["tc/ingress", "tcx/ingress"], Hook::Tcx, 3),
+        (["netkit/peer", "netkit/peer"], Hook::Netkit, 3),
+    ] {
+        let output = fuse(chain_of(&chain(sections), &["a", "b"]));
+        assert_eq!(output.report.hook, hook);
+        if testing::has_kernel() {
+            assert_eq!(verdict(&load(&output.bytes), "fused", &datagram(1)), result);
+        }
+    }
+    assert_refused(
+        chain_of(&chain(["tc", "tcx/egress"]), &["a", "b"]),
+        &["choose one with --hook"],
+    );
+    assert_refused(
+        chain_of(&chain(["tcx/ingress", "tcx/egress"]), &["a", "b"]),
+        &["attach targets"],
+    );
+}
+
+#[test]
+fn what_one_program_cannot_stand_for_is_refused() {
+    let bytes = fixture("chains/hazards.o");
+    for (members, cause) in [
+        (["stores_0", "stores_0"], "cgroup local storage"),
+        (["cookie_0", "cookie_0"], "bpf_get_attach_cookie"),
+        (["one_0", "other_0"], "different attach targets"),
+        (["classic_0", "throws_0"], "bpf_throw"),
+        (["fickle_0", "fickle_0"], "bpf_sk_assign"),
+        (["linear_0", "classic_0"], "different types"),
+        (["linear_0", "filter_0"], "form no chain"),
+    ] {
+        assert_eq!(
+            assert_refused(chain_of(&bytes, &members), &[cause]).input(),
+            Some(1),
+            "{cause}"
+        );
+    }
+    assert_refused(chain_of(&bytes, &["untyped_0"]), &["give --hook"]);
+    assert_refused(chain_of(&bytes, &["linear_0"]).hook(Hook::Tc), &["leave out --hook"]);
+    assert_refused(chain_of(&bytes, &["one_0"]).continue_on("1", ["0"]), &["every member runs"]);
+    assert_refused(chain_of(&bytes, &["classic_0"]).by_priority(true), &["libxdp's order"]);
+    assert_refused(chain_of(&bytes, &["linear_0"]).continue_on("2", ["TX"]), &["is no member"]);
+    assert_refused(chain_of(&bytes, &["linear_0"]).continue_on("1", ["OK"]), &["XDP_PASS"]);
+    assert_refused(chain_of(&bytes, &["linear_0"]).name("a b"), &["C identifier"]);
+    assert_refused(Chain::new([]), &["1 to 4096 members"]);
+}
+
+#[test]
+fn what_can_be_mended_is() {
+    let bytes = fixture("chains/hazards.o");
+    let report = |members: &[&str]| fuse(chain_of(&bytes, members)).report;
+    assert_warns(&report(&["one_0", "cookie_0"]), "that member's cookie");
+    let mixed = report(&["fragments_0", "linear_0"]);
+    assert_warns(&mixed, "does not support XDP fragments");
+    assert_eq!(mixed.section, "xdp");
+    assert_eq!(report(&["fragments_0", "fragments_0"]).section, "xdp.frags");
+    assert_eq!(report(&["untyped_0", "linear_0"]).hook, Hook::Xdp);
+    assert_eq!(report(&["sample_0", "sample_0"]).hook, Hook::PerfEvent);
+    assert_eq!(report(&["remote_0", "remote_0"]).hook, Hook::Lirc);
+    let shared = fuse(chain_of(&bytes, &["stores_0", "stores_0"]).share("storage"));
+    assert!(shared.report.merge.shared.contains(&"storage".to_owned()));
+}
+
+#[test]
+fn a_member_behind_one_that_always_stops() {
+    let bytes = fixture("chains/hazards.o");
+    let chain = chain_of(&bytes, &["vendor_0", "classic_0"]).hook(Hook::Tcx);
+    let (stopped, continued) = (fuse(chain.clone()), fuse(chain.continue_on("vendor_0", ["OK"])));
+    assert_warns(&stopped.report, "classic_0 is unreachable");
+    assert_eq!(continued.report.warnings, [""; 0]);
+    if testing::has_kernel() {
+        for (output, trace) in [(stopped, 0x1u32), (continued, 0x11)] {
+            let options = ebpf_opt_verify::Options::new();
+            let loaded = ebpf_opt_verify::load(&output.bytes, &options).unwrap();
+            verdict(&loaded, "fused", &datagram(1));
+            let script = loaded.map("script").unwrap().lookup(&[0; 4]).unwrap().unwrap();
+            assert_eq!(script[36..], trace.to_ne_bytes());
+        }
+    }
+}
+
+#[test]
+fn a_chain_grows_by_fusing_again() {
+    let [first, stopper, dropper] = [0, 2, 1].map(|n| fixture(&format!("chains/xdp_{n}.o")));
+    let pair = fuse(chain_of_files(&[&first, &dropper]));
+    let grown = fuse(chain_of_files(&[&pair.bytes, &stopper]));
+    assert_eq!(grown.report.warnings, [""; 0]);
+    if testing::has_kernel() {
+        let loaded = load(&grown.bytes);
+        let script = loaded.map("script").unwrap();
+        let words = [2u32, 1, 3, 0, 0, 0, 0, 0, 0, 0];
+        script.update(&[0; 4], words.map(u32::to_ne_bytes).as_flattened()).unwrap();
+        assert_eq!(verdict(&loaded, "fused", &datagram(1)), 3);
+        assert_eq!(script.lookup(&[0; 4]).unwrap().unwrap()[36..], 0x123u32.to_ne_bytes());
+    }
+    let stops_on_pass = fuse(chain_of_files(&[&first, &stopper]));
+    let report = fuse(chain_of_files(&[&stops_on_pass.bytes, &dropper])).report;
+    assert_warns(&report, "differs from fusing all at once");
+}
+
+/// Linux 6.1 and 6.12 take such a subprogram to return only what its own exits do.
+#[test]
+fn stock_a_member_that_can_leave_early_stays_a_subprogram() {
+    let [tail_calls, ports, network] =
+        ["tail_calls.o", "xdp_ports.o", "chains/network.o"].map(fixture);
+    let xdp = fuse(Chain::new([
+        Member::new("tail_calls.o", &tail_calls).program("dispatch"),
+        Member::new("ports.o", &ports),
+    ]));
+    let tc = fuse(chain_of(&network, &["loader_0", "tc_1"]));
+    for output in [&xdp, &tc] {
+        let layouts = Vec::from_iter(output.report.members.iter().map(|member| member.layout));
+        assert_eq!(layouts, [Layout::Subprogram, Layout::Flat]);
+    }
+    if testing::has_kernel() {
+        let loaded = load(&xdp.bytes);
+        assert_eq!(
+            [datagram(23), vec![0; 64]].map(|packet| verdict(&loaded, "fused", &packet)),
+            [3, 2]
+        );
+        let loaded = load(&tc.bytes);
+        for (loads_too_far, result) in [(0, 2), (1, 0)] {
+            let words = [0u32, 2, 0, loads_too_far, 0, 0, 0, 0, 0, 0].map(u32::to_ne_bytes);
+            loaded.map("script").unwrap().update(&[0; 4], words.as_flattened()).unwrap();
+            assert_eq!(verdict(&loaded, "fused", &datagram(1)), result);
+        }
+    }
+}

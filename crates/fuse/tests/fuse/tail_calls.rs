@@ -1,0 +1,161 @@
+//! Inlined programs against the kernel's own tail calls.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use ebpf_ir::Object;
+use ebpf_opt::inline::{Inliner, Report, Slot};
+use ebpf_opt::{Options, Output};
+use ebpf_opt_verify::{Loaded, testing};
+
+use crate::support::*;
+
+const COUNT_RUN: &str = "r2 = sym1 ll; r3 = *(u64 *)(r2 + 0); r3 += 1; *(u64 *)(r2 + 0) = r3";
+
+fn call(index: usize) -> String {
+    format!("r2 = sym6 ll; r3 = {index}; call 12")
+}
+
+/// `programs` are those of `jumps`, from slot 0.
+fn inline(bytes: &[u8], programs: &[&str]) -> ebpf_opt::Result<Output<Report>> {
+    let slots = programs.iter().zip(0..).map(|(name, index)| Slot::new("jumps", index, name));
+    slots.fold(Inliner::new("in.o", bytes), Inliner::slot).inline(&Options::new())
+}
+
+fn filled(bytes: &[u8], programs: &[&str]) -> Loaded {
+    let loaded = load(bytes);
+    for (name, index) in programs.iter().zip(0u32..) {
+        let descriptor = loaded.program(name).unwrap().as_fd().as_raw_fd();
+        loaded
+            .map("jumps")
+            .unwrap()
+            .update(&index.to_ne_bytes(), &descriptor.to_ne_bytes())
+            .unwrap();
+    }
+    loaded
+}
+
+/// The verdict, and how many programs ran.
+fn run(loaded: &Loaded, entry: &str) -> (u32, u8) {
+    let counter = loaded.map(".bss").unwrap();
+    counter.update(&[0; 4], &[0; 512]).unwrap();
+    (verdict(loaded, entry, &datagram(1)), counter.lookup(&[0; 4]).unwrap().unwrap()[0])
+}
+
+#[test]
+fn stock_a_cycle_stops_after_33_calls() {
+    let bytes = assembled(&[("xdp", "again", &format!("{COUNT_RUN}; {}; r0 = 1; exit", call(0)))]);
+    let output = inline(&bytes, &["again"]).unwrap();
+    assert!(output.report.tail_calls.inlined[0].counts_calls);
+    if testing::has_kernel() {
+        assert_eq!(run(&filled(&bytes, &["again"]), "again"), (1, 34));
+        assert_eq!(run(&load(&output.bytes), "again"), (1, 34));
+    }
+}
+
+#[test]
+fn a_long_chain_is_cut_off_where_the_kernel_cuts_it() {
+    let text = |n: usize| format!("{COUNT_RUN}; {}; r0 = {n}; exit", call(n + 1));
+    let links = Vec::from_iter((0..40).map(|n| (format!("link{n}"), text(n))));
+    let bytes =
+        assembled(&Vec::from_iter(links.iter().map(|(name, text)| ("xdp", &**name, &**text))));
+    let names = Vec::from_iter(links.iter().map(|link| &*link.0));
+    let output = inline(&bytes, &names).unwrap();
+    assert_eq!(output.report.tail_calls.kept, []);
+    if testing::has_kernel() {
+        let (before, after) = (filled(&bytes, &names), load(&output.bytes));
+        assert_eq!(run(&after, "link0"), (33, 34));
+        names.iter().for_each(|name| assert_eq!(run(&after, name), run(&before, name)));
+    }
+}
+
+#[test]
+fn a_call_from_a_subprogram_returns_to_its_caller() {
+    let bytes = assembled(&[
+        (".text", "inner", &format!("{}; r0 = 1; exit", call(0))),
+        (
+            "xdp",
+            "outer",
+            "*(u64 *)(r10 - 8) = 20; call fn0; r1 = *(u64 *)(r10 - 8); r0 += r1; exit",
+        ),
+        (
+            "xdp",
+            "target",
+            &format!("{COUNT_RUN}; *(u64 *)(r10 - 8) = 3; r0 = *(u64 *)(r10 - 8); exit"),
+        ),
+    ]);
+    let output = inline(&bytes, &["target"]).unwrap();
+    if testing::has_kernel() {
+        assert_eq!(run(&load(&output.bytes), "outer"), (23, 1));
+    }
+}
+
+#[test]
+fn stock_the_verdict_outlives_the_array() {
+    let bytes = fixture("tail_calls.o");
+    let output = Inliner::new("in.o", &bytes).inline(&Options::new()).unwrap();
+    let slots = output.report.tail_calls.frozen_slots.iter();
+    let slots = Vec::from_iter(slots.map(|slot| (slot.index, slot.program.as_deref())));
+    assert_eq!(slots[..2], [(0, Some("on_ipv4")), (1, Some("on_ipv6"))]);
+    let names = |bytes| {
+        let object = Object::read(bytes).unwrap();
+        let maps = object.maps().into_iter().map(|map| object.symbol_name(map.symbol).to_owned());
+        Vec::from_iter(maps.chain(object.programs().map(|id| object.function_name(id).into())))
+    };
+    assert_eq!(names(&output.bytes), names(&bytes));
+    if testing::has_kernel() {
+        let loaded = load(&output.bytes);
+        assert!(loaded.map("handlers").unwrap().delete(&[0; 4]).unwrap());
+        assert_eq!(
+            [datagram(1), vec![0; 64]].map(|packet| verdict(&loaded, "dispatch", &packet)),
+            [3, 2]
+        );
+    }
+}
+
+#[test]
+fn an_array_without_known_contents_keeps_its_calls() {
+    let bytes = assembled(&[("xdp", "entry", &format!("{}; r0 = 1; exit", call(0)))]);
+    let calls = inline(&bytes, &[]).unwrap().report.tail_calls;
+    assert!(calls.inlined.is_empty() && calls.frozen_slots.is_empty());
+    assert!(calls.kept[0].reason.contains("--slot"));
+}
+
+#[test]
+fn a_target_reached_twice_is_there_once() {
+    let twice = format!(
+        "r0 = *(u32 *)(r1 + 16); if r0 == 0 goto other; {}; r0 = 1; exit; other:; {}; r0 = 1; exit",
+        call(0),
+        call(1)
+    );
+    let bytes = assembled(&[("xdp", "entry", &twice), ("xdp", "target", "call 5; r0 &= 3; exit")]);
+    let object = Object::read(&inline(&bytes, &["target", "target"]).unwrap().bytes).unwrap();
+    let code = &object.functions[object.function_named("entry").unwrap()].code;
+    assert_eq!(code.slots.iter().filter(|slot| slot.raw.calls_helper(5)).count(), 1);
+}
+
+#[test]
+fn real_calls_beside_inlined_ones_are_warned_of() {
+    let bytes = assembled(&[
+        ("xdp", "entry", &format!("r6 = r1; {}; r1 = r6; {}; r0 = 1; exit", call(1), call(0))),
+        ("xdp", "target", "r0 = 2; exit"),
+        ("tc", "stranger", "r0 = 2; exit"),
+    ]);
+    let report = inline(&bytes, &["target", "stranger"]).unwrap().report;
+    assert!(report.tail_calls.kept[0].reason.contains("another type"));
+    assert!(report.warnings[0].contains("budget of 33"));
+}
+
+#[test]
+fn slots_that_cannot_be() {
+    let bytes = fixture("tail_calls.o");
+    let error = |slots: &[Slot]| {
+        let inliner = slots.iter().copied().fold(Inliner::new("in.o", &bytes), Inliner::slot);
+        inliner.inline(&Options::new()).map(drop).unwrap_err().to_string()
+    };
+    assert!(error(&[Slot::new("packets", 0, "on_ipv4")]).contains("there are handlers"));
+    assert!(error(&[Slot::new("handlers", 3, "on_ipv4")]).contains("only 3 slots"));
+    assert!(error(&[Slot::new("handlers", 0, "on_arp")]).contains("on_ipv4, on_ipv6, dispatch"));
+    assert!(
+        error(&["on_ipv4", "on_ipv6"].map(|name| Slot::new("handlers", 2, name))).contains("twice")
+    );
+}
