@@ -6,6 +6,7 @@ mod check;
 mod compare;
 mod dump;
 mod faults;
+mod fuse;
 mod manners;
 mod optimize;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

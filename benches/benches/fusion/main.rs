@@ -1,0 +1,43 @@
+//! What fusing and inlining gain and cost. Needs root.
+//!
+//! Arguments pick among `tail-calls`, `send`, `verifier` and `fusing`. For `verifier`,
+//! `EBPF_OPT_KERNELS` names the folder of the stock kernels.
+#![allow(clippy::print_stdout, reason = "the tables are the result")]
+
+mod fusing;
+mod members;
+mod send;
+mod tail_calls;
+mod verifier;
+
+use anyhow::Result;
+
+type Table = fn() -> Result<()>;
+
+fn main() -> Result<()> {
+    ebpf_opt::verify::serve_guest();
+    let tables: [(&str, Table); 4] = [
+        ("tail-calls", tail_calls::measure),
+        ("send", send::measure),
+        ("verifier", verifier::measure),
+        ("fusing", fusing::measure),
+    ];
+    let wanted = Vec::from_iter(std::env::args().skip(1).filter(|word| !word.starts_with('-')));
+    for (name, measure) in tables {
+        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+            measure()?;
+            println!();
+        }
+    }
+    Ok(())
+}
+
+/// The value that this fraction of the samples lie below.
+fn quantile(samples: &mut [f64], fraction: f64) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[(samples.len() as f64 * fraction) as usize]
+}
+
+fn header(columns: &[&str]) {
+    println!("| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
+}

@@ -1,0 +1,61 @@
+//! Long chains, made from the fixtures.
+
+use anyhow::Result;
+use ebpf_ir::Object;
+use ebpf_opt::fuse::{Chain, Member};
+
+/// A port that lies among those of the rules, and that none of them drops.
+pub const OPEN_PORT: u16 = 2001;
+
+pub fn fixture(name: &str) -> Result<Vec<u8>> {
+    Ok(std::fs::read(format!("{}/../fixtures/{name}.o", env!("CARGO_MANIFEST_DIR")))?)
+}
+
+/// Files of one program each.
+pub struct Members {
+    pub files: Vec<(String, Vec<u8>)>,
+    program: &'static str,
+    shared: &'static [&'static str],
+}
+
+impl Members {
+    /// Filters for `hook` that each drop another UDP port.
+    pub fn rules(hook: &str, count: usize) -> Result<Members> {
+        let original = Object::read(&fixture(&format!("chains/rule_{hook}"))?)?;
+        let rule = |n: usize| {
+            let (mut object, port) = (original.clone(), (1000 + n * n * 7 + n * 13) as u16);
+            let slots = object.functions.iter_mut().flat_map(|(_, one)| &mut one.code.slots);
+            let tests = slots.filter(|slot| slot.raw.imm == i32::from(1000u16.to_be()));
+            tests.for_each(|slot| slot.raw.imm = port.to_be().into());
+            Ok((format!("{n}.o"), object.write()?))
+        };
+        Ok(Members {
+            files: (0..count).map(rule).collect::<Result<_>>()?,
+            program: "rule",
+            shared: &[],
+        })
+    }
+
+    /// Copies of one program, which have the maps in `shared` in common.
+    pub fn copies(
+        file: &str,
+        program: &'static str,
+        shared: &'static [&'static str],
+        count: usize,
+    ) -> Result<Members> {
+        let mut object = Object::read(&fixture(file)?)?;
+        let others =
+            Vec::from_iter(object.programs().filter(|&id| object.function_name(id) != program));
+        others.into_iter().for_each(|id| _ = object.functions.remove(id));
+        let bytes = object.write()?;
+        let files = (0..count).map(|n| (format!("{n}.o"), bytes.clone())).collect();
+        Ok(Members { files, program, shared })
+    }
+
+    pub fn fuse(&self, options: &ebpf_opt::Options) -> Result<Vec<u8>> {
+        let members =
+            self.files.iter().map(|(name, bytes)| Member::new(name, bytes).program(self.program));
+        let chain = self.shared.iter().copied().fold(Chain::new(members), Chain::share);
+        Ok(chain.fuse(options)?.bytes)
+    }
+}
