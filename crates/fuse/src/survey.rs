@@ -1,7 +1,6 @@
 //! What a program does, in all the code that it can lead to, that joining it with others must mind.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::ops::Range;
 
 use ebpf_ir::helpers::{Helper, TAIL_CALL};
 use ebpf_ir::{FuncId, MapDefinition, Object, Place, RawInsn, Reloc, SectionId, SymbolId};
@@ -35,8 +34,8 @@ pub(crate) struct Survey<'a> {
     calls: HashSet<&'a str>,
     /// The maps that it refers to, by symbol, each with its type.
     pub maps: BTreeSet<(SymbolId, u32)>,
-    /// The offsets at which it loads and stores through anything but `r10`. The verifier wants the
-    /// context's pointer unchanged, so every access to one of its fields is among these.
+    /// The offsets of the four-byte words that it loads and stores through anything but `r10`. The
+    /// verifier wants the context's pointer unchanged, so every access to its fields is among these.
     loads: BTreeSet<i16>,
     stores: BTreeSet<i16>,
     pub tail_calls: bool,
@@ -82,9 +81,11 @@ impl<'a> Survey<'a> {
     }
 
     fn note(&mut self, raw: RawInsn) {
+        let last_byte = if raw.opcode & 0x18 == 0x18 { 7 } else { 0 };
+        let words = [raw.offset & !3, raw.offset.saturating_add(last_byte) & !3];
         match raw.opcode & 7 {
-            1 if raw.src != 10 => _ = self.loads.insert(raw.offset),
-            2 | 3 if raw.dst != 10 => _ = self.stores.insert(raw.offset),
+            1 if raw.src != 10 => self.loads.extend(words),
+            2 | 3 if raw.dst != 10 => self.stores.extend(words),
             _ if raw.calls_helper(raw.imm) => {
                 self.calls.extend(Helper::get(raw.imm).map(|helper| helper.name))
             }
@@ -98,12 +99,12 @@ impl<'a> Survey<'a> {
         self.calls.contains(name)
     }
 
-    /// Whether it may write a field of the context. An unknown program behind a tail call may.
-    pub fn may_write(&self, field: Range<i16>) -> bool {
-        self.tail_calls || self.stores.range(field).next().is_some()
+    /// Whether it may write this word of the context. An unknown program behind a tail call may.
+    pub fn may_write(&self, word: i16) -> bool {
+        self.tail_calls || self.stores.contains(&word)
     }
 
-    pub fn may_access(&self, field: Range<i16>) -> bool {
-        self.may_write(field.clone()) || self.loads.range(field).next().is_some()
+    pub fn may_read(&self, word: i16) -> bool {
+        self.tail_calls || self.loads.contains(&word)
     }
 }

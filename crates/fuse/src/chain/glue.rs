@@ -3,8 +3,6 @@
 //! Where a member starts, `r6` holds the context, `r7` the verdicts so far, and no other register or
 //! stack slot holds anything of use.
 
-use std::ops::Range;
-
 use ebpf_ir::{
     Address, AluOp, BlockId, Callee, Cfg, Condition, FuncId, Op, Reg, RegSet, Relation, Size,
     Target, Terminator, Width,
@@ -75,7 +73,7 @@ impl Glue<'_> {
             | (self.rule == Rule::All).then_some(OBJECTIONS)
     }
 
-    /// Writes the chain, and returns it with the block at which each member starts.
+    /// Writes the chain, and returns it with the block at which each member starts, and the ending.
     pub fn emit(
         &self,
         pieces: &[Piece],
@@ -90,7 +88,7 @@ impl Glue<'_> {
         let mut dirty: Slots = 0;
         for (index, (piece, link)) in pieces.iter().zip(self.links).enumerate() {
             code.begin(starts[index]);
-            clear(&mut code, self.mends.cleared[index].clone());
+            clear(&mut code, &self.mends.cleared[index]);
             code.ops((index > 0).then(|| Op::mov(Reg::R1, CONTEXT)));
             match *piece {
                 Piece::Flat(body) => {
@@ -119,7 +117,7 @@ impl Glue<'_> {
         code.begin(starts[pieces.len()]);
         self.finish(&mut code);
         code.cfg.remove_unreachable();
-        (code.cfg, starts[..pieces.len()].to_vec())
+        (code.cfg, starts)
     }
 
     /// Shows the verifier that a verdict which it knows nothing of is in the hook's range.
@@ -236,13 +234,10 @@ fn call(callee: Callee, arguments: usize) -> Op {
     Op::Call { callee, args: RegSet::arguments(arguments) }
 }
 
-/// Zeroes a field of the context. Linux 6.1 stores no immediate there.
-fn clear(code: &mut Emitter, field: Option<Range<i16>>) {
-    let Some(field) = field else { return };
-    code.ops([Op::mov(Reg::R0, 0)]);
-    code.ops(
-        field.step_by(4).map(|offset| Op::store(Size::B4, Address::new(CONTEXT, offset), Reg::R0)),
-    );
+/// Zeroes words of the context. Linux 6.1 stores no immediate there.
+fn clear(code: &mut Emitter, words: &[i16]) {
+    code.ops(words.first().map(|_| Op::mov(Reg::R0, 0)));
+    code.ops(words.iter().map(|&word| Op::store(Size::B4, Address::new(CONTEXT, word), Reg::R0)));
 }
 
 /// Writes a member's blocks, and goes on where its exits lead.

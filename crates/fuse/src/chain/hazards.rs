@@ -1,8 +1,7 @@
 //! What the kernel does between programs, and what one program cannot do as several could. Each is
 //! mended or refused here.
 
-use std::collections::HashMap;
-use std::ops::Range;
+use std::collections::{BTreeSet, HashMap};
 
 use ebpf_ir::{Cfg, Object, Op, ProgramType, map_type};
 
@@ -15,16 +14,16 @@ use crate::hook::Hook;
 use crate::survey::Survey;
 
 /// Fields of `struct __sk_buff`.
-const CB: Range<i16> = 48..68;
-const TC_CLASSID: Range<i16> = 72..76;
+const CB: [i16; 5] = [48, 52, 56, 60, 64];
+const TC_CLASSID: i16 = 72;
 /// The field of `struct bpf_sockopt`.
-const RETVAL: Range<i16> = 36..40;
+const RETVAL: i16 = 36;
 
 /// What the fused program does in the kernel's stead.
 #[derive(Default)]
 pub(super) struct Mends {
-    /// For each member, the bytes of the context to zero before it runs.
-    pub cleared: Vec<Option<Range<i16>>>,
+    /// For each member, the words of the context to zero before it runs.
+    pub cleared: Vec<Vec<i16>>,
     /// Whether a denial must be written to the shared retval at once.
     pub keeps_retval: bool,
     /// Whether a chosen socket overrules a drop.
@@ -60,11 +59,12 @@ impl Chain<'_> {
             survey.calls("get_retval")
                 || survey.calls("set_retval")
                 || survey.tail_calls && self.attachment.has_retval()
-                || self.attachment.point == "getsockopt" && survey.may_access(RETVAL)
+                || self.attachment.point == "getsockopt"
+                    && (survey.may_read(RETVAL) || survey.may_write(RETVAL))
         };
         let keeps_retval =
             self.attachment.hook == Hook::Cgroup && self.surveys.iter().any(uses_retval);
-        let mut mends = Mends { cleared: self.cleared_fields(), keeps_retval, ..Mends::default() };
+        let mut mends = Mends { cleared: self.cleared_words(), keeps_retval, ..Mends::default() };
         if self.attachment.hook == Hook::SkLookup {
             self.mend_socket_choice(&mut mends)?;
         }
@@ -146,20 +146,20 @@ impl Chain<'_> {
         Ok(())
     }
 
-    fn cleared_fields(&self) -> Vec<Option<Range<i16>>> {
-        let field = match self.attachment.hook {
-            Hook::Tc => Some(TC_CLASSID),
-            _ if self.attachment.program_type() == Some(ProgramType::CgroupSkb) => Some(CB),
-            Hook::Cgroup if self.attachment.point.starts_with("skb") => Some(CB),
-            _ => None,
+    fn cleared_words(&self) -> Vec<Vec<i16>> {
+        let words: &[i16] = match self.attachment.hook {
+            Hook::Tc => &[TC_CLASSID],
+            _ if self.attachment.program_type() == Some(ProgramType::CgroupSkb) => &CB,
+            Hook::Cgroup if self.attachment.point.starts_with("skb") => &CB,
+            _ => &[],
         };
-        let mut is_dirty = false;
+        let mut dirty = BTreeSet::new();
         let clear = |survey: &Survey| {
-            let field = field.clone()?;
             // The kernel reads the class after any member, and `cb` is only for members to read.
-            let clears = is_dirty && (field == TC_CLASSID || survey.may_access(field.clone()));
-            is_dirty = is_dirty && !clears || survey.may_write(field.clone());
-            clears.then_some(field)
+            let is_read = |&word: &i16| word == TC_CLASSID || survey.may_read(word);
+            let cleared = dirty.extract_if(.., is_read).collect();
+            dirty.extend(words.iter().copied().filter(|&word| survey.may_write(word)));
+            cleared
         };
         self.surveys.iter().map(clear).collect()
     }
