@@ -5,10 +5,14 @@ use std::collections::BTreeMap;
 use ebpf_ir::analysis::{Bounds, Environment, Flow, Kind, Span, State};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{
-    BlockId, Callee, Cfg, FuncId, Op, Order, Reg, Relation, SectionId, SymbolId, Terminator, Width,
+    AluOp, BlockId, Callee, Cfg, Entity, FuncId, Op, Operand, Order, Reg, Relation, SectionId,
+    SymbolId, Terminator, Width,
 };
 
 use crate::survey::Maps;
+
+/// A call, and the setting of its arguments.
+const MAX_COPIED_INSNS: usize = 4;
 
 /// The known contents of program arrays. An array that is not listed has none.
 pub(super) type Arrays = BTreeMap<SymbolId, BTreeMap<u32, FuncId>>;
@@ -28,42 +32,52 @@ fn is_tail_call(op: &Op) -> bool {
     matches!(op, Op::Call { callee: Callee::Helper(TAIL_CALL), .. })
 }
 
-/// Constants that pass through the stack within one block. The verifier loses track of most, which
-/// is what a `volatile` index is for; we need not.
-#[derive(Default)]
+/// Constants that pass through the stack. The verifier loses track of most, which is what a
+/// `volatile` index is for; we need not.
+#[derive(Clone, Default)]
 struct StackConstants {
     stored: Vec<(Span, u64)>,
+    /// Those that were loaded again, and what was computed from them.
     loaded: [Option<u64>; Reg::COUNT],
 }
 
 impl StackConstants {
+    fn value(&self, operand: Operand, state: &State) -> Option<u64> {
+        let own = if let Operand::Reg(reg) = operand { self.loaded[reg.index()] } else { None };
+        own.or_else(|| state.operand(operand).as_constant())
+    }
+
     fn step(&mut self, op: &Op, state: &State, env: &Environment) {
         let usage = state.frame_use(op, env);
         self.stored.retain(|(span, _)| !span.overlaps(usage.writes));
-        op.defs().iter().for_each(|reg| self.loaded[reg.index()] = None);
-        match *op {
+        let result = match *op {
             Op::Store { size, src, .. } if usage.exact => {
-                self.stored.extend(
-                    state
-                        .operand(src)
-                        .as_constant()
-                        .map(|value| (usage.writes, value & size.mask())),
-                );
+                let value = self.value(src, state);
+                self.stored.extend(value.map(|value| (usage.writes, value & size.mask())));
+                None
             }
-            Op::Load { signed: false, dst, .. } if usage.exact => {
-                self.loaded[dst.index()] = self
-                    .stored
-                    .iter()
-                    .find(|stored| stored.0 == usage.reads)
-                    .map(|stored| stored.1);
+            Op::Load { signed: false, .. } if usage.exact => {
+                self.stored.iter().find(|stored| stored.0 == usage.reads).map(|stored| stored.1)
             }
-            _ => {}
+            Op::Alu { op, width, dst, src } => {
+                let left = if op == AluOp::Mov { Some(0) } else { self.value(dst.into(), state) };
+                left.zip(self.value(src, state)).map(|(left, right)| op.apply(width, left, right))
+            }
+            _ => None,
+        };
+        op.defs().iter().for_each(|reg| self.loaded[reg.index()] = result);
+    }
+
+    fn join(&mut self, other: &StackConstants) {
+        self.stored.retain(|stored| other.stored.contains(stored));
+        for (mine, theirs) in self.loaded.iter_mut().zip(other.loaded) {
+            *mine = mine.filter(|&value| theirs == Some(value));
         }
     }
 }
 
-/// Ends a block after each tail call, and describes the calls.
-pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Arrays) -> Vec<Site> {
+/// Ends a block after each tail call.
+fn split_at_calls(cfg: &mut Cfg) {
     for mut block in std::mem::take(&mut cfg.layout) {
         cfg.layout.push(block);
         while let Some(call) = cfg[block].insns.iter().position(|insn| is_tail_call(&insn.op)) {
@@ -71,9 +85,51 @@ pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Array
             cfg.layout.push(block);
         }
     }
-    let (mut sites, mut constants) = (Vec::new(), StackConstants::default());
-    Flow::walk(cfg, &Order::new(cfg), env, |block, op, state| {
-        let Some(op) = op else { return constants = StackConstants::default() };
+}
+
+/// Compilers merge calls that differ in their array or index. Gives each way in a call of its own.
+fn separate_calls(cfg: &mut Cfg) {
+    let (order, mut ways_in) = (Order::new(cfg), cfg.predecessor_counts());
+    let mut copies: BTreeMap<BlockId, Vec<BlockId>> = BTreeMap::new();
+    for &from in order.blocks() {
+        let mut terminator = cfg[from].terminator;
+        terminator.retarget(|to| {
+            let is_bare_call = cfg[to].insns.len() <= MAX_COPIED_INSNS
+                && cfg[to].insns.last().is_some_and(|insn| is_tail_call(&insn.op));
+            if !is_bare_call || order.in_loop(to) || ways_in[to.index()] == 1 {
+                return to;
+            }
+            let sets = |reg| cfg[to].insns.iter().rev().skip(1).any(|i| i.op.defs().contains(reg));
+            if sets(Reg::R2) && sets(Reg::R3) {
+                return to;
+            }
+            ways_in[to.index()] -= 1;
+            cfg[to].terminator.successors().for_each(|next| ways_in[next.index()] += 1);
+            let copy = cfg.add_block(cfg[to].clone());
+            copies.entry(to).or_default().push(copy);
+            copy
+        });
+        cfg[from].terminator = terminator;
+    }
+    let with_copies = |block| [block].into_iter().chain(copies.remove(&block).unwrap_or_default());
+    cfg.layout = std::mem::take(&mut cfg.layout).into_iter().flat_map(with_copies).collect();
+}
+
+/// Makes each tail call the end of a block, and describes the calls.
+pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Arrays) -> Vec<Site> {
+    split_at_calls(cfg);
+    separate_calls(cfg);
+    let (mut sites, order) = (Vec::new(), Order::new(cfg));
+    let mut waiting: Vec<Option<StackConstants>> = vec![None; cfg.block_bound()];
+    Flow::walk(cfg, &order, env, |block, op, state| {
+        let Some(op) = op else {
+            let constants = waiting[block.index()].take().unwrap_or_default();
+            for next in cfg[block].terminator.successors().filter(|&to| !order.is_loop_header(to)) {
+                waiting[next.index()].get_or_insert_with(|| constants.clone()).join(&constants);
+            }
+            return;
+        };
+        let constants = waiting[block.index()].get_or_insert_default();
         if is_tail_call(op) {
             let array = match (state[Reg::R2].kind, state[Reg::R2].offset().as_constant()) {
                 (Kind::Map { family, .. }, Some(offset)) => {

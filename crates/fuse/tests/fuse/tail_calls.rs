@@ -134,6 +134,21 @@ fn a_target_reached_twice_is_there_once() {
 }
 
 #[test]
+fn an_index_is_followed_through_the_stack_and_through_merged_calls() {
+    let branch = "r4 = *(u32 *)(r1 + 16); if r4 == 0 goto call";
+    let volatile =
+        format!("*(u32 *)(r10 - 4) = 1; {branch}; r4 = 0; call:; r3 = *(u32 *)(r10 - 4)");
+    let merged = format!("r3 = 1; {branch}; r3 = 2; call:");
+    for index in [volatile, merged] {
+        let entry = format!("{index}; r2 = sym6 ll; call 12; r0 = 1; exit");
+        let bytes = assembled(&[("xdp", "entry", &entry), ("xdp", "target", "r0 = 2; exit")]);
+        let report = inline(&bytes, &["entry", "target", "target", "entry"]).unwrap().report;
+        assert!(!report.tail_calls.inlined[0].counts_calls, "{index}");
+        assert!(report.tail_calls.frozen_slots.iter().all(|slot| [1, 2].contains(&slot.index)));
+    }
+}
+
+#[test]
 fn real_calls_beside_inlined_ones_are_warned_of() {
     let bytes = assembled(&[
         ("xdp", "entry", &format!("r6 = r1; {}; r1 = r6; {}; r0 = 1; exit", call(1), call(0))),

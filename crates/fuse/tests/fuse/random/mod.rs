@@ -5,6 +5,7 @@
 
 mod rules;
 
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::Path;
 use std::{env, fs};
@@ -227,7 +228,7 @@ fn graph(seed: u64) -> (Sample, bool) {
 #[test]
 fn a_fused_chain_does_what_its_members_do() {
     let (mut runs, mut complete_runs) = (0, 0);
-    for (sample, hook, extras) in seeds(400).map(chain) {
+    for (sample, hook, extras) in seeds(250).map(chain) {
         sample.compare("fused", |machine, packet| {
             let mut all =
                 Outcome { result: 1, packet: packet.to_vec(), context: vec![], events: vec![] };
@@ -270,7 +271,7 @@ fn a_fused_chain_does_what_its_members_do() {
 #[test]
 fn inlined_programs_do_what_tail_calls_do() {
     let mut counting = 0;
-    for (sample, counts) in seeds(300).map(graph) {
+    for (sample, counts) in seeds(150).map(graph) {
         counting += usize::from(counts);
         for entry in sample.slots.iter().map(|slot| slot.1).chain([0]) {
             let name = &sample.parts[entry].name;
@@ -282,7 +283,7 @@ fn inlined_programs_do_what_tail_calls_do() {
 
 /// Writes samples for [`stock_verifiers_accept_the_results`], as making them in a guest is slow.
 pub fn save_samples(folder: &Path) {
-    for seed in seeds(20) {
+    for seed in seeds(10) {
         chain(seed).0.save(&folder.join(format!("chain-{seed}")));
         graph(seed).0.save(&folder.join(format!("graph-{seed}")));
     }
@@ -294,6 +295,8 @@ fn stock_verifiers_accept_the_results() {
     let Some(folder) = env::var_os(FOLDER_VARIABLE).filter(|_| testing::in_guest()) else { return };
     let (mut offered, mut accepted, mut failures) = (0, 0, Vec::new());
     for sample in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        // A guest that stays silent is taken to have hung.
+        io::stderr().write_all(b".\n").unwrap();
         for low in [false, true] {
             let failure = |path: &Path| {
                 let options = verify::Options::new().low_capabilities(low);

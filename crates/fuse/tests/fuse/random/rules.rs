@@ -252,11 +252,18 @@ impl Writer<'_> {
     fn tail_call(&mut self, rng: &mut Rng) {
         let ([context, _, _, field], index) =
             (self.registers.clone(), rng.u64(..=u64::from(SLOTS)));
-        match rng.u8(..8) {
+        let (other, past) = (rng.u32(..SLOTS), self.label());
+        let stored = format!("*(u32 *)(r10 - 4) = {index}");
+        match rng.u8(..10) {
+            4 => emit!(self, "r3 = {index}; if {field} == 0 goto {past}; r3 = {other}; {past}:"),
+            5 => {
+                emit!(self, "{stored}; if {field} == 0 goto {past}; *(u32 *)(r10 - 4) = {other}");
+                emit!(self, "{past}:; r3 = *(u32 *)(r10 - 4); r3 ^= 1");
+            }
             0 => emit!(self, "r3 = {field}"),
             1 => emit!(self, "r3 = {field}; r3 &= 3; r3 += {index}"),
             2 => emit!(self, "r3 = {} ll", index + (1 << 32)),
-            3 => emit!(self, "*(u32 *)(r10 - 4) = {index}; r3 = *(u32 *)(r10 - 4)"),
+            3 => emit!(self, "{stored}; r3 = *(u32 *)(r10 - 4)"),
             _ => emit!(self, "r3 = {index}"),
         }
         emit!(self, "r1 = {context}; r2 = {JUMPS} ll; call 12");
