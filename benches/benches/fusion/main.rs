@@ -32,10 +32,11 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// The value that this fraction of the samples lie below.
-fn quantile(samples: &mut [f64], fraction: f64) -> f64 {
+/// The mean of the middle half.
+fn typical(samples: &mut [f64]) -> f64 {
     samples.sort_by(f64::total_cmp);
-    samples[(samples.len() as f64 * fraction) as usize]
+    let middle = &samples[samples.len() / 4..samples.len() - samples.len() / 4];
+    middle.iter().sum::<f64>() / middle.len() as f64
 }
 
 fn header(columns: &[&str]) {

@@ -11,10 +11,11 @@ use ebpf_opt_verify::attach::{self, Target};
 use ebpf_opt_verify::{Options, isolated, load};
 
 use crate::members::{Members, OPEN_PORT};
-use crate::{header, quantile};
+use crate::{header, typical};
 
-const ROUNDS: usize = 31;
-const BATCHES: usize = 40;
+const ROUNDS: usize = 120;
+const CHAIN_ROUNDS: usize = 8;
+const BATCHES: usize = 30;
 const SENDS: u32 = 100;
 
 fn row(hook: &str, count: usize, attach_type: &str, target: Target<'_>) -> Result<()> {
@@ -45,14 +46,18 @@ fn row(hook: &str, count: usize, attach_type: &str, target: Target<'_>) -> Resul
         }
         anyhow::Ok(least)
     };
+    // Each figure is a difference from the empty program, timed just before.
     let mut samples = [const { Vec::new() }; 3];
-    for _ in 0..ROUNDS {
-        for (all, objects) in samples.iter_mut().zip(&variants) {
-            all.push(time(objects)?);
+    for round in 0..ROUNDS {
+        let empty = time(&variants[0])?;
+        samples[0].push(empty);
+        samples[2].push(time(&variants[2])? - empty);
+        // Detaching a program from tcx takes a grace period, so the chain is timed less often.
+        if round % (ROUNDS / CHAIN_ROUNDS) == 0 {
+            samples[1].push(time(&variants[1])? - empty);
         }
     }
-    let [empty, chain, fused] = samples.map(|mut all| quantile(&mut all, 0.25));
-    let (chain, fused) = (chain - empty, fused - empty);
+    let [empty, chain, fused] = samples.map(|mut all| typical(&mut all));
     let gone = 100.0 * (1.0 - fused / chain);
     println!("| {count} on {hook} | {empty:.0} | {chain:+.0} | {fused:+.0} | {gone:.1}% |");
     Ok(())

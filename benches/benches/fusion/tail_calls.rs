@@ -1,19 +1,18 @@
 //! XDP rules linked by tail calls, inlined, and merged in C, under `BPF_PROG_TEST_RUN`.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use ebpf_opt::inline::{Inliner, Slot};
 use ebpf_opt_verify::{Input, Options, Program, isolated, load};
 
 use crate::members::{OPEN_PORT, fixture};
-use crate::{header, quantile};
+use crate::{header, typical};
 
 /// Where the JIT puts a program changes its time, so each is loaded again and again.
-const LOADS: usize = 21;
-const ROUNDS: usize = 15;
-const REPEAT: u32 = 10_000;
+const LOADS: usize = 12;
+const ROUNDS: usize = 3;
+const REPEAT: u32 = 20_000;
 
 fn datagram(port: u16) -> [u8; 64] {
     let mut frame = [0; 64];
@@ -22,13 +21,13 @@ fn datagram(port: u16) -> [u8; 64] {
     frame
 }
 
-/// The least time per run of each program, in nanoseconds.
+/// The least time per run of each program, in whole nanoseconds. Only the kernel can take it, as
+/// it waits for a grace period before and after the runs.
 fn time<const N: usize>(programs: [&Program; N]) -> Result<[f64; N]> {
     let (packet, mut least) = (datagram(OPEN_PORT), [f64::MAX; N]);
     for (index, program) in (0..ROUNDS).flat_map(|_| programs.iter().enumerate()) {
-        let start = Instant::now();
-        program.run_with(Input::new(&packet).repeat(REPEAT))?;
-        least[index] = least[index].min(start.elapsed().as_nanos() as f64 / f64::from(REPEAT));
+        let run = program.run_with(Input::new(&packet).repeat(REPEAT))?;
+        least[index] = least[index].min(run.duration.as_nanos() as f64);
     }
     Ok(least)
 }
@@ -38,19 +37,22 @@ fn row(bytes: &[u8], kind: &str, count: u32) -> Result<()> {
     let slots = names.iter().zip(0..).skip(1).map(|(name, index)| Slot::new("rules", index, name));
     let inlined = slots.fold(Inliner::new("in.o", bytes), Inliner::slot);
     let inlined = inlined.inline(&ebpf_opt::Options::new())?.bytes;
+    let baselines = ["empty".to_owned(), format!("merged_{count}"), format!("switch_{count}")];
     let mut samples = [const { Vec::new() }; 4];
     for _ in 0..LOADS {
-        let (before, after) = (load(bytes, &Options::new())?, load(&inlined, &Options::new())?);
+        let before =
+            load(bytes, &names.iter().chain(&baselines).fold(Options::new(), Options::only))?;
+        let after = load(&inlined, &Options::new().only(&names[0]))?;
         for (name, index) in names.iter().zip(0u32..) {
             let descriptor = before.program(name)?.as_fd().as_raw_fd();
             before.map("rules")?.update(&index.to_ne_bytes(), &descriptor.to_ne_bytes())?;
         }
         let programs = [
-            before.program("empty")?,
+            before.program(&baselines[0])?,
             before.program(&names[0])?,
             after.program(&names[0])?,
-            before.program(&format!("merged_{count}"))?,
-            before.program(&format!("switch_{count}"))?,
+            before.program(&baselines[1])?,
+            before.program(&baselines[2])?,
         ];
         let last = (count - 1) as u16;
         for program in &programs[1..] {
@@ -61,7 +63,7 @@ fn row(bytes: &[u8], kind: &str, count: u32) -> Result<()> {
         let [empty, times @ ..] = time(programs)?;
         samples.iter_mut().zip(times).for_each(|(all, time)| all.push(time - empty));
     }
-    let [linked, inlined, merged, switch] = samples.map(|mut all| quantile(&mut all, 0.5));
+    let [linked, inlined, merged, switch] = samples.map(|mut all| typical(&mut all));
     println!("| {count}, {kind} | {linked:.1} | {inlined:.1} | {merged:.1} | {switch:.1} |");
     Ok(())
 }
@@ -69,6 +71,6 @@ fn row(bytes: &[u8], kind: &str, count: u32) -> Result<()> {
 pub fn measure() -> Result<()> {
     header(&["Rules", "Tail calls, ns", "Inlined", "Merged in C", "One `switch` in C"]);
     let bytes = fixture("chains/linked_rules")?;
-    let rows = [("constant", 20), ("dynamic", 20), ("constant", 33), ("dynamic", 33)];
-    isolated(|| rows.into_iter().try_for_each(|(kind, count)| row(&bytes, kind, count)))?
+    let rows = ["constant", "dynamic", "opaque"].map(|kind| [(kind, 20), (kind, 33)]).concat();
+    isolated(|| rows.iter().try_for_each(|&(kind, count)| row(&bytes, kind, count)))?
 }

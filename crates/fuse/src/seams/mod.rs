@@ -25,10 +25,9 @@ mod switch;
 mod thread;
 mod values;
 
-use std::collections::HashSet;
-
 use ebpf_ir::helpers::SK_RELEASE;
 use ebpf_ir::{BlockId, Callee, Cfg, Op, ProgramType, Reg, SymbolId, Target, Wide};
+use rustc_hash::FxHashSet as HashSet;
 
 use self::reuse::Reusable;
 use self::thread::Threader;

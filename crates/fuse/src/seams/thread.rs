@@ -1,9 +1,8 @@
 //! One walk through a joined function: drops the tests whose answers are known, and sends each
 //! edge as far as what it has learnt leads.
 
-use std::collections::HashMap;
-
 use ebpf_ir::{Block, BlockId, Cfg, Entity, Insn, Op, Order, Reg, RegSet, Terminator};
+use rustc_hash::FxHashMap as HashMap;
 
 use super::Surroundings;
 use super::live::Liveness;
@@ -11,8 +10,10 @@ use super::reuse::{self, Place, Repeat, Reusable};
 use super::state::State;
 use super::values::{Value, Values};
 
-/// Looking ahead may cost this many times the function's length, which keeps a round linear.
-const LOOK_AHEAD: usize = 24;
+/// The steps that each edge may look ahead. For going further, all edges share this many times the
+/// function's length, which keeps a round linear.
+const OWN_STEPS: usize = 48;
+const SHARED_LOOK_AHEAD: usize = 8;
 
 pub(super) struct Threader<'a> {
     around: &'a Surroundings,
@@ -39,7 +40,7 @@ struct Walk<'a> {
 
 impl<'a> Threader<'a> {
     pub fn new(around: &'a Surroundings) -> Threader<'a> {
-        Threader { around, stubs: HashMap::new() }
+        Threader { around, stubs: HashMap::default() }
     }
 
     /// Returns the instructions that repeat an earlier program's, and whether any edge changed.
@@ -58,7 +59,7 @@ impl<'a> Threader<'a> {
             used_stubs: Vec::new(),
             relied_on: self.around.context.into(),
             edges: 0,
-            fuel: LOOK_AHEAD * (cfg.slots() + cfg.layout.len()),
+            fuel: SHARED_LOOK_AHEAD * (cfg.slots() + cfg.layout.len()),
             has_changed: false,
             order,
             cfg,
@@ -255,6 +256,7 @@ impl Walk<'_> {
             return None;
         }
         let (mut state, mut best, mut answers) = (from.clone(), None, 0);
+        let mut own_fuel = OWN_STEPS;
         while !self.order.in_loop(block) {
             if self.around.starts.contains(&block) {
                 let ops = self.restore(self.liveness.at(block), from, &state);
@@ -265,10 +267,11 @@ impl Walk<'_> {
                 state.start(self.around.context, self.liveness.at(block));
             }
             let Block { insns, terminator, .. } = &self.cfg[block];
-            if self.fuel <= insns.len() || !insns.iter().all(is_skippable) {
+            let fuel = if own_fuel > insns.len() { &mut own_fuel } else { &mut self.fuel };
+            if *fuel <= insns.len() || !insns.iter().all(is_skippable) {
                 break;
             }
-            self.fuel -= insns.len() + 1;
+            *fuel -= insns.len() + 1;
             insns.iter().for_each(|insn| state.step(&insn.op, &mut self.values, self.around));
             block = match *terminator {
                 Terminator::Jump(next) => next,

@@ -1,9 +1,8 @@
 //! Symbolic values. Two that are equal are the same number or address at run time.
 
-use std::collections::HashMap;
-
 use ebpf_ir::analysis::Bounds;
 use ebpf_ir::{AluOp, Op, Reg, Width};
+use rustc_hash::FxHashMap as HashMap;
 
 /// An expression, by its number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,7 +79,7 @@ impl Class {
 
 impl Values {
     pub fn new() -> Values {
-        let mut values = Values { terms: Vec::new(), interned: HashMap::new() };
+        let mut values = Values { terms: Vec::new(), interned: HashMap::default() };
         values.add(Class::Number, Bounds::constant(0), true);
         values.fresh(Class::Context);
         values.fresh(Class::Frame);
@@ -114,7 +113,11 @@ impl Values {
     }
 
     pub fn bounds(&self, value: Value) -> Bounds {
-        self.info(value).bounds.apply(AluOp::Add, Width::W64, Bounds::constant(value.addend))
+        match (self.info(value).bounds, value.addend) {
+            (bounds, 0) => bounds,
+            (_, addend) if value.as_constant().is_some() => Bounds::constant(addend),
+            (bounds, addend) => bounds.apply(AluOp::Add, Width::W64, Bounds::constant(addend)),
+        }
     }
 
     /// Whether a test of one can teach the verifier something about the other.
