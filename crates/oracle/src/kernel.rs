@@ -1,11 +1,12 @@
 //! Loads and runs generated programs in the running kernel.
 
 use std::collections::BTreeMap;
+use std::os::fd::{AsFd, AsRawFd};
 
 use ebpf_opt_verify::{self as verify, Error, Map, MapShape, MapType, Options, ProgramType};
 
 use crate::behaviour::Behaviour;
-use crate::generate::{Input, maps};
+use crate::generate::{Input, JUMPS, maps};
 use crate::image::{Context, MapKind, Program};
 use crate::isa::{Op, Order, encode};
 use crate::machine::{Outcome, helper};
@@ -17,6 +18,18 @@ pub struct Kernel {
 
 /// A loaded program, or the end of the verifier's log.
 pub type Answer = Result<verify::Program, String>;
+
+/// Filled slots of a program array.
+pub struct Slots<'a> {
+    array: &'a Map,
+    count: u32,
+}
+
+impl Drop for Slots<'_> {
+    fn drop(&mut self) {
+        (0..self.count).for_each(|index| _ = self.array.delete(&index.to_ne_bytes()));
+    }
+}
 
 impl Kernel {
     /// Creates the maps.
@@ -49,6 +62,15 @@ impl Kernel {
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Puts programs into the first slots of the program array, until the result is dropped.
+    pub fn fill_slots(&self, programs: &[verify::Program]) -> Result<Slots<'_>, Error> {
+        let slots = Slots { array: &self.maps[JUMPS as usize], count: programs.len() as u32 };
+        for (index, program) in (0u32..).zip(programs) {
+            slots.array.update(&index.to_ne_bytes(), &program.as_fd().as_raw_fd().to_ne_bytes())?;
+        }
+        Ok(slots)
     }
 
     /// Runs a program that [`Kernel::load`] gave.

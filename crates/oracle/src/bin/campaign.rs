@@ -1,14 +1,15 @@
 //! The long differential run. It exits with 1 if the product got anything wrong.
 #![allow(clippy::print_stdout, reason = "this is a command")]
 
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use clap::{Parser, ValueEnum};
 use ebpf_opt_oracle::campaign::bytecode::{Judge, Prepared, loads, prepare};
-use ebpf_opt_oracle::campaign::{Tally, Trouble, compiled, proofs};
+use ebpf_opt_oracle::campaign::{Job, Tally, Trouble, compiled, proofs};
 use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
 use ebpf_opt_oracle::smt::Solver;
@@ -37,17 +38,23 @@ enum Part {
 /// Compares generated programs with their rewrites.
 #[derive(Parser)]
 struct Arguments {
-    #[arg(default_values = ["interpreter", "host", "stock", "compiled", "windows", "validator"])]
+    #[arg(default_values = ["stock", "compiled", "host", "interpreter", "windows", "validator"])]
     parts: Vec<Part>,
+    /// What the first three parts try. `fuse` and `inline` get a twentieth of the count each.
+    #[arg(long, value_delimiter = ',', default_values = ["fuse", "inline", "optimize"])]
+    jobs: Vec<Job>,
     /// The number of the first program.
     #[arg(long, default_value_t = 0)]
     first: u64,
-    /// How many programs each part examines.
+    /// How many programs each part optimizes.
     #[arg(long)]
     count: Option<u64>,
-    /// Stops each part after this long.
+    /// Stops each part's job after this long.
     #[arg(long, default_value_t = 86_400)]
     seconds: u64,
+    /// By default, one for each core.
+    #[arg(long)]
+    threads: Option<NonZero<usize>>,
     /// A stock kernel's image, named as in `vmlinuz-6.1`; may be repeated.
     #[arg(long = "kernel-image")]
     images: Vec<PathBuf>,
@@ -55,23 +62,55 @@ struct Arguments {
     prepared: PathBuf,
 }
 
-fn examine(judge: &Judge, number: u64, tally: &mut Tally) -> Result<(), Trouble> {
-    judge.examine(&Recipe::numbered(number), tally, |text| println!("\nprogram {number}: {text}"))
+fn examine(judge: &Judge, job: Job, number: u64, tally: &mut Tally) -> Result<(), Trouble> {
+    let report = |text| println!("\nprogram {number}: {text}");
+    judge.examine(&Recipe::numbered(number), job, tally, report)
+}
+
+/// Runs `work` and prints what it saw. Says whether that was nothing wrong.
+fn counted(
+    title: &str,
+    work: impl FnOnce(&mut Tally) -> Result<(), Trouble>,
+) -> Result<bool, Trouble> {
+    let (mut tally, start) = (Tally::default(), Instant::now());
+    work(&mut tally)?;
+    println!("\n{title}, {} s\n{tally}", start.elapsed().as_secs());
+    Ok(tally.failures.is_empty())
 }
 
 impl Arguments {
-    fn in_time(&self, usual_count: u64) -> impl Iterator<Item = u64> {
+    fn in_time(&self, usual_count: u64, job: Job) -> impl Iterator<Item = u64> + use<> {
         let deadline = Instant::now() + Duration::from_secs(self.seconds);
-        (self.first..self.first + self.count.unwrap_or(usual_count))
-            .take_while(move |_| Instant::now() < deadline)
+        let count = self.count.unwrap_or(usual_count) / if job == Job::Optimize { 1 } else { 20 };
+        (self.first..self.first + count).take_while(move |_| Instant::now() < deadline)
     }
 
-    fn bytecode(&self, judge: &Judge, usual_count: u64, tally: &mut Tally) -> Result<(), Trouble> {
-        self.in_time(usual_count).try_for_each(|number| examine(judge, number, tally))
+    fn bytecode(
+        &self,
+        new_judge: impl Fn() -> Result<Judge, Trouble> + Sync,
+        (usual_count, job): (u64, Job),
+        total: &mut Tally,
+    ) -> Result<(), Trouble> {
+        let threads = self.threads.map_or_else(thread::available_parallelism, Ok)?.get();
+        let share = |thread: usize| -> Result<Tally, Trouble> {
+            let (judge, mut tally) = (new_judge()?, Tally::default());
+            let mut numbers = self.in_time(usual_count, job).skip(thread).step_by(threads);
+            numbers.try_for_each(|number| examine(&judge, job, number, &mut tally))?;
+            Ok(tally)
+        };
+        let share = |thread| share(thread).map_err(|trouble| trouble.to_string());
+        thread::scope(|scope| {
+            for worker in
+                Vec::from_iter((0..threads).map(|index| scope.spawn(move || share(index))))
+            {
+                total.add(worker.join().expect("the product's panics are caught")?);
+            }
+            Ok(())
+        })
     }
 
-    /// Optimizes here, and has each guest run [`Part::Load`] on the outputs.
-    fn stock(&self, tally: &mut Tally) -> Result<bool, Trouble> {
+    /// Rewrites here, and has each guest run [`Part::Load`] on the outputs.
+    fn stock(&self) -> Result<bool, Trouble> {
         if self.images.is_empty() {
             return Err("name the stock kernels with --kernel-image".into());
         }
@@ -79,10 +118,20 @@ impl Arguments {
         for image in &self.images {
             let name = image.file_name().unwrap_or_default().to_string_lossy();
             let series = name.trim_start_matches("vmlinuz-").parse()?;
-            let prepared = self.in_time(10_000).map(|number| prepare(number, series, tally));
-            let file = NamedTempFile::new()?;
-            fs::write(&file, serde_json::to_vec(&prepared.collect::<Vec<_>>())?)?;
+            let (file, mut tally) = (NamedTempFile::new()?, Tally::default());
+            let mut all = Vec::<Vec<Prepared>>::new();
+            for &job in &self.jobs {
+                all.push(
+                    self.in_time(10_000, job)
+                        .map(|n| prepare(n, job, series, &mut tally))
+                        .collect(),
+                );
+            }
+            fs::write(&file, serde_json::to_vec(&all)?)?;
+            let jobs =
+                Vec::from_iter(self.jobs.iter().map(|job| format!("{job:?}").to_lowercase()));
             let options = [
+                format!("--jobs={}", jobs.join(",")),
                 format!("--seconds={}", self.seconds),
                 format!("--prepared={}", file.path().display()),
             ];
@@ -91,61 +140,64 @@ impl Arguments {
                 .args(options)
                 .share(file.path());
             println!("{name}");
-            let guest = Guest::new(image).timeout(Duration::from_secs(self.seconds + 1200));
+            let guest = Guest::new(image).timeout(Duration::from_secs(3 * self.seconds + 1200));
             passed &= guest.run(&command, |line| println!("{line}"))?.status == 0;
         }
         Ok(passed)
     }
 
-    fn load(&self, tally: &mut Tally) -> Result<(), Trouble> {
+    fn load(&self, job: Job, tally: &mut Tally) -> Result<(), Trouble> {
         let (kernel, judge) =
             (Kernel::new()?, Judge::Kernel { kernel: Kernel::new()?, runs: false });
-        let all: Vec<Prepared> = serde_json::from_slice(&fs::read(&self.prepared)?)?;
+        let all: Vec<Vec<Prepared>> = serde_json::from_slice(&fs::read(&self.prepared)?)?;
+        let own = self.jobs.iter().zip(&all).filter(|(own, _)| **own == job).flat_map(|row| row.1);
         let mut details = Tally::default();
-        for (prepared, _) in all.iter().zip(self.in_time(all.len() as u64)) {
-            if !loads(&kernel, prepared, tally)? {
-                examine(&judge, prepared.0, &mut details)?;
+        for (prepared, _) in own.zip(self.in_time(u64::MAX / 2, job)) {
+            if !loads(&kernel, job, prepared, tally)? {
+                examine(&judge, job, prepared.0, &mut details)?;
             }
         }
         tally.failures = details.failures;
         Ok(())
     }
 
+    fn compiled(&self, tally: &mut Tally) -> Result<(), Trouble> {
+        let (mut campaign, report) = (compiled::Campaign::new()?, |text| println!("\n{text}"));
+        self.in_time(1100, Job::Optimize).try_for_each(|n| campaign.examine(n, tally, report))?;
+        self.images.iter().try_for_each(|image| campaign.offer(image, tally, report))
+    }
+
+    fn windows(&self, tally: &mut Tally) -> Result<(), Trouble> {
+        let (mut solver, rewrites) = (Solver::start()?, proofs::rewrites(windows(), tally));
+        for (rewrite, _) in rewrites.iter().zip(self.in_time(u64::MAX / 2, Job::Optimize)) {
+            rewrite.prove(&mut solver, tally, |text| println!("\n{text}"))?;
+        }
+        Ok(())
+    }
+
     /// Whether the part found nothing wrong.
     fn run(&self, part: Part) -> Result<bool, Trouble> {
-        let (mut tally, start) = (Tally::default(), Instant::now());
-        let mut passed = true;
+        let title = format!("{part:?}");
+        let each_job = |work: &dyn Fn(Job, &mut Tally) -> Result<(), Trouble>| {
+            self.jobs.iter().try_fold(true, |passed, &job| {
+                Ok(passed & counted(&format!("{title}, {job:?}"), |tally| work(job, tally))?)
+            })
+        };
+        let host = || Ok(Judge::Kernel { kernel: Kernel::new()?, runs: true });
+        let validator = || Ok(Judge::Validator(Solver::start()?.into()));
         match part {
-            Part::Interpreter => self.bytecode(&Judge::Interpreter, 1_000_000, &mut tally)?,
-            Part::Host => self.bytecode(
-                &Judge::Kernel { kernel: Kernel::new()?, runs: true },
-                100_000,
-                &mut tally,
-            )?,
-            Part::Load => self.load(&mut tally)?,
-            Part::Windows => {
-                let (mut solver, mut deadline) = (Solver::start()?, self.in_time(u64::MAX / 2));
-                let rewrites = proofs::rewrites(windows(), &mut tally);
-                for rewrite in rewrites.iter().take_while(|_| deadline.next().is_some()) {
-                    rewrite.prove(&mut solver, &mut tally, |text| println!("\n{text}"))?;
-                }
-            }
+            Part::Interpreter => each_job(&|job, tally| {
+                self.bytecode(|| Ok(Judge::Interpreter), (1_000_000, job), tally)
+            }),
+            Part::Host => each_job(&|job, tally| self.bytecode(host, (100_000, job), tally)),
+            Part::Load => each_job(&|job, tally| self.load(job, tally)),
+            Part::Stock => self.stock(),
+            Part::Compiled => counted(&title, |tally| self.compiled(tally)),
+            Part::Windows => counted(&title, |tally| self.windows(tally)),
             Part::Validator => {
-                self.bytecode(&Judge::Validator(Solver::start()?.into()), 1000, &mut tally)?;
-            }
-            Part::Stock => passed = self.stock(&mut tally)?,
-            Part::Compiled => {
-                let (mut campaign, report) =
-                    (compiled::Campaign::new()?, |text| println!("\n{text}"));
-                self.in_time(1100)
-                    .try_for_each(|number| campaign.examine(number, &mut tally, report))?;
-                self.images
-                    .iter()
-                    .try_for_each(|image| campaign.offer(image, &mut tally, report))?;
+                counted(&title, |tally| self.bytecode(validator, (1000, Job::Optimize), tally))
             }
         }
-        println!("\n{part:?}, {} s\n{tally}", start.elapsed().as_secs());
-        Ok(passed && tally.failures.is_empty())
     }
 }
 

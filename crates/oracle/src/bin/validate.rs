@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Parser;
 use ebpf_ir::Object;
@@ -23,6 +23,9 @@ struct Arguments {
     /// Optimizes for size.
     #[arg(long)]
     size: bool,
+    /// After this long on one object, whatever still needs z3 counts as undecided.
+    #[arg(long, default_value_t = 20)]
+    seconds: u64,
     /// Writes both versions of each unproved step into this folder.
     #[arg(long)]
     listings: Option<PathBuf>,
@@ -45,6 +48,7 @@ fn main() -> Result<ExitCode, Trouble> {
                 continue;
             };
             let (mut solver, mut steps) = (Solver::start()?, Vec::new());
+            solver.deadline = Some(Instant::now() + Duration::from_secs(arguments.seconds));
             for (verdict, count) in
                 validate_object(&mut solver, object, &options, |step| steps.push(step))?
             {

@@ -1,6 +1,7 @@
 //! Puts generated programs through the product, and has the judges compare before and after.
 
 pub mod bytecode;
+mod case;
 pub mod compiled;
 pub mod objects;
 pub mod proofs;
@@ -14,6 +15,7 @@ use ebpf_opt::{KernelVersion, Level, Options, Output, Report};
 use crate::behaviour::Behaviour;
 use crate::generate::{Input, PROGRAM};
 use crate::image::Image;
+pub use case::Job;
 
 /// Why a campaign could not go on. What the product gets wrong is a [`Failure`] instead.
 pub type Trouble = Box<dyn std::error::Error>;
@@ -68,6 +70,13 @@ pub struct Tally {
 }
 
 impl Tally {
+    /// Adds what another thread has seen.
+    pub fn add(&mut self, other: Self) {
+        other.checks.into_iter().for_each(|(key, n)| *self.checks.entry(key).or_default() += n);
+        other.rewrites.into_iter().for_each(|(key, n)| *self.rewrites.entry(key).or_default() += n);
+        other.failures.into_iter().for_each(|(key, n)| *self.failures.entry(key).or_default() += n);
+    }
+
     fn count(&mut self, check: &'static str) {
         *self.checks.entry(check).or_default() += 1;
     }
@@ -107,6 +116,8 @@ pub struct Settings {
     pub kernel: KernelVersion,
     pub strict_alignment: bool,
     pub fuel: Option<usize>,
+    /// Whether the output is optimized again.
+    pub runs_twice: bool,
 }
 
 impl Settings {
@@ -117,11 +128,13 @@ impl Settings {
             [(6, 1), (6, 1), (6, 1), (6, 1), (6, 12), (6, 12), (5, 4)][rng.usize(..7)];
         let (kernel, strict_alignment) =
             (KernelVersion::new(major, minor).min(newest), rng.u8(..16) == 0);
+        let runs_twice = rng.u8(..8) == 0;
         [Level::Speed, Level::Size].map(|level| Self {
             level,
             kernel,
             strict_alignment,
             fuel: None,
+            runs_twice,
         })
     }
 
@@ -140,6 +153,9 @@ impl Settings {
         mut fails: impl FnMut(Self) -> bool,
     ) -> (Self, String) {
         let with = |fuel| Self { fuel: Some(fuel), ..self };
+        if fails(with(0)) {
+            return (with(0), "no pass".into());
+        }
         let (mut good, mut bad) = (0, 1 << 9);
         while bad - good > 1 {
             let middle = usize::midpoint(good, bad);

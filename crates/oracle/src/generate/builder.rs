@@ -93,7 +93,7 @@ impl Builder {
         }
     }
 
-    pub fn program(mut self) -> Vec<Op> {
+    pub fn program(mut self, middle: Idiom) -> Vec<Op> {
         self.keep_context(1);
         if self.chance(50) {
             self.idiom(calls::lookup);
@@ -101,6 +101,8 @@ impl Builder {
         if self.chance(70) {
             self.idiom(pointers::packet);
         }
+        self.statements(self.steps.len() / 2);
+        self.idiom(middle);
         self.statements(usize::MAX);
         self.finish_function();
         let mut places = vec![0; self.labels.len()];

@@ -9,6 +9,7 @@ mod bytewise;
 pub mod c;
 mod calls;
 mod control;
+mod dispatcher;
 mod inputs;
 mod memory;
 mod object;
@@ -22,6 +23,7 @@ use proptest::prelude::*;
 use crate::image::{Context, Image, MapKind, MapSpec, Program};
 use crate::isa::Order;
 use builder::Builder;
+pub use dispatcher::dispatcher;
 pub use inputs::{Input, inputs};
 pub use object::object;
 pub use shrink::{shrink, without};
@@ -37,7 +39,8 @@ const ARRAY: u32 = 2;
 const HASH: u32 = 3;
 const PAIRS: u32 = 4;
 const RING: u32 = 5;
-const JUMPS: u32 = 6;
+/// The index of the program array.
+pub const JUMPS: u32 = 6;
 
 /// The maps of every generated program.
 pub fn maps() -> Vec<MapSpec> {
@@ -125,14 +128,23 @@ impl Recipe {
             .prop_map(|(style, steps)| Self { style, steps })
     }
 
-    /// The program, for a machine of the given byte order.
-    pub fn image(&self, order: Order) -> Image {
+    fn program_around(&self, middle: Idiom) -> Program {
         let context = if self.style.is_multiple_of(3) { Context::Skb } else { Context::Xdp };
-        let code = Builder::new(self, context).program();
-        Image {
-            order,
-            maps: maps(),
-            programs: vec![Program { name: PROGRAM.into(), context, code }],
-        }
+        Program { name: PROGRAM.into(), context, code: Builder::new(self, context).program(middle) }
+    }
+
+    /// The program. It is an XDP program unless `style` is a multiple of three.
+    pub fn program(&self) -> Program {
+        self.program_around(|_| {})
+    }
+
+    /// The same, with a tail call half way through if it is an XDP program.
+    pub fn program_with_tail_call(&self) -> Program {
+        self.program_around(calls::tail_call)
+    }
+
+    /// The program and its maps, for a machine of the given byte order.
+    pub fn image(&self, order: Order) -> Image {
+        Image { order, maps: maps(), programs: vec![self.program()] }
     }
 }

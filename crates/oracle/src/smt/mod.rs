@@ -3,6 +3,7 @@
 mod window;
 
 use std::io;
+use std::time::Instant;
 
 use easy_smt::{Context, ContextBuilder};
 
@@ -26,12 +27,18 @@ pub struct Solver {
     context: Context,
     /// How many questions it has been asked.
     pub questions: usize,
+    /// From then on every question is undecided, without being asked.
+    pub deadline: Option<Instant>,
 }
 
 impl Solver {
     /// Starts `z3`, which must be on the path.
     pub fn start() -> io::Result<Self> {
-        Ok(Self { context: ContextBuilder::new().with_z3_defaults().build()?, questions: 0 })
+        Ok(Self {
+            context: ContextBuilder::new().with_z3_defaults().build()?,
+            questions: 0,
+            deadline: None,
+        })
     }
 
     /// Whether `claim` follows from `facts` for all values of the declared names, each of which
@@ -42,6 +49,9 @@ impl Solver {
         facts: &[String],
         claim: &str,
     ) -> io::Result<Verdict> {
+        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            return Ok(Verdict::Undecided);
+        }
         self.questions += 1;
         let declarations = names.iter().map(|(name, sort)| format!("(declare-fun {name} {sort})"));
         // As one quiet script, since a round trip for each command would cost more than solving.

@@ -19,6 +19,8 @@ use crate::smt::{Solver, Verdict};
 const MAX_WALKS: usize = 200;
 /// Past this many questions about one function, the rest go unasked.
 const MAX_QUESTIONS: usize = 120;
+/// A question that z3 gives up on costs as much as this many others.
+const HARD_QUESTION: usize = 40;
 /// Stops a side that goes round a loop which the other does not have.
 const MAX_LONE_MOVES: usize = 1000;
 
@@ -90,6 +92,9 @@ impl<'a> Walk<'a> {
         if verdict.is_none() && *tried < depth && self.solver.questions < self.last_question {
             (*tried, *verdict) =
                 (depth, prove(self.solver, &self.world.terms, path, claim, depth)?);
+            if *verdict == Some(Verdict::Undecided) {
+                self.last_question = self.last_question.saturating_sub(HARD_QUESTION);
+            }
         }
         Ok(*verdict)
     }
