@@ -85,6 +85,8 @@ fn compare_in(
     for (low, symptom, check) in checks.into_iter().filter(|check| !(check.0 && has_loop)) {
         let new = match kernel.load(&after.programs[0], low)? {
             Ok(new) => new,
+            // A member with a tail call stays a subprogram, whose BTF is not loaded here.
+            Err(log) if log.contains("in subprogs without BTF") => break,
             Err(log) if takes_all(kernel, case, low) => return Ok(Some(symptom.with(log))),
             Err(_) => break,
         };

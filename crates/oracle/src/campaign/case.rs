@@ -91,7 +91,7 @@ impl Case {
                 (members.iter().map(Recipe::program).collect(), Form::Chain(continues))
             }
             Job::Inline => {
-                let style = recipe.style / 3 * 3 % (1 << 62) + 1;
+                let style = recipe.style / 6 * 3 + 1;
                 let parts = parts(&Recipe { style, ..recipe.clone() }, 3, &mut rng);
                 let program = |(index, part): (usize, &Recipe)| match index == 0 || rng.bool() {
                     true => part.program_with_tail_call(),

@@ -245,7 +245,7 @@ pub fn error_code(b: &mut Builder) {
     }
     let (code, value, out) = (b.temporary(), super::inputs::interesting(&mut b.rng), b.label());
     for _ in 0..b.pick(&[2, 3, 4]) {
-        let left = b.variable();
+        let left = memory::unknown(b);
         let value = if b.chance(90) { value } else { !value };
         b.constant(code, value);
         let (cond, wide, right) = (condition(b), b.wide(), b.immediate());
@@ -261,4 +261,24 @@ pub fn error_code(b: &mut Builder) {
         b.alu(op, wide, code, Imm(count));
     }
     memory::observe_register(b, code);
+}
+
+/// A choice between two constants, one of which the tested register may equal.
+pub fn choice(b: &mut Builder) {
+    if !b.may_branch(1) {
+        return;
+    }
+    let tested = b.variable();
+    b.lock(tested);
+    let (chosen, end, imm) = (b.temporary(), b.label(), b.pick(&[0, 0, 1, -1, 77]));
+    let values = [b.pick(&[imm as u64, u64::from(imm as u32)]), super::inputs::interesting(&mut b.rng)];
+    let (first, cond, wide) = (b.rng.usize(..2), b.pick(&[Eq, Ne]), b.wide());
+    b.constant(chosen, values[first]);
+    b.branch(cond, wide, tested, Imm(imm), end);
+    b.constant(chosen, values[1 - first]);
+    b.bind(end);
+    if b.chance(80) {
+        b.set(tested, Kind::Unusable);
+    }
+    memory::observe_register(b, chosen);
 }
