@@ -271,7 +271,8 @@ pub fn choice(b: &mut Builder) {
     let tested = b.variable();
     b.lock(tested);
     let (chosen, end, imm) = (b.temporary(), b.label(), b.pick(&[0, 0, 1, -1, 77]));
-    let values = [b.pick(&[imm as u64, u64::from(imm as u32)]), super::inputs::interesting(&mut b.rng)];
+    let values =
+        [b.pick(&[imm as u64, u64::from(imm as u32)]), super::inputs::interesting(&mut b.rng)];
     let (first, cond, wide) = (b.rng.usize(..2), b.pick(&[Eq, Ne]), b.wide());
     b.constant(chosen, values[first]);
     b.branch(cond, wide, tested, Imm(imm), end);

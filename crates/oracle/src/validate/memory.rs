@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::terms::{Atom, FRAME, OUTSIDE_FRAME, Sum, Targets, Terms, Word};
+use super::terms::{Atom, CONTEXT, FRAME, OUTSIDE_FRAME, Sum, Targets, Terms, Word};
 
 /// Writes at constant distances from one another, whose order does not matter.
 #[derive(Clone, PartialEq)]
@@ -15,6 +15,8 @@ struct Group {
 #[derive(Clone, PartialEq)]
 pub struct Memory {
     pub version: Word,
+    /// The context changes less often than the rest.
+    pub context_version: Word,
     groups: Vec<Group>,
 }
 
@@ -28,7 +30,17 @@ pub fn targets(terms: &Terms, address: &Sum) -> Targets {
 
 impl Memory {
     pub fn new(version: Word) -> Self {
-        Self { version, groups: Vec::new() }
+        Self { version, context_version: version, groups: Vec::new() }
+    }
+
+    /// Forgets the writes, and takes a new version. The context does so only if it may have changed.
+    pub fn renew(&mut self, version: Word, changes_context: bool) {
+        let context_version = if changes_context { version } else { self.context_version };
+        *self = Self { context_version, ..Self::new(version) };
+    }
+
+    pub fn may_have_written_context(&self) -> bool {
+        self.groups.iter().any(|group| group.targets & CONTEXT != 0)
     }
 
     pub fn is_written(&self) -> bool {
@@ -51,7 +63,7 @@ impl Memory {
                 obscuring.extend(group.words(terms));
             }
         }
-        let mut version = self.version;
+        let mut version = if reach == CONTEXT { self.context_version } else { self.version };
         if !obscuring.is_empty() {
             obscuring.push(version);
             version = terms.atom(Atom::Vague("written memory", obscuring), 64, 0);

@@ -10,7 +10,8 @@
 //! Most claims hold by the shape of their terms. z3 gets the rest.
 //!
 //! The model has one thread, takes packet, map and context memory to be apart, and takes every
-//! call to change all memory outside the frame.
+//! call to change all memory outside the frame, but for read-only data and a context that it is not
+//! given. The processor and the current task stay the same throughout.
 
 mod arithmetic;
 mod loops;
@@ -61,6 +62,8 @@ pub struct Environment {
     pub result_bits: u32,
     /// The sizes of key and value, by map.
     pub map_sizes: BTreeMap<u32, (u32, u32)>,
+    /// The keys of the data that never changes.
+    pub read_only: Vec<u32>,
     /// For each callee, `.` for an argument that it takes and `-` for one that it ignores. One that
     /// is not listed takes five.
     pub arguments: BTreeMap<u32, String>,
@@ -113,8 +116,20 @@ pub fn validate(
     let entry = Pair { path: Bit::ONE, sides: [side.clone(), side] };
     let frame = input("frame", 0, 64, terms::FRAME);
     let (unset, unset_byte) = (input("unset", 0, 64, 0), input("unset", 1, 8, 0));
-    let world =
-        World { terms, environment, frame, unset, unset_byte, floor: floor([before, after]) };
+    let read_only = environment
+        .read_only
+        .iter()
+        .map(|&key| input("data", key.into(), 64, terms::MAP))
+        .collect();
+    let world = World {
+        terms,
+        environment,
+        frame,
+        unset,
+        unset_byte,
+        read_only,
+        floor: floor([before, after]),
+    };
     let Some(mut walk) = Walk::new(world, solver, [before, after]) else {
         return Ok(Some(Doubt {
             verdict: Verdict::Undecided,

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use super::memory::{self, Memory};
+use super::memory;
 use super::side::{Cell, Side, World};
 use super::signatures::signature;
-use super::terms::{Atom, Bit, FRAME, MAP, Node, OUTSIDE_FRAME, Sum, Targets, Word};
+use super::terms::{Atom, Bit, CONTEXT, FRAME, MAP, Node, OUTSIDE_FRAME, Sum, Targets, Word};
 use crate::isa::{Alu, Op};
 use crate::machine::helper::{MAP_LOOKUP, RINGBUF_RESERVE};
 
-/// The cell that holds the version of memory while states are merged.
-pub const VERSION: Cell = 11;
+/// The cells that hold the versions of memory while states are merged.
+const VERSION: Cell = 11;
+const CONTEXT_VERSION: Cell = 12;
 
 /// Something that must hold whenever `path` does.
 pub struct Claim {
@@ -83,17 +84,24 @@ impl Pair {
     /// Every cell that either side has set, with the version of memory.
     pub fn cells(&self) -> BTreeSet<(usize, Cell)> {
         let of = |side: usize| self.sides[side].cells.keys().map(move |&cell| (side, cell));
-        of(0).chain(of(1)).chain([(0, VERSION), (1, VERSION)]).collect()
+        let versions =
+            [VERSION, CONTEXT_VERSION].into_iter().flat_map(|cell| [(0, cell), (1, cell)]);
+        of(0).chain(of(1)).chain(versions).collect()
     }
 
     pub fn get(&self, world: &World, (side, cell): (usize, Cell)) -> Word {
         let side = &self.sides[side];
-        if cell == VERSION { side.memory.version } else { side.get(world, cell) }
+        match cell {
+            VERSION => side.memory.version,
+            CONTEXT_VERSION => side.memory.context_version,
+            _ => side.get(world, cell),
+        }
     }
 
     pub fn set(&mut self, (side, cell): (usize, Cell), word: Word) {
         match cell {
             VERSION => self.sides[side].memory.version = word,
+            CONTEXT_VERSION => self.sides[side].memory.context_version = word,
             _ => drop(self.sides[side].cells.insert(cell, word)),
         }
     }
@@ -108,9 +116,9 @@ impl Pair {
         self
     }
 
-    fn renew_memory(&mut self, world: &mut World, atom: Atom) {
+    fn renew_memory(&mut self, world: &mut World, atom: Atom, changes_context: bool) {
         let version = world.terms.atom(atom, 1, 0);
-        self.sides.iter_mut().for_each(|side| side.memory = Memory::new(version));
+        self.sides.iter_mut().for_each(|side| side.memory.renew(version, changes_context));
     }
 
     /// Claims that both sides have written the same since they last did, and starts afresh.
@@ -139,7 +147,8 @@ impl Pair {
             self.claim(ledger, same, "memory written", same_places);
         }
         let name = ledger.input(world, 1, 0);
-        self.renew_memory(world, Atom::Vague("memory after writes", vec![name]));
+        let changes_context = self.sides.iter().any(|side| side.memory.may_have_written_context());
+        self.renew_memory(world, Atom::Vague("memory after writes", vec![name]), changes_context);
     }
 
     pub fn exit(&mut self, world: &mut World, ledger: &mut Ledger) {
@@ -195,10 +204,13 @@ impl Pair {
 
     fn call(&mut self, world: &mut World, ledger: &mut Ledger, letters: &str, result: Targets) {
         self.settle_memory(world, ledger);
-        let (mut reaches, mut escaped) = (Vec::new(), 0);
+        let (mut reaches, mut escaped, mut changes_context) = (Vec::new(), 0, false);
         for (reg, letter) in (1..).zip(letters.bytes()).filter(|(_, letter)| *letter != b'-') {
             let values = self.register(world, reg);
             let address = world.terms.as_sum(values[0], 64);
+            // An address of the context can be in the frame too.
+            changes_context |=
+                letter == b'.' && world.terms.targets(values[0]) & (CONTEXT | FRAME) != 0;
             if memory::targets(&world.terms, &address) & FRAME != 0 {
                 let (reach, may_differ) = self.reach(world, letters, reg);
                 let size = self.extent(world, letters, reg);
@@ -237,7 +249,7 @@ impl Pair {
             side.cells.insert(0, result);
         }
         let name = ledger.input(world, 1, 0);
-        self.renew_memory(world, Atom::Vague("memory after a call", vec![name]));
+        self.renew_memory(world, Atom::Vague("memory after a call", vec![name]), changes_context);
     }
 
     /// Lets both sides make the call that they stand at, or returns `false` if these differ.

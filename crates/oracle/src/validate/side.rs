@@ -8,6 +8,7 @@ use super::terms::{self, Atom, Bit, CONTEXT, KERNEL, MAP, PACKET, Sum, Terms, Wo
 use super::{Environment, Function};
 use crate::image::Context;
 use crate::isa::{Access, Alu, Atomic, Cond, FRAME, Op, Operand, Order, Reg, Wide};
+use crate::machine::helper::{CURRENT_TASK, PID_TGID, PROCESSOR_ID, UID_GID};
 
 /// A register, or at a negative number the frame's byte at that offset.
 pub type Cell = i64;
@@ -20,6 +21,8 @@ pub struct World<'a> {
     /// Stands for every register that is not set, and its low byte for every such stack byte.
     pub unset: Word,
     pub unset_byte: Word,
+    /// The starts of the sections that never change.
+    pub read_only: Vec<Word>,
     /// No frame byte below this offset is ever named.
     pub floor: i64,
 }
@@ -137,6 +140,9 @@ impl Side {
         let targets = memory::targets(&world.terms, &address);
         // A pointer that is loaded from anywhere but the frame is one of the kernel's.
         let mut loaded = if size == 8 { terms::OUTSIDE_FRAME } else { 0 };
+        if address.terms.iter().any(|term| world.read_only.contains(&term.0)) {
+            return Memory::new(world.unset).load(&mut world.terms, address, loaded);
+        }
         let outside = self.memory.load(&mut world.terms, address.clone(), loaded);
         if targets & terms::FRAME == 0 {
             return outside;
@@ -278,6 +284,10 @@ impl Side {
                     None
                 }
                 Op::Atomic { op, at, src } => self.atomic(world, op, at, src),
+                Op::Helper(number @ (PROCESSOR_ID | PID_TGID | UID_GID | CURRENT_TASK)) => {
+                    self.cells.retain(|cell, _| !(1..6).contains(cell));
+                    Some((0, world.terms.atom(Atom::Input("answer", number as u64), 64, KERNEL)))
+                }
                 Op::Goto(target) => {
                     self.at = target;
                     continue;

@@ -100,7 +100,10 @@ impl<'a> Translator<'a> {
         let context = context(self.object, id);
         let is_extension = self.object.program_type(id).is_none_or(|ty| ty == ProgramType::Ext);
         let sizes = (0..).zip(&self.maps).filter(|(_, map)| map.key_size > 0 && map.value_size > 0);
+        let read_only =
+            self.object.sections.iter().filter(|(_, section)| section.name.starts_with(".rodata"));
         Environment {
+            read_only: read_only.map(|(id, _)| id.index() as u32).collect(),
             order: order(self.object),
             context: (!is_extension).then_some(context),
             result_bits: if context == Context::Memory { 64 } else { 32 },

@@ -79,6 +79,12 @@ const INTRICATE: &[Planted] = &[
         "r3 &= 1 | r3 += r6 | *(u8 *)(r6 + 0) = 1 | *(u8 *)(r3 + 0) = 2 | r2 = 1",
     ),
     (
+        "the clock asked once, as the processor may be",
+        "call 8 | r7 = r0 | call 8 | r7 += r0 | call 5 | r7 += r0 | call 5 | r2 = r7 | r2 += r0",
+        "call 8 | r7 = r0 | r7 += r0 | call 5 | r7 += r0 | call 5 | r2 = r7 | r2 += r0",
+        "call 8 | r7 = r0 | r7 += r0 | call 5 | r7 += r0 | r2 = r7 | r2 += r0",
+    ),
+    (
         "a counter taken for a constant",
         "r4 = 0 | again: | r5 = r4 | r2 += r5 | r4 += 1 | if r4 < 3 goto again",
         "r5 = 0 | again: | r2 += r5 | r5 += 1 | if r5 < 3 goto again",
