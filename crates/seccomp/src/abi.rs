@@ -24,18 +24,16 @@ const X32_BIT: u32 = 0x4000_0000;
 /// the table does.
 pub(crate) const TABLE_END: u32 = 1024;
 
-/// The calls that x32 has under numbers of its own, from [`X32_OWN_START`]. The `syscalls` crate has
-/// no table for x32, which shares all other numbers with x86-64. The kernel adds none here.
-const X32_OWN: &str = "rt_sigaction rt_sigreturn ioctl readv writev recvfrom sendmsg recvmsg \
-    execve ptrace rt_sigpending rt_sigtimedwait rt_sigqueueinfo sigaltstack timer_create mq_notify \
-    kexec_load waitid set_robust_list get_robust_list vmsplice move_pages preadv pwritev \
-    rt_tgsigqueueinfo recvmmsg sendmmsg process_vm_readv process_vm_writev setsockopt getsockopt \
-    io_setup io_submit execveat preadv2 pwritev2";
+/// The calls of x86-64 that x32 has under numbers of its own, from [`X32_OWN_START`]. The `syscalls`
+/// crate has no table for x32, which shares its other numbers. The kernel adds no more of these.
+const X32_OWN: [u32; 36] = [
+    13, 15, 16, 19, 20, 45, 46, 47, 59, 101, 127, 128, 129, 131, 222, 244, 246, 247, 273, 274, 278,
+    279, 295, 296, 297, 299, 307, 310, 311, 54, 55, 206, 209, 322, 327, 328,
+];
 const X32_OWN_START: u32 = 512;
 
 /// The calls of x86-64 that x32 lacks.
-const X32_ABSENT: &str = "uselib _sysctl create_module get_kernel_syms query_module nfsservctl \
-    set_thread_area get_thread_area epoll_ctl_old epoll_wait_old vserver";
+const X32_ABSENT: [u32; 11] = [134, 156, 174, 177, 178, 180, 205, 211, 214, 215, 236];
 
 impl Abi {
     /// Each of them.
@@ -95,11 +93,10 @@ impl Abi {
         let name = match self {
             Abi::X86_64 => syscalls::x86_64::Sysno::new(index as usize)?.name(),
             Abi::I386 => syscalls::x86::Sysno::new(index as usize)?.name(),
-            Abi::X32 if index >= X32_OWN_START => {
-                X32_OWN.split(' ').nth((index - X32_OWN_START) as usize)?
-            }
-            Abi::X32 => Abi::X86_64.call_name(index).filter(|&name| {
-                X32_OWN.split(' ').chain(X32_ABSENT.split(' ')).all(|other| other != name)
+            Abi::X32 => Abi::X86_64.call_name(match index.checked_sub(X32_OWN_START) {
+                Some(own) => *X32_OWN.get(own as usize)?,
+                None if X32_OWN.contains(&index) || X32_ABSENT.contains(&index) => return None,
+                None => index,
             })?,
             // The crate follows the generic table, with the calls that only 32-bit machines have.
             Abi::Aarch64 => match index {

@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::abi::Abi;
-use crate::call::{Word, Words};
+use crate::call::{Call, Word, Words};
 use crate::error::Error;
-use crate::filter::{Filter, check_stack};
+use crate::filter::{Filter, check_stack, evaluate};
 use crate::listing::{Line, listing};
 use crate::symbolic::{Id, Model, Precision};
 use crate::verdict::Verdict;
@@ -94,6 +94,7 @@ pub fn describe(stack: &[Filter]) -> Result<Description, Error> {
     let allowed = model.leaf(Verdict::ALLOW);
     let mut outcomes = FxHashMap::default();
     let table = |abi: Abi| {
+        model.begin_stage();
         let of_arch = model.diagrams.given(whole, Word::ARCH, abi.arch());
         let rule = |(number, name)| {
             let always_allowed = stack.iter().all(|filter| filter.is_cached(abi.arch(), number));
@@ -102,7 +103,18 @@ pub fn describe(stack: &[Filter]) -> Result<Description, Error> {
             } else {
                 model.diagrams.given(of_arch, Word::NUMBER, number)
             };
-            let outcome = outcomes.entry(rest).or_insert_with(|| outcome(&model, rest)).clone();
+            let mut outcome =
+                outcomes.entry(rest).or_insert_with(|| outcome(&mut model, rest)).clone();
+            if outcome.depends_on.is_empty() {
+                // However hard the arithmetic on the number is, running it gives the answer.
+                let call = Call { arch: abi.arch(), number, ..Call::default() };
+                outcome = Outcome {
+                    verdicts: vec![evaluate(stack, &call)],
+                    others: false,
+                    exact: true,
+                    ..outcome
+                };
+            }
             CallRule { name, number, cached: always_allowed && abi != Abi::X32, outcome }
         };
         let calls = abi.calls().map(rule).collect();
@@ -128,21 +140,25 @@ fn unnamed(model: &mut Model, abi: Abi, verdicts: Id) -> Outcome {
 }
 
 /// `FALSE` stands for the calls that are not asked about.
-fn outcome(model: &Model, diagram: Id) -> Outcome {
+fn outcome(model: &mut Model, diagram: Id) -> Outcome {
+    let diagram = if diagram.is_leaf() || model.diagrams.spend(0) { diagram } else { Id::UNKNOWN };
     let mut parts = model.diagrams.parts(diagram);
+    model.diagrams.steps_left = model.diagrams.steps_left.saturating_sub(parts.len());
     parts.retain(|&part| part != Id::FALSE);
     let mut verdicts: Vec<_> = parts.iter().filter_map(|&part| model.verdict(part)).collect();
     verdicts.sort_by_key(|verdict| (std::cmp::Reverse(verdict.rank()), verdict.data()));
     let words = parts.iter().fold(Words::default(), |words, &part| words.union(model.words(part)));
-    let chooses = |&word: &Word| words.contains(word) && !Words::of(word).only_dispatch();
+    let is_read = |word| diagram == Id::UNKNOWN || words.contains(word);
+    let chooses = |&word: &Word| is_read(word) && !Words::of(word).only_dispatch();
     let mut depends_on: Vec<_> = Word::all().filter(chooses).map(Word::field).collect();
     depends_on.dedup();
     Outcome {
         verdicts,
         others: parts.iter().any(|&part| part.is_leaf() && model.verdict(part).is_none()),
         depends_on,
-        exact: parts
-            .iter()
-            .all(|&part| part.is_leaf() || model.diagrams.top(part).word().is_some()),
+        exact: diagram != Id::UNKNOWN
+            && parts
+                .iter()
+                .all(|&part| part.is_leaf() || model.diagrams.top(part).word().is_some()),
     }
 }

@@ -95,7 +95,7 @@ impl fmt::Display for Warning {
                  code, and agrees with them on {samples} sample calls"
             ),
             Warning::NeedsListener { .. } => f.write_str(
-                "it can return USER_NOTIF. Ask for its listener when you install the fused filter, \
+                "it may return USER_NOTIF. Ask for its listener when you install the fused filter, \
                  or those calls will fail with ENOSYS",
             ),
             Warning::BlocksInstalling { .. } => f.write_str(
@@ -256,13 +256,15 @@ impl<'a> Lifted<'a> {
 
 /// The `AUDIT_ARCH_` values of the little-endian machines whose kernels have the cache: x86, Arm,
 /// RISC-V, PowerPC, LoongArch, C-SKY, SuperH and Xtensa.
-const CACHING_ARCHES: [u32; 11] = [
+const CACHING_ARCHES: [u32; 13] = [
     0x0000_005e,
     0x4000_0003,
+    0x4000_0014,
     0x4000_0028,
     0x4000_002a,
     0x4000_00f3,
     0x4000_00fc,
+    0x4000_0102,
     0xc000_0015,
     0xc000_003e,
     0xc000_00b7,

@@ -1,7 +1,7 @@
 //! The filters of processes: reading those of a running one, and giving one to a new one.
 //!
-//! This is the only `unsafe` code outside `ebpf-opt-verify`. That crate needs a C compiler, and
-//! these calls must work without one. No safe crate reads filters through `ptrace`, and `seccompiler`
+//! System calls otherwise belong in `ebpf-opt-verify`, but that crate needs a C compiler, and these
+//! must work without one. No safe crate reads filters through `ptrace`, and `seccompiler`
 //! always sets `no_new_privs`, which a service that relies on setuid helpers cannot have.
 #![allow(unsafe_code, reason = "the system calls that the module's comment explains")]
 

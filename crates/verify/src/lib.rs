@@ -1,4 +1,4 @@
-//! Everything in `ebpf-opt` that talks to a kernel, and so all of its `unsafe` code.
+//! Everything in `ebpf-opt` that talks to a kernel about eBPF, and the `unsafe` code for that.
 //!
 //! - [`verify`] asks the running kernel's verifier about each program of an object.
 //! - [`Guest`] asks another kernel, booted in QEMU.

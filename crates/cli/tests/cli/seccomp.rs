@@ -181,6 +181,17 @@ fn exec_runs_a_command_under_the_filter() {
         .says(&["no-exec: it gives execve ERRNO(EPERM)"]);
 }
 
+#[test]
+fn exec_passes_on_whether_sigpipe_is_ignored() {
+    let (folder, look) = (folder(), "grep -E 'SigIgn|SigBlk' /proc/self/status");
+    for trap in ["", "trap '' PIPE;"] {
+        let direct = folder.shell(&format!("{trap} exec {look}")).exits(0);
+        let launched =
+            folder.shell(&format!(r#"{trap} exec "$0" seccomp exec eperm.txt -- {look}"#));
+        assert_eq!(launched.exits(0).stdout, direct.stdout);
+    }
+}
+
 fn is_privileged(folder: &Folder) -> bool {
     let is_privileged = folder.shell("unshare --mount true").status == Some(0);
     if !is_privileged {

@@ -1,6 +1,7 @@
 //! Writing filters, and holding a fused one to its stack.
 
 use std::fs;
+use std::path::Path;
 
 use ebpf_opt_seccomp::{Abi, Call, Filter, Raw, Report, fuse};
 use fastrand::Rng;
@@ -68,10 +69,11 @@ pub fn checked(stack: &[Vec<Raw>]) -> Vec<Filter> {
 
 /// The stacks of some folders in `fixtures/seccomp`, joined by `+`.
 pub fn fixture(names: &str) -> Vec<Vec<Raw>> {
+    // A guest has the fixtures, but not this crate's folder to climb out of.
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
     let folder = |name| {
-        let path = move |index| {
-            format!("{}/../../fixtures/seccomp/{name}/{index:02}.bpf", env!("CARGO_MANIFEST_DIR"))
-        };
+        let path = move |index| root.join(format!("fixtures/seccomp/{name}/{index:02}.bpf"));
+        assert!(path(0).exists(), "no stack {name}");
         (0..).map_while(move |index| fs::read(path(index)).ok())
     };
     names.split('+').flat_map(folder).map(|bytes| Filter::read(&bytes).unwrap().raw()).collect()

@@ -38,10 +38,41 @@ pub fn run(args: Args) -> Outcome {
     let inputs = [Input::read(&args.filter)?];
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
+    sigpipe::pass_on(&mut command);
     seccomp::confine(&mut command, &inputs[0].bytes, args.log).map_err(Failure::among(&inputs))?;
     let error = command.exec();
     Err(Failure::in_file(
         args.command[0].as_ref(),
         format_args!("cannot run it under the filter: {error}"),
     ))
+}
+
+/// systemd starts services with `SIGPIPE` ignored, and they may rely on it. Rust ignores the signal
+/// before `main` and restores its default for a command, so what was inherited must be seen earlier.
+#[allow(unsafe_code, reason = "the standard library hides the inherited disposition")]
+mod sigpipe {
+    use std::os::unix::process::CommandExt;
+    use std::process::Command;
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    static INHERITED: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static BEFORE_MAIN: extern "C" fn() = remember;
+
+    extern "C" fn remember() {
+        // SAFETY: it installs no handler, and the runtime is about to do the same.
+        INHERITED.store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) }, Relaxed);
+    }
+
+    pub fn pass_on(command: &mut Command) {
+        // SAFETY: `signal` may be called there, and a new process inherits no handler to restore.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGPIPE, INHERITED.load(Relaxed));
+                Ok(())
+            })
+        };
+    }
 }
