@@ -10,7 +10,7 @@ fn commands() -> Vec<String> {
     let help = ebpf_opt(["--help"]).exits(0).stdout;
     let listed =
         help.split("Commands:\n").nth(1).unwrap().lines().take_while(|line| !line.is_empty());
-    let name = |line: &str| Some(line.strip_prefix("  ")?.split(' ').next()?.to_owned());
+    let name = |line: &str| Some(line.strip_prefix("  ")?.trim_end().split_once(' ')?.0.to_owned());
     listed.filter_map(name).filter(|name| !["", "help"].contains(&&**name)).collect()
 }
 
@@ -20,6 +20,18 @@ fn version() {
         ebpf_opt(["--version"]).exits(0).stdout,
         format!("ebpf-opt {}\n", env!("CARGO_PKG_VERSION"))
     );
+}
+
+#[test]
+fn every_command_has_examples_that_can_be_pasted() {
+    for name in commands() {
+        let help = ebpf_opt([&name, "--help"]).exits(0).prints(&["Examples:\n"]).stdout;
+        let examples = help.split("Examples:\n").nth(1).unwrap().split("\n\n").next().unwrap();
+        assert!(examples.contains(&format!("ebpf-opt {name}")), "{examples}");
+        // The rest of a line that was too long, and was wrapped, names no command.
+        let commands = examples.replace("\\\n", "");
+        assert!(commands.lines().all(|line| line.contains("ebpf-opt ")), "{examples}");
+    }
 }
 
 #[test]
