@@ -108,9 +108,8 @@ impl Stopped {
         thread.request(libc::PTRACE_INTERRUPT as c_long, 0)?;
         let mut status = 0;
         // SAFETY: `status` outlives the call.
-        while let Err(error) =
-            check(unsafe { libc::waitpid(thread.pid, &raw mut status, libc::__WALL) }.into())
-        {
+        let mut wait = || unsafe { libc::waitpid(thread.pid, &raw mut status, libc::__WALL) };
+        while let Err(error) = check(wait().into()) {
             if error.kind() != io::ErrorKind::Interrupted {
                 return Err(error);
             }
@@ -189,11 +188,7 @@ pub fn confine(command: &mut Command, filter: &Filter, logs: bool) -> Result<(),
     let code = filter.raw();
     let install_somehow = move || match install(&code, logs) {
         Err(error) if error.raw_os_error() == Some(libc::EACCES) => {
-            // SAFETY: it takes only numbers.
-            check(
-                unsafe { libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize) }
-                    .into(),
-            )?;
+            forgo_privileges()?;
             install(&code, logs)
         }
         other => other,
@@ -201,6 +196,12 @@ pub fn confine(command: &mut Command, filter: &Filter, logs: bool) -> Result<(),
     // SAFETY: the closure makes system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(install_somehow) };
     Ok(())
+}
+
+fn forgo_privileges() -> io::Result<()> {
+    // SAFETY: it takes only numbers.
+    let result = unsafe { libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize) };
+    check(result.into()).map(drop)
 }
 
 /// Prefers `prctl`, because systemd's allow-lists have that and lack `seccomp`.

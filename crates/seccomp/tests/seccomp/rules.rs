@@ -47,7 +47,7 @@ fn division_by_zero_ends_only_its_own_filter() {
     let (code, report) = fused(&[divides, on_number(7, &[ret(KILL_PROCESS)])], 500);
     assert!(report.proved && report.method == Method::General);
     let verdicts = [(7, 0), (8, 0), (8, 3)]
-        .map(|(number, by)| verdict(&[code.clone()], &call(number, &[12, by])));
+        .map(|(number, by)| verdict(std::slice::from_ref(&code), &call(number, &[12, by])));
     assert_eq!(verdicts, [KILL_PROCESS, KILL_THREAD, ERRNO | 4]);
 }
 
