@@ -136,8 +136,9 @@ impl ByteSet {
     pub fn slots(&self) -> u64 {
         const LOW: u64 = 0x7f7f_7f7f_7f7f_7f7f;
         // Sets the top bit of each byte that is not zero, and gathers those bits in the top byte.
-        let gather =
-            |word: u64| ((word | (word & LOW) + LOW) & !LOW).wrapping_mul(0x2_0408_1020_4081) >> 56;
+        let gather = |word: u64| {
+            ((word | ((word & LOW) + LOW)) & !LOW).wrapping_mul(0x2_0408_1020_4081) >> 56
+        };
         self.0.iter().rev().fold(0, |slots, &word| slots << 8 | gather(word))
     }
 }

@@ -19,6 +19,8 @@ fn insn(site: &Site) -> Option<Edit> {
     let kept = match (op, src) {
         (AluOp::And, Operand::Imm(mask)) => mask as u64 & width.mask(),
         (AluOp::Mov, Operand::Reg(src)) if src == dst && width == Width::W32 => width.mask(),
+        // What `widen-loads` added, once the narrow store that called for it is gone.
+        (AluOp::Or, Operand::Reg(src)) if src == dst && !site.is_watched(dst) => width.mask(),
         (AluOp::Rsh, Operand::Imm(count)) => return shift_after_mask(site, dst, width, count),
         _ => return None,
     };
