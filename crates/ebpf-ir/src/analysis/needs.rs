@@ -200,7 +200,7 @@ impl Needs {
     fn step_effect(&mut self, op: &Op, note: &Note, env: &Environment) {
         let after = self.verifier;
         self.write(op.defs());
-        self.write_frame(note.frame, matches!(op, Op::Store { .. }));
+        self.write_frame(note.frame, op.access().is_some());
         self.read_frame(note.frame.reads, note.frame.runs_code);
         self.verifier.key_slots |= note.frame.key_slot.map_or(0, |slot| 1 << slot);
         match *op {
@@ -256,7 +256,7 @@ impl Needs {
     }
 
     fn write_frame(&mut self, usage: FrameUse, is_store: bool) {
-        let FrameUse { writes, exact, runs_code, .. } = usage;
+        let FrameUse { writes, exact, .. } = usage;
         let whole = if exact { writes.whole_slots() } else { 0 };
         if exact {
             self.bytes.remove(writes);
@@ -265,9 +265,9 @@ impl Needs {
         let dead = if exact && !self.reads(first) { whole | first.slots() } else { whole };
         self.verifier.bound_slots &= !dead;
         self.verifier.key_slots &= !dead;
-        if is_store || runs_code {
-            self.verifier.narrow_slots = (self.verifier.narrow_slots | writes.slots()) & !whole;
-        }
+        // The verifier checks what a helper writes as stores of single bytes.
+        let replaced = if is_store { whole } else { 0 };
+        self.verifier.narrow_slots = (self.verifier.narrow_slots | writes.slots()) & !replaced;
     }
 }
 
