@@ -5,7 +5,7 @@ use thiserror::Error;
 use super::{Block, Cfg, Terminator};
 use crate::encoding::Control;
 use crate::helpers::GET_SMP_PROCESSOR_ID;
-use crate::{BlockId, Callee, Code, Entity, Insn, Op, Operand, RegSet, Size};
+use crate::{BlockId, Callee, Code, Entity, Insn, Op, Operand, RegSet, Size, limits};
 
 /// Why a function is kept exactly as it is.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
@@ -28,6 +28,12 @@ pub enum Opaque {
     /// Addresses within the function's section are kept where they cannot be updated.
     #[error("addresses within its section are stored outside the code")]
     Pinned,
+    /// The function is past [`limits::FUNCTION_SLOTS`].
+    #[error(
+        "it has more than {} slots, which is far more than a kernel loads",
+        limits::FUNCTION_SLOTS
+    )]
+    TooLong,
     /// The function returns a value in two registers, or calls one that does.
     #[error("it passes a result of more than eight bytes")]
     WideResult,
@@ -36,6 +42,9 @@ pub enum Opaque {
 impl Cfg {
     /// Builds the graph of a function. Blocks are numbered in the order of their slots.
     pub fn lift(code: &Code) -> Result<Cfg, Opaque> {
+        if code.slots.len() > limits::FUNCTION_SLOTS {
+            return Err(Opaque::TooLong);
+        }
         let mut cfg = Cfg::default();
         let block_at = number_blocks(code)?;
         let starting_at = |slot: usize| block_at.get(slot).copied().flatten();
