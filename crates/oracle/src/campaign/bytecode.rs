@@ -64,6 +64,34 @@ fn has_loop(program: &Program) -> bool {
     program.code.iter().enumerate().any(goes_back)
 }
 
+/// The same program, with the other edge of each branch walked first.
+fn mirrored(program: &Program) -> Program {
+    let mut starts = vec![0];
+    for op in &program.code {
+        starts.push(starts[starts.len() - 1] + 1 + usize::from(matches!(op, Op::Branch { .. })));
+    }
+    let mut code = Vec::new();
+    for mut op in program.code.iter().copied() {
+        op.target_mut().into_iter().for_each(|target| *target = starts[*target]);
+        let Op::Branch { cond, wide, left, right, target } = op else {
+            code.push(op);
+            continue;
+        };
+        let next = code.len() + 2;
+        code.extend(match cond.opposite() {
+            Some(cond) => [Op::Branch { cond, wide, left, right, target: next }, Op::Goto(target)],
+            None => [op, Op::Goto(next)],
+        });
+    }
+    Program { code, ..program.clone() }
+}
+
+/// Whether a program holds a path that the verifier rejects, and overlooks only by pruning it.
+fn loads_by_luck(kernel: &Kernel, case: &Case, low_capabilities: bool) -> bool {
+    let fails = |program| matches!(kernel.load(&mirrored(program), low_capabilities), Ok(Err(_)));
+    case.image.programs.iter().any(fails)
+}
+
 fn takes_all(kernel: &Kernel, case: &Case, low_capabilities: bool) -> bool {
     let loads = |program| kernel.load(program, low_capabilities).is_ok_and(|answer| answer.is_ok());
     case.image.programs.iter().all(loads)
@@ -81,14 +109,18 @@ fn compare_in(
         (true, Symptom::RejectedWithLowCapabilities, "outputs accepted with low capabilities"),
     ];
     // With low capabilities 6.1 walks a loop to its limit, which takes minutes under emulation.
-    let has_loop = case.image.programs.iter().any(has_loop);
+    let has_loop = case.image.programs.iter().any(has_loop) || case.may_call_in_circles();
     for (low, symptom, check) in checks.into_iter().filter(|check| !(check.0 && has_loop)) {
         let new = match kernel.load(&after.programs[0], low)? {
             Ok(new) => new,
             // A member with a tail call stays a subprogram, whose BTF is not loaded here.
             Err(log) if log.contains("in subprogs without BTF") => break,
-            Err(log) if takes_all(kernel, case, low) => return Ok(Some(symptom.with(log))),
-            Err(_) => break,
+            Err(_) if !takes_all(kernel, case, low) => break,
+            Err(_) if low && loads_by_luck(kernel, case, low) => {
+                tally.count("rejected with low capabilities, as is the original's mirror image");
+                break;
+            }
+            Err(log) => return Ok(Some(symptom.with(log))),
         };
         tally.count(check);
         if low || !runs || !case.image.programs.iter().all(is_repeatable) {

@@ -14,6 +14,7 @@ use crate::generate::{Input, JUMPS, PROGRAM, Recipe, dispatcher, inputs, object}
 use crate::image::{Context, Image, Program};
 use crate::isa::{Op, Order, Wide, decode, encode, listing};
 use crate::link::link;
+use crate::machine::helper;
 
 /// What the product is asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -121,6 +122,12 @@ impl Case {
             _ => self.image.programs.clone(),
         };
         Image { programs, order: self.image.order, maps: self.image.maps.clone() }
+    }
+
+    /// Whether tail calls can form a cycle, which becomes a loop when they are inlined.
+    pub fn may_call_in_circles(&self) -> bool {
+        let calls = |program: &Program| program.code.contains(&Op::Helper(helper::TAIL_CALL));
+        matches!(self.form, Form::Slots) && self.image.programs[1..].iter().any(calls)
     }
 
     pub fn with_code(&self, program: usize, code: &[Op]) -> Self {

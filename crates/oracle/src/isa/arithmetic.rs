@@ -39,6 +39,13 @@ impl Alu {
 }
 
 impl Cond {
+    /// The condition that holds when this one does not, if there is one.
+    pub fn opposite(self) -> Option<Self> {
+        use Cond::*;
+        let pairs = [[Eq, Ne], [Gt, Le], [Ge, Lt], [Sgt, Sle], [Sge, Slt]];
+        pairs.into_iter().find(|pair| pair.contains(&self))?.into_iter().find(|&cond| cond != self)
+    }
+
     /// Whether the branch is taken.
     pub fn holds(self, wide: bool, left: u64, right: u64) -> bool {
         let bits = width(wide);
