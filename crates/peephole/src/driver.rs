@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::analysis::{Environment, Globals, speculates};
 use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque};
 
 use crate::passes::{Body, PASSES, inline};
@@ -193,8 +193,10 @@ impl Driver<'_> {
             return Ok(Outcome::Unchanged);
         }
         cfg.long_jumps |= self.options.target.has_isa_v4();
-        let env = Environment::new(object, &self.globals, id, self.options.target);
+        let mut env = Environment::new(object, &self.globals, id, self.options.target);
         let mut unit = Unit::new(cfg, Context { env, level: self.options.level });
+        env.speculates = speculates(unit.cfg(), unit.order(), &env);
+        unit.cx.env = env;
         let reads_unset = !unit.cfg().unset_reads().is_empty();
         let check = |passes: &[&str], cfg: &Cfg| {
             let unset = || cfg.unset_reads().pop().filter(|_| !reads_unset);

@@ -97,9 +97,13 @@ fn private_slots(unit: &Unit) -> u64 {
 }
 
 /// Whether the move's two registers could be one, as far as values and the verifier go.
-fn is_plain_move(op: &Op, note: &Note, after: &Needs) -> bool {
+fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool {
     let Op::Alu { op: AluOp::Mov, width, dst, src: Operand::Reg(src) } = *op else { return false };
     let either = RegSet::from(dst) | src;
+    // A test of one may cost the verifier its bounds, which the other keeps.
+    if speculates && note.src.is_scalar && after.verifier.bounds & either == either {
+        return false;
+    }
     if width == Width::W64 {
         return note.src.is_pointer || (after.verifier.ids & either).is_empty();
     }
@@ -218,7 +222,7 @@ impl Builder<'_> {
         for (insn, note) in insns().rev() {
             after.push((
                 Locations { regs: needs.regs - Reg::R10, slots },
-                is_plain_move(&insn.op, note, &needs),
+                is_plain_move(&insn.op, note, &needs, unit.cx.env.speculates),
             ));
             slots = slots & !note.frame.writes.slots() | note.frame.reads.slots() & private;
             needs.step(&insn.op, note, &unit.cx.env);
@@ -253,6 +257,7 @@ impl Builder<'_> {
         let (mut op, (implicit_uses, implicit_defs)) = (insn.op, insn.op.implicit_regs());
         let is_store = matches!(op, Op::Store { .. });
         let is_spill = slot.is_some_and(|(_, size)| size == Size::B8)
+            && !self.unit.cx.env.speculates
             && !matches!(op, Op::Store { src: Operand::Imm(_), .. });
         let mut operands = Operands { is_copy: is_move || is_spill, ..Operands::default() };
         self.fix(if insn.frozen || !(implicit_uses | implicit_defs).is_empty() {

@@ -206,6 +206,8 @@ pub struct Environment<'a> {
     pub program_type: Option<ProgramType>,
     /// Whether it can only be loaded with `CAP_PERFMON`.
     pub privileged: bool,
+    /// Whether a test may cost the verifier what it needs to know of a register. See [`super::speculates`].
+    pub speculates: bool,
 }
 
 impl<'a> Environment<'a> {
@@ -226,6 +228,7 @@ impl<'a> Environment<'a> {
             is_entry: is_root && program_type != Some(ProgramType::Ext),
             program_type,
             privileged: program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
+            speculates: false,
         }
     }
 

@@ -21,13 +21,20 @@ pub struct Flow<'a> {
     spare: Vec<Box<State>>,
     /// Whether no back edge has brought anything new.
     settled: bool,
+    speculates: bool,
 }
 
 impl<'a> Flow<'a> {
     /// Starts a walk, after finding what holds at the header of each loop.
     pub fn new(cfg: &Cfg, order: &'a Order, env: &Environment) -> Flow<'a> {
         let waiting = vec![None; cfg.block_bound()];
-        let mut flow = Flow { order, waiting, spare: Vec::new(), settled: !order.has_loops() };
+        let mut flow = Flow {
+            order,
+            waiting,
+            spare: Vec::new(),
+            settled: !order.has_loops(),
+            speculates: env.speculates,
+        };
         for round in 0.. {
             flow.follow(cfg.entry(), Box::new(State::entry(env)));
             if flow.settled {
@@ -112,6 +119,13 @@ impl<'a> Flow<'a> {
             Terminator::Jump(next) => send(self, next, state),
             Terminator::MayGoto { taken, next } => {
                 state.forget_ranges();
+                send(self, taken, state.clone());
+                send(self, next, state);
+            }
+            Terminator::Branch { condition, taken, next }
+                if self.speculates && state[condition.left].is_scalar() =>
+            {
+                condition.uses().iter().for_each(|reg| state.distrust(reg));
                 send(self, taken, state.clone());
                 send(self, next, state);
             }

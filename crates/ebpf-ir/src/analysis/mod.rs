@@ -15,6 +15,7 @@ mod frame;
 mod liveness;
 mod needs;
 mod notes;
+mod speculation;
 mod state;
 mod transfer;
 mod value;
@@ -26,6 +27,7 @@ pub use frame::{FRAME_BYTES, FrameUse, Span, stack_depth};
 pub use liveness::Liveness;
 pub use needs::{Needs, VerifierNeeds};
 pub use notes::{Note, Notes, Summary};
+pub use speculation::speculates;
 pub use state::{Origin, State};
 pub use value::{Extension, Kind, Region, Value};
 

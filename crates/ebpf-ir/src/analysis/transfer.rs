@@ -179,6 +179,16 @@ impl State {
         self.equalities[reg.index()] = Equalities::default();
     }
 
+    /// Keeps only what is true of a register, and not what the verifier knew of it.
+    pub(super) fn distrust(&mut self, reg: Reg) {
+        let mut value = self[reg];
+        if value.is_scalar() {
+            (value.kind, value.extension) = (Kind::Scalar, Extension::None);
+            value.narrow_to(Bounds::ANY);
+            self.set(reg, value);
+        }
+    }
+
     fn count_copy(&mut self, reg: Reg) {
         for reg in (self.copies(reg) | reg).iter().filter(|&reg| reg != Reg::R10) {
             self.values[reg.index()] = Value::copied(self[reg]);

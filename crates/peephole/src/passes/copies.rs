@@ -38,8 +38,11 @@ fn insn(op: &Op, state: &State, _: &Context) -> Option<Rewrite> {
     (new != *op).then_some(Rewrite::Replace(new))
 }
 
-fn terminator(terminator: Terminator, state: &State, _: &Context) -> Option<Terminator> {
+fn terminator(terminator: Terminator, state: &State, cx: &Context) -> Option<Terminator> {
     let Terminator::Branch { condition: old, taken, next } = terminator else { return None };
+    if cx.env.speculates && state[old.left].is_scalar() {
+        return None;
+    }
     let right = old.right.reg().map_or(old.right, |reg| Operand::Reg(original(reg, state)));
     let condition = ebpf_ir::Condition { left: original(old.left, state), right, ..old };
     (condition != old).then_some(Terminator::Branch { condition, taken, next })

@@ -56,6 +56,7 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
         && cfg[next].terminator == Terminator::Jump(taken)
         && predecessors[next.index()] == 1;
     if !is_choice
+        || unit.cx.env.speculates
         || unit.order().in_loop(block)
         || unit.liveness().before(taken).regs.contains(tested)
     {

@@ -1,0 +1,60 @@
+//! Finds the functions whose tests must be taken at less than face value.
+//!
+//! Without `CAP_PERFMON` the verifier also walks the edge of a branch that it knows is not taken, and
+//! knows nothing there of the registers that were compared. That matters where such a register can go
+//! on to be an index, a size or a checked result.
+
+use super::{Environment, Flow, Kind, Value};
+use crate::helpers::Argument;
+use crate::{AluOp, Cfg, Op, Operand, Order, ProgramType, Reg, Width};
+
+fn has_checked_result(program_type: ProgramType) -> bool {
+    use ProgramType::*;
+    matches!(
+        program_type,
+        CgroupSkb
+            | CgroupSock
+            | CgroupSockAddr
+            | CgroupSockopt
+            | CgroupSysctl
+            | CgroupDevice
+            | SockOps
+            | SkLookup
+            | Netfilter
+    )
+}
+
+/// What [`Environment::speculates`] should be for a function.
+pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
+    if env.privileged {
+        return false;
+    }
+    let (mut needs_bounds, mut needs_perfmon) =
+        (env.program_type.is_some_and(has_checked_result), false);
+    let varies = |value: &Value| !value.is_pointer() && value.as_constant().is_none();
+    Flow::walk(cfg, order, env, |_, op, state| match op {
+        Some(&Op::Alu {
+            op: op @ (AluOp::Add | AluOp::Sub),
+            width: Width::W64,
+            dst,
+            src: Operand::Reg(src),
+        }) => {
+            for (base, index) in [(&state[dst], &state[src]), (&state[src], &state[dst])] {
+                needs_bounds |= matches!(base.kind, Kind::Memory | Kind::Data(_)) && varies(index);
+                // Only `CAP_PERFMON` allows a difference of pointers.
+                needs_perfmon |= env.is_entry
+                    && base.kind == Kind::Packet
+                    && op == AluOp::Sub
+                    && index.kind == Kind::Packet;
+            }
+        }
+        Some(Op::Call { callee, .. }) => {
+            let buffers = callee.helper().into_iter().flat_map(|helper| helper.parameters());
+            needs_bounds |= buffers
+                .filter(|(_, argument)| matches!(argument, Argument::Reads | Argument::Writes))
+                .any(|(buffer, _)| varies(&state[Reg::ALL[buffer.index() + 1]]));
+        }
+        _ => {}
+    });
+    needs_bounds && !needs_perfmon
+}
