@@ -95,7 +95,6 @@ pub(super) fn straighten(cfg: &mut Cfg) {
         |block: BlockId| [block].into_iter().chain(trees.remove(&block).unwrap_or_default());
     cfg.layout = std::mem::take(&mut cfg.layout).into_iter().flat_map(with_tree).collect();
     cfg.remove_unreachable();
-    fall_through(cfg, &order);
 }
 
 /// Tests the source of a copy that was made only to be tested.
@@ -163,16 +162,4 @@ fn search(
         }
     };
     block
-}
-
-/// Turns a test round if that saves the jump after it.
-fn fall_through(cfg: &mut Cfg, order: &Order) {
-    for (block, following) in cfg.layout.clone().array_windows().map(|&[a, b]| (a, b)) {
-        if let Terminator::Branch { condition, taken, next } = cfg[block].terminator
-            && let Some(condition) =
-                condition.negated().filter(|_| taken == following && !order.in_loop(block))
-        {
-            cfg[block].terminator = Terminator::Branch { condition, taken: next, next: taken };
-        }
-    }
 }
