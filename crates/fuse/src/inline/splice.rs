@@ -17,6 +17,8 @@ pub(super) const COUNT: Reg = Reg::R7;
 /// Takes it from one program to the next.
 pub(super) const PASSED_COUNT: Reg = Reg::R4;
 const INDEX: Reg = Reg::R3;
+/// Among so few, a search is as fast as a guess.
+const FEW_SLOTS: usize = 4;
 
 struct Splicer<'a> {
     code: Emitter,
@@ -81,12 +83,12 @@ impl Splicer<'_> {
             };
             let Some(call) = self.code.current().insns.pop() else { continue };
             if !self.region.exhausted.contains(&function) {
-                self.replace(site, call, miss, body);
+                self.replace((function, body), site, call, miss);
             }
         }
     }
 
-    fn replace(&mut self, site: &Site, call: Insn, miss: BlockId, body: &Body) {
+    fn replace(&mut self, (caller, body): (FuncId, &Body), site: &Site, call: Insn, miss: BlockId) {
         if site.hits.as_ref().is_some_and(Vec::is_empty) {
             return;
         }
@@ -107,6 +109,14 @@ impl Splicer<'_> {
             ([], _) => code.end(Terminator::Jump(otherwise)),
             (&[(_, only)], Some(_)) => code.end(Terminator::Jump(only)),
             _ => {
+                // Stages usually follow one another, so the slot after the caller's is tried first.
+                let after_caller =
+                    inlined.windows(2).find(|pair| pair[0].1 == self.starts[&caller]);
+                if let Some(&[_, (index, next)]) =
+                    after_caller.filter(|_| inlined.len() > FEW_SLOTS)
+                {
+                    code.branch32(INDEX, Relation::Eq, index as i32, next);
+                }
                 let runs: Vec<_> = inlined
                     .chunk_by(|a, b| a.0 + 1 == b.0)
                     .map(|run| (run[0].0, run[run.len() - 1].0))

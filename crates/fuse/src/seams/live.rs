@@ -1,6 +1,6 @@
 //! Which registers are read later, and the removal of what sets the others.
 
-use ebpf_ir::{BlockId, Cfg, Entity, Insn, Op, Operand, Order, RegSet};
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet};
 
 use super::Surroundings;
 
@@ -67,6 +67,19 @@ impl Liveness {
         let both = |a: Live, b: Live| Live { read: a.read | b.read, stored: a.stored | b.stored };
         let own = Live { read: terminator.uses(), ..Live::default() };
         terminator.successors().map(|next| self.0[next.index()]).fold(own, both)
+    }
+}
+
+/// Removes all stores to a frame that nothing reads any more, such as those of `volatile` indices.
+pub(super) fn remove_unread_frame(cfg: &mut Cfg) {
+    let only_writes = |insn: &Insn| {
+        !insn.frozen
+            && matches!(insn.op, Op::Store { to, src, .. } if to.frame_offset().is_some() && src != Reg::R10.into())
+    };
+    let is_read = cfg.insns().any(|insn| insn.op.uses().contains(Reg::R10) && !only_writes(insn))
+        || cfg.blocks().any(|(_, block)| block.terminator.uses().contains(Reg::R10));
+    if !is_read {
+        cfg.for_each_block(|_, block| block.insns.retain(|insn| !only_writes(insn)));
     }
 }
 

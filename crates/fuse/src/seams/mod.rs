@@ -93,6 +93,7 @@ pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams) {
     for reusable in ROUNDS {
         let (repeats, has_changed) = threader.run(cfg, reusable);
         let has_reused = reuse::apply(cfg, repeats);
+        live::remove_unread_frame(cfg);
         live::remove_dead_code(cfg, &around);
         if !has_changed && !has_reused && reusable != Reusable::Numbers {
             break;
