@@ -4,8 +4,8 @@
 //! stack slot holds anything of use.
 
 use ebpf_ir::{
-    Address, AluOp, BlockId, Callee, Cfg, Condition, FuncId, Op, Reg, RegSet, Relation, Size,
-    Target, Terminator, Width,
+    Address, AluOp, BlockId, Callee, Cfg, FuncId, Op, Reg, RegSet, Relation, Size, Target,
+    Terminator,
 };
 
 use super::Link;
@@ -16,8 +16,11 @@ use crate::emit::Emitter;
 use crate::hook::{Hook, Rule, Verdicts};
 
 pub(super) const CONTEXT: Reg = Reg::R6;
-/// The bits in which some verdict so far differed from 1. Most differ in none, and leave it alone.
-const OBJECTIONS: Reg = Reg::R7;
+/// The bits in which every verdict so far agreed with 1. Most agree in all, and leave it alone. It
+/// is only ever ANDed, since Linux 6.1 knows nothing of the result of an OR with a variable.
+const AGREEMENT: Reg = Reg::R7;
+/// Turns a verdict into the bits in which it agrees with 1, and back.
+const COMPARED_WITH_ONE: i32 = !1;
 const VERDICT: Reg = Reg::R0;
 
 const SK_ASSIGN: i32 = 124;
@@ -70,7 +73,7 @@ impl Glue<'_> {
     pub fn carried(&self, index: usize) -> RegSet {
         let needs_context = index + 1 < self.links.len() || self.mends.chooses_socket;
         RegSet::from(needs_context.then_some(CONTEXT))
-            | (self.rule == Rule::All).then_some(OBJECTIONS)
+            | (self.rule == Rule::All).then_some(AGREEMENT)
     }
 
     /// Writes the chain, and returns it with the block at which each member starts, and the ending.
@@ -83,7 +86,7 @@ impl Glue<'_> {
         let mut code = Emitter::new(target);
         let starts: Vec<BlockId> = (0..=pieces.len()).map(|_| code.label()).collect();
         code.ops([Op::mov(CONTEXT, Reg::R1)]);
-        code.ops((self.rule == Rule::All).then(|| Op::mov(OBJECTIONS, 0)));
+        code.ops((self.rule == Rule::All).then(|| Op::mov(AGREEMENT, -1)));
         code.end(Terminator::Jump(starts[0]));
         let mut dirty: Slots = 0;
         for (index, (piece, link)) in pieces.iter().zip(self.links).enumerate() {
@@ -167,18 +170,13 @@ impl Glue<'_> {
                 Op::alu64(AluOp::And, VERDICT, self.mask),
             ]);
         }
-        code.ops([Op::alu64(AluOp::Xor, VERDICT, 1), Op::alu64(AluOp::Or, OBJECTIONS, VERDICT)]);
+        code.ops([
+            Op::alu64(AluOp::Xor, VERDICT, COMPARED_WITH_ONE),
+            Op::alu64(AluOp::And, AGREEMENT, VERDICT),
+        ]);
         if self.mends.keeps_retval || self.mends.undoes_choice == Some(index) {
             code.ops([Op::alu64(AluOp::And, VERDICT, 1)]);
-            code.branch_on(
-                Condition {
-                    relation: Relation::Eq,
-                    width: Width::W64,
-                    left: VERDICT,
-                    right: 0.into(),
-                },
-                next,
-            );
+            code.branch(VERDICT, Relation::Ne, 0, next);
         }
         if self.mends.keeps_retval {
             // A denial becomes -EPERM, unless the retval is an error already.
@@ -200,14 +198,11 @@ impl Glue<'_> {
         match self.rule {
             Rule::UntilVerdict { end, .. } => return code.ops([Op::mov(VERDICT, end)]),
             Rule::Ignored => return,
-            Rule::All => code.ops([Op::mov(VERDICT, OBJECTIONS)]),
+            Rule::All => code.ops([Op::mov(VERDICT, AGREEMENT)]),
         }
+        code.ops([Op::alu64(AluOp::Xor, VERDICT, COMPARED_WITH_ONE)]);
         // With the retval kept, it already says whether the call is denied.
-        code.ops([Op::alu64(
-            if self.mends.keeps_retval { AluOp::Or } else { AluOp::Xor },
-            VERDICT,
-            1,
-        )]);
+        code.ops(self.mends.keeps_retval.then(|| Op::alu64(AluOp::Or, VERDICT, 1)));
         if self.hides {
             // A byte from the middle of a slot reads back as unknown, unless it was zero. The check
             // of the verdict's range then makes no earlier value precise.

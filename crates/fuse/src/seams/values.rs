@@ -172,7 +172,7 @@ impl Values {
             (Mov, Width::W64, ..) => right,
             (Mov, ..) if classes.1 == Class::Number && is_small(self, right) => right,
             (Add, Width::W64, _, Some(addend)) => left.plus(addend),
-            (Or, Width::W64, _, Some(0)) => left,
+            (Or, Width::W64, _, Some(0)) | (And, Width::W64, _, Some(u64::MAX)) => left,
             _ if classes == (Class::Number, Class::Number) || width == Width::W32 => {
                 let bounds = self.bounds(left).apply(op, width, self.bounds(right));
                 self.result(

@@ -145,3 +145,23 @@ fn stock_a_member_that_can_leave_early_stays_a_subprogram() {
         }
     }
 }
+
+/// Without an attach type the kernel allows no flag, so the verifier must see that none is set.
+#[test]
+fn stock_a_verdict_that_varies_stays_in_range() {
+    for (section, mask) in [("cgroup/skb", 1), ("cgroup_skb/ingress", 1), ("cgroup_skb/egress", 3)]
+    {
+        let varies = format!("r0 = *(u32 *)(r1 + 0); r0 &= {mask}; exit");
+        let bytes = assembled(&[(section, "varies", &varies), (section, "allows", "r0 = 1; exit")]);
+        for members in [["varies", "allows"], ["varies", "varies"]] {
+            let output = fuse(chain_of(&bytes, &members));
+            if testing::has_kernel() {
+                let loaded = load(&output.bytes);
+                assert_eq!(
+                    [60, 61].map(|length| verdict(&loaded, "fused", &datagram(1)[..length]) & 1),
+                    [0, 1]
+                );
+            }
+        }
+    }
+}
