@@ -41,6 +41,7 @@ pub(super) struct Region {
     pub exhausted: HashSet<FuncId>,
     /// Whether some path makes too many calls and another does not.
     pub counts: bool,
+    pub has_cycle: bool,
 }
 
 fn node(function: FuncId) -> NodeIndex {
@@ -165,7 +166,9 @@ impl Graph {
             (positions[&edge.source()], positions.get(&edge.target()).copied().unwrap_or(outside))
         }));
         let mut longest = vec![0; inner.node_count()];
-        let counts = toposort(&inner, None).map_or(true, |order| {
+        let sorted = toposort(&inner, None).ok();
+        let has_cycle = sorted.is_none();
+        let counts = sorted.is_none_or(|order| {
             for from in order {
                 inner.neighbors(from).for_each(|to| {
                     longest[to.index()] = longest[to.index()].max(longest[from.index()] + 1)
@@ -182,6 +185,7 @@ impl Graph {
                 .collect(),
             functions: found.into_iter().map(function).collect(),
             counts,
+            has_cycle,
         }
     }
 }

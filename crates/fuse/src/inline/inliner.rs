@@ -44,6 +44,8 @@ struct Inliner<'a> {
     frozen: BTreeMap<(SymbolId, u32), Option<FuncId>>,
     kept: BTreeSet<KeptCall>,
     inlined: Vec<InlinedFunction>,
+    /// The functions in which a cycle of calls became a loop.
+    looping: Vec<FuncId>,
 }
 
 /// Inlines from every program and subprogram.
@@ -112,6 +114,7 @@ pub(super) fn run(
         frozen: BTreeMap::new(),
         kept,
         inlined: Vec::new(),
+        looping: Vec::new(),
     };
     for entry in entries {
         if uncountable.contains(&entry) {
@@ -281,6 +284,7 @@ impl Inliner<'_> {
                 calls,
                 counts_calls: region.counts,
             });
+            self.looping.extend(region.has_cycle.then_some(entry));
             self.regions.insert(entry, region.functions.clone());
         }
     }
@@ -308,6 +312,12 @@ impl Inliner<'_> {
             warnings.push(format!(
                 "real tail calls remain in {}. The kernel does not count inlined calls, so a run that makes both kinds can exceed the budget of {MAX_CALLS}",
                 list(self.kept.iter().map(|call| &call.function).collect::<BTreeSet<_>>()),
+            ));
+        }
+        if !self.looping.is_empty() {
+            warnings.push(format!(
+                "a cycle of tail calls became a loop in {}. The verifier walks it up to {MAX_CALLS} times, and takes no loop from a loader without CAP_PERFMON; --verify, with --low-capabilities for such a loader, keeps the calls that must stay",
+                list(self.looping.iter().map(|&id| object.function_name(id))),
             ));
         }
         let parts = |program: FuncId| {

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use ebpf_ir::Object;
 use ebpf_opt::inline::{Inliner, Report, Slot};
+use ebpf_opt::verify::Verifier;
 use ebpf_opt::{Options, Output};
 use ebpf_opt_verify::{Loaded, testing};
 
@@ -46,9 +47,16 @@ fn stock_a_cycle_stops_after_33_calls() {
     let bytes = assembled(&[("xdp", "again", &format!("{COUNT_RUN}; {}; r0 = 1; exit", call(0)))]);
     let output = inline(&bytes, &["again"]).unwrap();
     assert!(output.report.tail_calls.inlined[0].counts_calls);
+    assert!(output.report.warnings[0].contains("CAP_PERFMON"));
     if testing::has_kernel() {
         assert_eq!(run(&filled(&bytes, &["again"]), "again"), (1, 34));
         assert_eq!(run(&load(&output.bytes), "again"), (1, 34));
+    }
+    if testing::in_guest() {
+        let options = Options::new().verify(Verifier::new().low_capabilities(true));
+        let inliner = Inliner::new("in.o", &bytes).slot(Slot::new("jumps", 0, "again"));
+        let calls = inliner.inline(&options).unwrap().report.tail_calls;
+        assert!(calls.inlined.is_empty() && calls.kept[0].reason.contains("the verifier rejects"));
     }
 }
 

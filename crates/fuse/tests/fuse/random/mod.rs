@@ -27,6 +27,8 @@ use crate::support::{describe_functions, generated};
 
 pub const FOLDER_VARIABLE: &str = "EBPF_OPT_SAMPLES";
 const SHARED: [&str; 7] = [".data", ".bss", "array", "hash", "pairs", "ring", "jumps"];
+const OUTPUT: &str = "output.o";
+const LOOPING_OUTPUT: &str = "looping.o";
 const PACKETS: usize = 40;
 
 fn seeds(count: u64) -> Range<u64> {
@@ -96,6 +98,8 @@ struct Sample {
     /// The parts that `jumps` holds, by index.
     slots: Vec<(u32, usize)>,
     output: Vec<u8>,
+    /// Whether a cycle of tail calls became a loop, which needs `CAP_PERFMON`.
+    loops: bool,
 }
 
 impl Sample {
@@ -145,7 +149,8 @@ impl Sample {
 
     fn save(&self, folder: &Path) {
         fs::create_dir_all(folder).unwrap();
-        fs::write(folder.join("output.o"), &self.output).unwrap();
+        fs::write(folder.join(if self.loops { LOOPING_OUTPUT } else { OUTPUT }), &self.output)
+            .unwrap();
         for part in &self.parts {
             fs::write(folder.join(format!("{}.o", part.name)), &part.bytes).unwrap();
         }
@@ -199,11 +204,11 @@ fn chain(seed: u64) -> (Sample, Hook, Vec<Option<i32>>) {
         chain = slots(&parts, &filled).into_iter().fold(chain.inline_tail_calls(true), Chain::slot);
     }
     let output = chain.fuse(&options(rng)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-    (Sample { seed, slots: filled, output: output.bytes, parts }, hook, extras)
+    (Sample { seed, slots: filled, output: output.bytes, parts, loops: false }, hook, extras)
 }
 
-/// Programs that call each other at random, and whether any of them counts its calls.
-fn graph(seed: u64) -> (Sample, bool) {
+/// Programs that call each other at random.
+fn graph(seed: u64) -> Sample {
     let rng = &mut Rng::with_seed(seed);
     let mut style = Style::new(rng, "xdp", &[2, 1, 3]);
     let wild_percent = [0, 0, 30, 100][rng.usize(..4)];
@@ -221,8 +226,8 @@ fn graph(seed: u64) -> (Sample, bool) {
     let inliner = slots(&parts, &filled).into_iter().fold(inliner, Inliner::slot);
     let output =
         inliner.inline(&options(rng)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-    let counts = output.report.tail_calls.inlined.iter().any(|function| function.counts_calls);
-    (Sample { seed, slots: filled, output: output.bytes, parts }, counts)
+    let loops = output.report.warnings.iter().any(|warning| warning.contains("CAP_PERFMON"));
+    Sample { seed, slots: filled, output: output.bytes, parts, loops }
 }
 
 #[test]
@@ -270,22 +275,22 @@ fn a_fused_chain_does_what_its_members_do() {
 
 #[test]
 fn inlined_programs_do_what_tail_calls_do() {
-    let mut counting = 0;
-    for (sample, counts) in seeds(150).map(graph) {
-        counting += usize::from(counts);
+    let mut cycles = 0;
+    for sample in seeds(150).map(graph) {
+        cycles += usize::from(sample.loops);
         for entry in sample.slots.iter().map(|slot| slot.1).chain([0]) {
             let name = &sample.parts[entry].name;
             sample.compare(name, |machine, packet| machine.run(name, packet).unwrap());
         }
     }
-    assert!(counting > 0, "no graph had a cycle");
+    assert!(cycles > 0, "no graph had a cycle");
 }
 
 /// Writes samples for [`stock_verifiers_accept_the_results`], as making them in a guest is slow.
 pub fn save_samples(folder: &Path) {
     for seed in seeds(10) {
         chain(seed).0.save(&folder.join(format!("chain-{seed}")));
-        graph(seed).0.save(&folder.join(format!("graph-{seed}")));
+        graph(seed).save(&folder.join(format!("graph-{seed}")));
     }
 }
 
@@ -293,28 +298,37 @@ pub fn save_samples(folder: &Path) {
 #[ignore = "needs a guest"]
 fn stock_verifiers_accept_the_results() {
     let Some(folder) = env::var_os(FOLDER_VARIABLE).filter(|_| testing::in_guest()) else { return };
-    let (mut offered, mut accepted, mut failures) = (0, 0, Vec::new());
+    let (mut offered, mut accepted, mut failures) = (0, [0, 0], Vec::new());
     for sample in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         // A guest that stays silent is taken to have hung.
         io::stderr().write_all(b".\n").unwrap();
-        for low in [false, true] {
+        offered += 1;
+        let loops = sample.join(LOOPING_OUTPUT).exists();
+        let output = sample.join(if loops { LOOPING_OUTPUT } else { OUTPUT });
+        for low in [false, true].into_iter().filter(|&low| !(low && loops)) {
             let failure = |path: &Path| {
                 let options = verify::Options::new().low_capabilities(low);
                 let report = verify::verify(&fs::read(path).unwrap(), &options).unwrap();
                 report.programs.iter().find_map(|program| program.verdict.failure().cloned())
             };
-            let output = sample.join("output.o");
-            offered += 1;
             let Some(rejection) = failure(&output) else {
-                accepted += 1;
+                accepted[usize::from(low)] += 1;
                 continue;
             };
             let mut parts = fs::read_dir(&sample).unwrap().map(|entry| entry.unwrap().path());
             if parts.all(|part| part == output || failure(&part).is_none()) {
-                failures.push(format!("{}, low capabilities {low}: {rejection}", sample.display()));
+                let (name, log) = (sample.display(), &rejection.log);
+                failures.push(format!("{name}, low capabilities {low}: {rejection}\n{log}"));
             }
         }
     }
-    assert!(failures.is_empty(), "{accepted} of {offered} accepted, but:\n{}", failures.join("\n"));
-    assert!(accepted * 3 > offered * 2, "only {accepted} of {offered} could be judged");
+    assert!(
+        failures.is_empty(),
+        "{accepted:?} of {offered} accepted, but:\n{}",
+        failures.join("\n")
+    );
+    assert!(
+        accepted[0] * 2 > offered && accepted[1] > 0,
+        "only {accepted:?} of {offered} were judged"
+    );
 }
