@@ -1,1 +1,100 @@
-//! Heaps, unbounded loops and safe cancellation.
+//! Heaps, unbounded loops and safe cancellation, on a stock kernel from Linux 6.9.
+//!
+//! ```no_run
+//! use ebpf_opt::guard::{Guard, OnCancel};
+//!
+//! let bytes = std::fs::read("store.o")?;
+//! let output = Guard::new(&bytes).on_cancel(OnCancel::Drop).guard(&ebpf_opt::Options::new())?;
+//! println!("{} guards were placed", output.report.guarding.guards.placed);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! With the `verify` feature, `Control` and `Heap` reach a loaded object's flag and heap.
+
+pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
+pub use ebpf_opt_guard::{DEFAULT_FUEL, HEADER, OnCancel};
+use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
+use serde::Serialize;
+
+use crate::rewrite::{self, Origins};
+use crate::{Error, ErrorKind, KernelVersion, Options, Output, Result, input};
+
+/// An object that is to be guarded.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Guard<'a> {
+    object: &'a [u8],
+    fuel: u32,
+    on_cancel: Vec<(Option<String>, OnCancel)>,
+    heap_address: u64,
+}
+
+/// What was guarded.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The heap, the guards and the cancellation points.
+    #[serde(flatten)]
+    pub guarding: Guarding,
+    /// What the optimizer then did.
+    pub optimization: crate::Report,
+}
+
+impl<'a> Guard<'a> {
+    /// Takes an ELF object as the compiler or the linker left it.
+    pub fn new(object: &'a [u8]) -> Guard<'a> {
+        Guard {
+            object,
+            fuel: DEFAULT_FUEL,
+            on_cancel: Vec::new(),
+            heap_address: layout::DEFAULT_ADDRESS,
+        }
+    }
+
+    /// How many rounds of its loops one run may take in all, from 1 to 8,388,608.
+    pub fn fuel(self, fuel: u32) -> Guard<'a> {
+        Guard { fuel, ..self }
+    }
+
+    /// What a cancelled run returns. By default network hooks pass, and security hooks deny.
+    /// A firewall wants [`OnCancel::Drop`].
+    pub fn on_cancel(mut self, verdict: OnCancel) -> Guard<'a> {
+        self.on_cancel.push((None, verdict));
+        self
+    }
+
+    /// As [`Guard::on_cancel`], for one program.
+    pub fn on_cancel_of(mut self, program: impl Into<String>, verdict: OnCancel) -> Guard<'a> {
+        self.on_cancel.push((Some(program.into()), verdict));
+        self
+    }
+
+    /// What heap pointers count from: a multiple of 256 MiB. Heaps that one process maps at their own
+    /// addresses need different ones.
+    pub fn heap_address(self, heap_address: u64) -> Guard<'a> {
+        Guard { heap_address, ..self }
+    }
+
+    /// Guards, then optimizes. [`Options::kernel`] defaults to 6.9 here, and may not be lower.
+    /// With [`Options::verify`], every program must be accepted.
+    pub fn guard(&self, options: &Options) -> Result<Output<Report>> {
+        let options =
+            options.clone().kernel(options.kernel.unwrap_or(KernelVersion(OLDEST_KERNEL)));
+        let settings = Settings {
+            target: options.target(),
+            fuel: self.fuel,
+            on_cancel: self.on_cancel.clone(),
+            heap_address: self.heap_address,
+        };
+        let mut object = input::read(self.object, 0)?;
+        let guarding =
+            ebpf_opt_guard::guard(&mut object, &settings).map_err(|cause| {
+                match cause.is_usage() {
+                    true => Error::new(ErrorKind::Usage, cause),
+                    false => Error::in_input(0)(cause),
+                }
+            })?;
+        let Output { bytes, report } = rewrite::finish(object, Origins::Repaired, &options)?;
+        Ok(Output { bytes, report: Report { guarding, optimization: report } })
+    }
+}

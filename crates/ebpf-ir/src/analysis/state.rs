@@ -222,7 +222,7 @@ impl State {
     }
 
     /// Forgets what the verifier may forget at a `may_goto` or an iterator, where it widens numbers that vary.
-    pub(super) fn forget_ranges(&mut self) {
+    pub fn forget_ranges(&mut self) {
         for (value, equalities) in self.values.iter_mut().zip(&mut self.equalities) {
             value.forget_range();
             *equalities = Equalities { origin: equalities.origin, ..Equalities::default() };

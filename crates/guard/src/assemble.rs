@@ -1,0 +1,234 @@
+//! Rewrites every instance, callees first, and makes one function of each distinct result.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use ebpf_ir::btf::{Kind, STATIC};
+use ebpf_ir::{Binding, Cfg, Code, FuncId, Object, Section};
+
+use crate::bodies::{Bodies, name_of};
+use crate::cancel::{HeapEntry, Table};
+use crate::error::position;
+use crate::guards::HeapMap;
+use crate::heap::Heap;
+use crate::kinds::{Analysis, Fact, InstanceId, Role};
+use crate::report::{CancellationPoint, GuardedProgram, Guarding};
+use crate::rewrite::{Plan, line_of};
+use crate::variables::Variables;
+use crate::{Error, Settings, hooks, loops, sections};
+
+/// What tells `bpf_loop` and its like to stop.
+const STOP: i32 = 1;
+
+pub(crate) fn assemble(
+    object: &mut Object,
+    bodies: &Bodies,
+    analysis: &Analysis,
+    heap: Option<(&Heap, &Variables)>,
+    settings: &Settings,
+) -> Result<Guarding, Error> {
+    let mut report = Guarding { fuel: settings.fuel, ..Guarding::default() };
+    let uses_heap = reaching(analysis, |fact| !fact.heap.is_empty());
+    let in_heap_run = |id| analysis.callers(id).any(|caller| uses_heap[caller]);
+    let choices = loops::choose(object, bodies, analysis, in_heap_run);
+    let table = Table::new(object, analysis, &choices)?;
+    let mut uses_record = reaching(analysis, |fact| {
+        !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty()
+    });
+    uses_record.iter_mut().enumerate().for_each(|(id, uses)| *uses |= table.can_cancel(id));
+    let left_alone = left_alone(object, bodies, &mut report.warnings);
+    let counted: HashSet<_> = analysis.instances.iter().map(|instance| instance.function).collect();
+    report.bounded_loops = counted.iter().map(|&function| bodies[function].loops.0.len()).sum();
+    if heap.is_none() && !uses_record.contains(&true) {
+        return Ok(report);
+    }
+
+    let control = sections::add_control(object, settings.fuel, heap.map(|heap| heap.0));
+    let heap = heap.map(|(heap, variables)| {
+        let map =
+            HeapMap { window: heap.window, symbol: sections::add_heap(object, heap, variables) };
+        (HeapEntry { heap, map, control }, variables)
+    });
+    let target = settings.target;
+    let plan =
+        Plan { bodies, analysis, choices, table, target, control, heap, uses_heap, uses_record };
+    report_loops(object, &plan, &mut report);
+    let mut assembler = Assembler { left_alone, variants: HashMap::new(), report };
+    let mut functions = Vec::from_iter(analysis.instances.iter().map(|instance| instance.function));
+    for id in (0..functions.len()).rev() {
+        let verdict = match analysis.instances[id].role {
+            Role::Program if !plan.uses_heap[id] && !plan.uses_record[id] => 0,
+            Role::Program => assembler.describe_program(object, &plan, id, settings)?,
+            Role::Callback(_) => STOP,
+            Role::Called | Role::Detached => 0,
+        };
+        functions[id] = assembler.add(object, &plan, id, &functions, verdict)?;
+    }
+    let mut report = assembler.report;
+    report.programs.reverse();
+    if let Some((entry, variables)) = &plan.heap {
+        sections::move_variables(object, entry.map.symbol, entry.heap, variables);
+        report.heap = Some(entry.heap.report(variables));
+    }
+    Ok(report)
+}
+
+/// By instance, whether `test` is true of an instruction of it or of a function that it calls.
+fn reaching(analysis: &Analysis, test: impl Fn(&Fact) -> bool) -> Vec<bool> {
+    let mut found = vec![false; analysis.instances.len()];
+    for (id, instance) in analysis.instances.iter().enumerate() {
+        if instance.facts.values().any(&test) {
+            analysis.callers(id).for_each(|caller| found[caller] = true);
+        }
+    }
+    found
+}
+
+/// The functions that code which is not rewritten may call, and that must therefore stay as they are.
+fn left_alone(object: &Object, bodies: &Bodies, warnings: &mut Vec<String>) -> HashSet<FuncId> {
+    let mut roots = Vec::new();
+    for &(id, why) in &bodies.opaque {
+        warnings.push(format!("{} was not guarded: {why}", object.function_name(id)));
+        roots.push(id);
+    }
+    let reached: HashSet<_> =
+        object.programs().flat_map(|id| object.reachable_functions(id)).collect();
+    for (id, _) in
+        object.functions.iter().filter(|&(id, _)| !reached.contains(&id) && !object.is_static(id))
+    {
+        let name = object.function_name(id);
+        warnings.push(format!(
+            "{name} was not guarded, as no program calls it; link first, then guard"
+        ));
+        roots.push(id);
+    }
+    let pointers = object.sections.values().flat_map(Section::relocs);
+    let pointed_to = pointers.filter_map(|pointer| object.pointed_function(pointer.target));
+    roots.extend(pointed_to.filter(|&id| !object.is_program(id)));
+    roots.into_iter().flat_map(|id| object.reachable_functions(id)).collect()
+}
+
+fn report_loops(object: &Object, plan: &Plan, report: &mut Guarding) {
+    let mut seen = BTreeSet::new();
+    for (instance, choice) in plan.analysis.instances.iter().zip(&plan.choices) {
+        for target in
+            choice.cancellable.iter().filter(|it| seen.insert((instance.function, it.shape.header)))
+        {
+            let line = line_of(object, &plan.bodies[instance.function].cfg, target.shape);
+            let function = object.function_name(instance.function).into_owned();
+            report
+                .cancellation_points
+                .push(CancellationPoint { function, source: position(object, line) });
+        }
+    }
+    report.bounded_loops -= seen.len();
+}
+
+struct Assembler {
+    left_alone: HashSet<FuncId>,
+    /// What each function has become so far, and whether that may be global.
+    variants: HashMap<FuncId, Vec<(Cfg, bool, FuncId)>>,
+    report: Guarding,
+}
+
+impl Assembler {
+    fn describe_program(
+        &mut self,
+        object: &Object,
+        plan: &Plan,
+        id: InstanceId,
+        settings: &Settings,
+    ) -> Result<i32, Error> {
+        let function = plan.analysis.instances[id].function;
+        let (on_cancel, fails_open) = hooks::verdict(object, function, settings)?;
+        let releases: BTreeSet<_> =
+            plan.table.at_risk(id).iter().map(|it| name_of(object, it.release)).collect();
+        self.report.programs.push(GuardedProgram {
+            name: object.function_name(function).into_owned(),
+            on_cancel,
+            fails_open,
+            stays_disabled: plan.uses_heap[id],
+            releases: releases.into_iter().collect(),
+        });
+        Ok(on_cancel)
+    }
+
+    /// The function that stands for an instance.
+    fn add(
+        &mut self,
+        object: &mut Object,
+        plan: &Plan,
+        id: InstanceId,
+        functions: &[FuncId],
+        verdict: i32,
+    ) -> Result<FuncId, Error> {
+        let instance = &plan.analysis.instances[id];
+        let original = instance.function;
+        let (cfg, guards) = plan.rewrite(object, id, functions, verdict)?;
+        // The verifier checks a global function on its own, against its prototype.
+        let keeps_linkage = object.is_static(original)
+            || instance.role == Role::Program
+            || !plan.uses_record[id] && !instance.defies_prototype;
+        let variants = self.variants.entry(original).or_default();
+        if let Some(known) = variants.iter().find(|it| it.0 == cfg && (keeps_linkage || !it.1)) {
+            return Ok(known.2);
+        }
+        self.report.guards += guards;
+        let name = object.function_name(original).into_owned();
+        let is_unchanged = cfg.insns().eq(plan.bodies[original].cfg.insns());
+        let takes_place = match instance.role {
+            Role::Program => true,
+            _ => {
+                variants.is_empty()
+                    && !object.is_program(original)
+                    && !self.left_alone.contains(&original)
+            }
+        };
+        let function = if takes_place {
+            if !is_unchanged {
+                object.functions[original].code = cfg.lower()?;
+            }
+            original
+        } else {
+            let clone = add_clone(object, original, Code { labels: Vec::new(), ..cfg.lower()? });
+            self.report.clones.push(object.function_name(clone).into_owned());
+            clone
+        };
+        if !keeps_linkage {
+            make_static(object, function);
+            self.report.warnings.push(format!(
+                "{name} is now static, as it takes heap pointers or can be cancelled; freplace cannot replace it"
+            ));
+        }
+        variants.push((cfg, !object.is_static(function), function));
+        Ok(function)
+    }
+}
+
+fn add_clone(object: &mut Object, original: FuncId, code: Code) -> FuncId {
+    let stem = object.function_name(original).replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let mut names = (2..).map(|number| format!("{stem}_{number}"));
+    let name =
+        names.find(|name| object.symbol_named(name).is_none()).expect("there is no last number");
+    let text = object.section_named(Section::TEXT);
+    let text = text.unwrap_or_else(|| object.sections.push(Section::code(Section::TEXT)));
+    let clone = object.add_function(&name, Binding::Local, text, code);
+    if let Some((btf, ty)) = object.btf.as_mut().zip(object.functions[original].btf)
+        && let Kind::Function { prototype, .. } = btf[ty].kind
+    {
+        object.functions[clone].btf =
+            Some(btf.add_type(&name, Kind::Function { prototype, linkage: STATIC }));
+    }
+    clone
+}
+
+fn make_static(object: &mut Object, id: FuncId) {
+    let function = &object.functions[id];
+    if let Some(symbol) = function.symbol {
+        object.symbols[symbol].binding = Binding::Local;
+    }
+    if let Some((btf, ty)) = object.btf.as_mut().zip(function.btf)
+        && let Kind::Function { linkage, .. } = &mut btf[ty].kind
+    {
+        *linkage = STATIC;
+    }
+}

@@ -1,0 +1,145 @@
+//! The functions that programs lead to, lifted once, with what does not depend on their callers.
+
+use std::collections::HashMap;
+
+use ebpf_ir::analysis::{Environment, Globals, stack_depth};
+use ebpf_ir::btf::{self, Btf, Parameter};
+use ebpf_ir::{
+    Callee, Cfg, Entity, FuncId, Object, Op, Opaque, Order, Place, RegSet, SymbolId, Target, TypeId,
+};
+
+use crate::Error;
+use crate::loops::Loops;
+use crate::places::live_registers;
+
+/// Twice what Linux allows.
+const MAX_CALL_DEPTH: usize = 32;
+
+pub(crate) struct Body {
+    /// Each call in it reads no more than it has to, so that liveness finds every free register.
+    pub cfg: Cfg,
+    pub order: Order,
+    pub loops: Loops,
+    pub arguments: RegSet,
+    pub stack_bytes: usize,
+}
+
+pub(crate) struct Bodies {
+    pub globals: Globals,
+    lifted: HashMap<FuncId, Body>,
+    /// The functions that are not understood.
+    pub opaque: Vec<(FuncId, Opaque)>,
+    /// The BTF function type of each kfunc.
+    externs: HashMap<SymbolId, TypeId>,
+}
+
+impl Bodies {
+    pub fn lift(object: &Object, target: Target) -> Result<Bodies, Error> {
+        let mut bodies = Bodies {
+            globals: Globals::new(object),
+            lifted: HashMap::new(),
+            opaque: Vec::new(),
+            externs: object.btf.as_ref().map(|btf| externs(object, btf)).unwrap_or_default(),
+        };
+        for program in object.programs() {
+            bodies.add(object, program, target, &mut Vec::new())?;
+        }
+        Ok(bodies)
+    }
+
+    pub fn get(&self, id: FuncId) -> Option<&Body> {
+        self.lifted.get(&id)
+    }
+
+    /// The result and parameters that BTF gives a function or a kfunc.
+    pub fn signature<'a>(
+        &self,
+        object: &'a Object,
+        callee: Callee,
+    ) -> Option<(TypeId, &'a [Parameter])> {
+        let ty = match callee {
+            Callee::Function(id) => object.functions[id].btf?,
+            Callee::Extern(symbol) => *self.externs.get(&symbol)?,
+            Callee::Helper(_) | Callee::Kfunc { .. } => return None,
+        };
+        object.btf.as_ref()?.signature(ty)
+    }
+
+    fn declared_arguments(&self, object: &Object, callee: Callee) -> Option<RegSet> {
+        let btf = object.btf.as_ref()?;
+        let registers =
+            |parameter: &Parameter| Some(btf.size_of(parameter.ty)?.div_ceil(8) as usize);
+        let count = self.signature(object, callee)?.1.iter().map(registers).sum::<Option<usize>>();
+        count.map(RegSet::arguments)
+    }
+
+    fn add(
+        &mut self,
+        object: &Object,
+        id: FuncId,
+        target: Target,
+        callers: &mut Vec<FuncId>,
+    ) -> Result<(), Error> {
+        if self.lifted.contains_key(&id) || self.opaque.iter().any(|known| known.0 == id) {
+            return Ok(());
+        }
+        if callers.len() > MAX_CALL_DEPTH {
+            return Err(Error::TooComplex);
+        }
+        let mut cfg = match object.functions[id].lift() {
+            Ok(cfg) => cfg,
+            Err(why) => return Ok(self.opaque.push((id, why))),
+        };
+        callers.push(id);
+        for callee in object.functions[id].code.referenced_functions() {
+            // A timer's callback may name itself. A true recursion is refused where it is followed.
+            if !callers.contains(&callee) {
+                self.add(object, callee, target, callers)?;
+            }
+        }
+        callers.pop();
+        cfg.remove_unreachable();
+        cfg.long_jumps = true;
+        cfg.for_each_block(|_, block| {
+            for insn in &mut block.insns {
+                if let Op::Call { callee, args } = &mut insn.op {
+                    let own = if let Callee::Function(id) = *callee { self.get(id) } else { None };
+                    let declared = || self.declared_arguments(object, *callee);
+                    *args = own.map(|body| body.arguments).or_else(declared).unwrap_or(*args);
+                }
+            }
+        });
+        let (order, env) = (Order::new(&cfg), Environment::new(object, &self.globals, id, target));
+        let mut arguments = live_registers(&cfg, &order)[cfg.entry().index()] & RegSet::ARGUMENTS;
+        if !object.is_static(id) {
+            arguments |= self.declared_arguments(object, Callee::Function(id)).unwrap_or_default();
+        }
+        let (loops, stack_bytes) = (Loops::find(&cfg, &order, &env), stack_depth(&cfg, &env));
+        self.lifted.insert(id, Body { cfg, order, loops, arguments, stack_bytes });
+        Ok(())
+    }
+}
+
+impl std::ops::Index<FuncId> for Bodies {
+    type Output = Body;
+
+    fn index(&self, id: FuncId) -> &Body {
+        &self.lifted[&id]
+    }
+}
+
+fn externs(object: &Object, btf: &Btf) -> HashMap<SymbolId, TypeId> {
+    let functions = btf.iter().filter(|(_, ty)| matches!(ty.kind, btf::Kind::Function { .. }));
+    let by_name: HashMap<_, _> = functions.map(|(id, ty)| (btf.bytes(ty.name), id)).collect();
+    let undefined = object.symbols.iter().filter(|(_, symbol)| symbol.place == Place::Undefined);
+    undefined.filter_map(|(id, symbol)| Some((id, *by_name.get(symbol.name.as_bytes())?))).collect()
+}
+
+/// The name of a helper or a kfunc, as C spells it.
+pub(crate) fn name_of(object: &Object, callee: Callee) -> String {
+    match (callee, callee.helper()) {
+        (_, Some(helper)) => format!("bpf_{}", helper.name),
+        (Callee::Extern(symbol), _) => object.symbol_name(symbol).to_owned(),
+        _ => String::new(),
+    }
+}

@@ -1,0 +1,103 @@
+//! What a function that uses the heap does when the kernel calls it: it stays out while the flag is
+//! set, and gives a fresh heap its first contents.
+
+use ebpf_ir::{
+    Address, AluOp, AtomicOp, BlockId, Op, Reg, RegSet, Relation, Size, SymbolId, Terminator,
+};
+
+use crate::edit::{Cursor, address_of, test};
+use crate::guards::HeapMap;
+use crate::heap::Heap;
+use crate::layout::{Control, FOREIGN_HEAP, STAMP_FILLING, STAMP_FRESH};
+
+pub(crate) struct HeapEntry<'a> {
+    pub heap: &'a Heap,
+    pub map: HeapMap,
+    pub control: SymbolId,
+}
+
+impl HeapEntry<'_> {
+    /// Goes on only if the heap is fit for use, and else returns `verdict`. Keeps `arguments`.
+    pub fn write(&self, cursor: &mut Cursor, arguments: RegSet, verdict: i32) {
+        let mut free = (RegSet::WRITABLE - arguments - Reg::R0).iter();
+        let [a, b, c] = [(); 3].map(|()| free.next().expect("the callee-saved registers are free"));
+        let (refuse, prepare) = (cursor.label(), cursor.label());
+        cursor.ops([
+            address_of(a, self.control, 0),
+            Op::load(Size::B8, Reg::R0, Address::new(a, Control::Cancelled.offset())),
+        ]);
+        cursor.branch(test(Reg::R0, Relation::Ne, 0), refuse);
+        cursor.ops([
+            address_of(b, self.map.symbol, 0),
+            Op::load(Size::B8, Reg::R0, Address::new(b, 0)),
+        ]);
+        cursor.branch(test(Reg::R0, Relation::Ne, self.heap.stamp as i32), prepare);
+        let ready = cursor.block;
+
+        cursor.block = refuse;
+        cursor.ops([Op::mov(Reg::R0, verdict)]);
+        cursor.block = prepare;
+        self.prepare(cursor, [a, b, c], ready, refuse);
+        cursor.block = ready;
+    }
+
+    /// `control` and `stamp` point to the two maps.
+    fn prepare(
+        &self,
+        cursor: &mut Cursor,
+        [control, stamp, work]: [Reg; 3],
+        ready: BlockId,
+        refuse: BlockId,
+    ) {
+        let word = |word: Control| Address::new(control, word.offset());
+        let (fill, foreign) = (cursor.label(), cursor.label());
+        let atomic = |op, src| Op::Atomic { op, size: Size::B8, at: Address::new(stamp, 0), src };
+        cursor.ops([
+            Op::mov(Reg::R0, STAMP_FRESH as i32),
+            Op::mov(work, STAMP_FILLING as i32),
+            atomic(AtomicOp::CompareExchange, work),
+        ]);
+        cursor.branch(test(Reg::R0, Relation::Eq, STAMP_FRESH as i32), fill);
+        // Wait for whoever came first, for as long as a loop may run.
+        cursor.ops([Op::load(Size::B8, work, word(Control::Fuel))]);
+        cursor.go_on(Terminator::Jump);
+        let wait = cursor.block;
+        cursor.ops([Op::load(Size::B8, Reg::R0, Address::new(stamp, 0))]);
+        cursor.branch(test(Reg::R0, Relation::Eq, self.heap.stamp as i32), ready);
+        cursor.branch(test(Reg::R0, Relation::Ne, STAMP_FILLING as i32), foreign);
+        cursor.go_on(|next| Terminator::MayGoto { taken: refuse, next });
+        cursor.ops([Op::alu64(AluOp::Add, work, -1)]);
+        cursor.end(Terminator::Branch {
+            condition: test(work, Relation::Ne, 0),
+            taken: wait,
+            next: refuse,
+        });
+
+        cursor.block = foreign;
+        cursor.ops([Op::store(Size::B8, word(Control::Cancelled), FOREIGN_HEAP as i32)]);
+        cursor.end(Terminator::Jump(refuse));
+
+        cursor.block = fill;
+        let target = self.heap.window.map_offset(self.heap.image_address);
+        cursor.ops([
+            address_of(stamp, self.map.symbol, target),
+            Op::mov(work, self.heap.image.len() as i32),
+        ]);
+        cursor.go_on(Terminator::Jump);
+        let copy = cursor.block;
+        cursor.ops([
+            Op::load(Size::B8, Reg::R0, Address::new(control, Control::WORDS as i16 * 8)),
+            Op::store(Size::B8, Address::new(stamp, 0), Reg::R0),
+            Op::alu64(AluOp::Add, control, 8),
+            Op::alu64(AluOp::Add, stamp, 8),
+            Op::alu64(AluOp::Add, work, -8),
+        ]);
+        cursor.branch(test(work, Relation::Ne, 0), copy);
+        cursor.ops([
+            address_of(stamp, self.map.symbol, 0),
+            Op::mov(work, self.heap.stamp as i32),
+            atomic(AtomicOp::Exchange, work),
+        ]);
+        cursor.end(Terminator::Jump(ready));
+    }
+}

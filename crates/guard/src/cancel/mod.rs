@@ -1,0 +1,297 @@
+//! Cancellation: fuel in loops, a record of what is held, and the pads that give it back.
+//!
+//! The function that the kernel calls keeps a record in its frame, and hands its address down in a
+//! spare argument:
+//!
+//! ```text
+//! | cancelled | unused, fuel | one slot for each resource, null unless it is held |
+//! ```
+//!
+//! The fuel lies in the upper half of a slot, where the verifier tracks no value. It does track the
+//! others, and so checks that each pad releases exactly what is held.
+
+mod entry;
+mod points;
+mod table;
+
+use ebpf_ir::{
+    Address, AluOp, AtomicOp, BlockId, Callee, Cfg, Op, Operand, Reg, RegSet, Relation, Size,
+    SymbolId, Terminator,
+};
+pub(crate) use entry::HeapEntry;
+use table::Resource;
+pub(crate) use table::Table;
+
+use crate::edit::{Cursor, Stack, address_of, in_frame, test};
+use crate::kinds::Fact;
+use crate::layout::{Control, OUT_OF_FUEL};
+use crate::resources::Handle;
+
+const CANCELLED: i16 = 0;
+const FUEL: i16 = 12;
+const FIRST_RESOURCE: i16 = 16;
+
+/// How a function is given the record.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Channel {
+    /// In a register that it has no other use for.
+    Spare(Reg),
+    /// This argument points to two slots: the true argument, and the record's address.
+    Boxed(Reg),
+}
+
+impl Channel {
+    pub fn beside(arguments: RegSet) -> Channel {
+        (RegSet::ARGUMENTS - arguments)
+            .iter()
+            .next()
+            .map_or(Channel::Boxed(Reg::R5), Channel::Spare)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Record {
+    /// It starts at this offset of the function's own frame.
+    Own(i16),
+    /// Its address is in this slot.
+    Borrowed(Address),
+}
+
+/// What one call must do for the record.
+pub(crate) struct CallDuty<'a> {
+    pub channel: Option<Channel>,
+    pub can_cancel: bool,
+    pub acquires: Option<&'a Resource>,
+    pub releases: Vec<&'a Resource>,
+}
+
+impl<'a> CallDuty<'a> {
+    pub fn of(fact: &Fact, table: &'a Table, channel: Option<Channel>) -> CallDuty<'a> {
+        CallDuty {
+            channel,
+            can_cancel: fact.callee.is_some_and(|callee| table.can_cancel(callee)),
+            acquires: table.resources(&fact.acquires).pop(),
+            releases: table.resources(&fact.releases),
+        }
+    }
+}
+
+/// Adds cancellation to one function.
+pub(crate) struct Canceller {
+    control: SymbolId,
+    record: Record,
+    /// Where the function's loops count. A callee works on a copy, which takes no pointer to reach.
+    fuel: Option<Address>,
+    /// The blocks that lead to the pads, the one for a loop's end with its line in `r1`.
+    out_of_fuel: BlockId,
+    unwind: BlockId,
+    boxed: Option<i16>,
+}
+
+impl Canceller {
+    /// `slots` is the number of resources for a function that owns the record, and none for a callee.
+    pub fn new(
+        cfg: &mut Cfg,
+        stack: &mut Stack,
+        control: SymbolId,
+        slots: Option<usize>,
+        has_loops: bool,
+    ) -> Canceller {
+        let (record, fuel) = match slots {
+            Some(slots) => {
+                let start = stack.take(2 + slots);
+                (Record::Own(start), Some(in_frame(start + FUEL)))
+            }
+            None => (
+                Record::Borrowed(in_frame(stack.take(1))),
+                has_loops.then(|| in_frame(stack.take(1) + 4)),
+            ),
+        };
+        let mut cursor = Cursor { block: cfg.entry(), cfg, line: None };
+        let (out_of_fuel, unwind) = (cursor.label(), cursor.label());
+        // Until the pads are written, they must not make any register look live.
+        cursor.block = out_of_fuel;
+        cursor.ops([Op::mov(Reg::R0, 0)]);
+        Canceller { control, record, fuel, out_of_fuel, unwind, boxed: None }
+    }
+
+    /// A field of the record. May put the record's address in `scratch` to reach it.
+    fn field(&self, cursor: &mut Cursor, scratch: Reg, offset: i16) -> Address {
+        match self.record {
+            Record::Own(start) => in_frame(start + offset),
+            Record::Borrowed(slot) => {
+                cursor.ops([Op::load(Size::B8, scratch, slot)]);
+                Address::new(scratch, offset)
+            }
+        }
+    }
+
+    fn set_slot(&self, cursor: &mut Cursor, scratch: Reg, resource: &Resource, value: Operand) {
+        let slot = self.field(cursor, scratch, slot_offset(resource));
+        cursor.ops([Op::store(Size::B8, slot, value)]);
+    }
+
+    fn own_fuel(&self) -> Option<Address> {
+        self.fuel.filter(|_| matches!(self.record, Record::Borrowed(_)))
+    }
+
+    /// Starts the record of a run, with `slots` resources. Changes `scratch`.
+    pub fn begin_run(&self, cursor: &mut Cursor, scratch: Reg, slots: usize) {
+        let Record::Own(start) = self.record else { return };
+        cursor.ops([
+            address_of(scratch, self.control, 0),
+            Op::load(Size::B8, scratch, Address::new(scratch, Control::Fuel.offset())),
+            Op::store(Size::B4, in_frame(start + FUEL), scratch),
+        ]);
+        let offsets = (FIRST_RESOURCE..).step_by(8).take(slots).chain([CANCELLED]);
+        cursor.ops(offsets.map(|offset| Op::store(Size::B8, in_frame(start + offset), 0)));
+    }
+
+    /// Takes the record from the caller.
+    pub fn begin_call(&self, cursor: &mut Cursor, channel: Channel) {
+        let Record::Borrowed(slot) = self.record else { return };
+        let record = match channel {
+            Channel::Spare(reg) => reg,
+            Channel::Boxed(reg) => {
+                cursor.ops([
+                    Op::load(Size::B8, Reg::R0, Address::new(reg, 8)),
+                    Op::load(Size::B8, reg, Address::new(reg, 0)),
+                ]);
+                Reg::R0
+            }
+        };
+        cursor.ops([Op::store(Size::B8, slot, record)]);
+        if let Some(own) = self.fuel {
+            cursor.ops(copy_fuel(own, Reg::R0, Address::new(record, FUEL)));
+        }
+    }
+
+    /// Hands the fuel that is left back to the caller.
+    pub fn before_exit(&self, cursor: &mut Cursor) {
+        if let Some(own) = self.own_fuel() {
+            let shared = self.field(cursor, Reg::R1, FUEL);
+            cursor.ops(copy_fuel(shared, Reg::R2, own));
+        }
+    }
+
+    /// Writes a call with what goes before and after it. `r0` is free before, and the arguments after.
+    pub fn call(
+        &mut self,
+        cursor: &mut Cursor,
+        stack: &mut Stack,
+        call: ebpf_ir::Insn,
+        duty: &CallDuty,
+    ) {
+        let mut call = call;
+        if let Some(lock) = duty.acquires.filter(|it| it.handle == Handle::SpinLock) {
+            self.set_slot(cursor, Reg::R0, lock, Reg::R1.into());
+        }
+        if let (Some(channel), Op::Call { args, .. }) = (duty.channel, &mut call.op) {
+            args.insert(self.pass_record(cursor, stack, channel, duty.can_cancel));
+        }
+        cursor.cfg[cursor.block].insns.push(call);
+        duty.releases
+            .iter()
+            .for_each(|resource| self.set_slot(cursor, Reg::R1, resource, 0.into()));
+        match duty.acquires {
+            Some(it) if it.handle == Handle::Result => {
+                self.set_slot(cursor, Reg::R1, it, Reg::R0.into())
+            }
+            Some(it) if it.handle != Handle::SpinLock => {
+                self.set_slot(cursor, Reg::R1, it, 1.into())
+            }
+            _ => {}
+        }
+        if duty.can_cancel {
+            let cancelled = self.field(cursor, Reg::R1, CANCELLED);
+            cursor.ops([Op::load(Size::B8, Reg::R2, cancelled)]);
+            cursor.branch(test(Reg::R2, Relation::Ne, 0), self.unwind);
+            cursor.ops(
+                self.own_fuel()
+                    .into_iter()
+                    .flat_map(|own| copy_fuel(own, Reg::R2, Address::new(Reg::R1, FUEL))),
+            );
+        }
+    }
+
+    fn pass_record(
+        &mut self,
+        cursor: &mut Cursor,
+        stack: &mut Stack,
+        channel: Channel,
+        with_fuel: bool,
+    ) -> Reg {
+        let (Channel::Spare(reg) | Channel::Boxed(reg)) = channel;
+        let boxed = (channel == Channel::Boxed(reg))
+            .then(|| *self.boxed.get_or_insert_with(|| stack.take(2)));
+        let point_to =
+            |offset: i16| [Op::mov(reg, Reg::R10), Op::alu64(AluOp::Add, reg, i32::from(offset))];
+        cursor.ops(boxed.map(|pair| Op::store(Size::B8, in_frame(pair), reg)));
+        match self.record {
+            Record::Own(start) => cursor.ops(point_to(start)),
+            Record::Borrowed(slot) => cursor.ops([Op::load(Size::B8, reg, slot)]),
+        }
+        if let Some(own) = self.own_fuel().filter(|_| with_fuel) {
+            cursor.ops(copy_fuel(Address::new(reg, FUEL), Reg::R0, own));
+        }
+        if let Some(pair) = boxed {
+            cursor.ops([Op::store(Size::B8, in_frame(pair + 8), reg)]);
+            cursor.ops(point_to(pair));
+        }
+        reg
+    }
+
+    /// Writes the pads, which release `resources` and return `result`.
+    pub fn write_pads(&self, cfg: &mut Cfg, resources: &[&Resource], result: i32) {
+        let control = |word: Control| Address::new(Reg::R2, word.offset());
+        cfg[self.out_of_fuel].insns.clear();
+        let mut cursor = Cursor { cfg, block: self.out_of_fuel, line: None };
+        cursor.ops([
+            address_of(Reg::R2, self.control, 0),
+            Op::store(Size::B8, control(Control::CancelledLine), Reg::R1),
+            Op::mov(Reg::R1, 1),
+            Op::Atomic {
+                op: AtomicOp::Add,
+                size: Size::B8,
+                at: control(Control::Cancellations),
+                src: Reg::R1,
+            },
+            Op::store(Size::B8, control(Control::Cancelled), OUT_OF_FUEL as i32),
+        ]);
+        if let Record::Borrowed(_) = self.record {
+            let cancelled = self.field(&mut cursor, Reg::R1, CANCELLED);
+            cursor.ops([Op::store(Size::B8, cancelled, 1)]);
+        }
+        cursor.end(Terminator::Jump(self.unwind));
+        cursor.block = self.unwind;
+        for resource in resources {
+            let (slot, done) =
+                (self.field(&mut cursor, Reg::R2, slot_offset(resource)), cursor.label());
+            cursor.ops([Op::load(Size::B8, Reg::R1, slot)]);
+            cursor.branch(test(Reg::R1, Relation::Eq, 0), done);
+            cursor.ops([Op::store(Size::B8, slot, 0)]);
+            cursor.ops(release(resource.release, resource.handle, resource.offset));
+            cursor.end(Terminator::Jump(done));
+            cursor.block = done;
+        }
+        cursor.ops([Op::mov(Reg::R0, result)]);
+    }
+}
+
+fn slot_offset(resource: &Resource) -> i16 {
+    FIRST_RESOURCE + resource.slot as i16 * 8
+}
+
+fn copy_fuel(to: Address, through: Reg, from: Address) -> [Op; 2] {
+    [Op::load(Size::B4, through, from), Op::store(Size::B4, to, through)]
+}
+
+/// With the handle in `r1`. A second argument is always flags, or is filled in by the verifier.
+fn release(callee: Callee, handle: Handle, offset: i64) -> impl Iterator<Item = Op> {
+    let start = matches!(handle, Handle::Stack(_)).then(|| Op::mov(Reg::R1, Reg::R10));
+    let step = (offset != 0).then(|| Op::alu64(AluOp::Add, Reg::R1, offset as i32));
+    start
+        .into_iter()
+        .chain(step)
+        .chain([Op::mov(Reg::R2, 0), Op::Call { callee, args: RegSet::arguments(2) }])
+}

@@ -1,0 +1,134 @@
+//! Puts a cancellation point on the way back to a loop's header, so that the first round is free.
+//!
+//! ```text
+//! may_goto cancel
+//! w0 = *(u32 *)(r10 - fuel)
+//! w0 += -1
+//! *(u32 *)(r10 - fuel) = w0
+//! if w0 != 0 goto header
+//! ```
+//!
+//! `may_goto` is what lets the verifier accept the loop. The fuel is what ends it: newer kernels end
+//! the whole program when their own budget is spent, without running the pad.
+
+use ebpf_ir::{
+    Address, AluOp, Block, BlockId, Cfg, Condition, Insn, LineId, Op, Reg, RegSet, Relation, Size,
+    Terminator, Width,
+};
+
+use super::Canceller;
+use crate::edit::{Cursor, Stack, add_block, add_on_edge, address_of, test};
+use crate::layout::Control;
+use crate::loops::Cancellable;
+
+/// Registers to work with at a loop's header, and the code that saves and restores them if none is free.
+struct Scratch<const N: usize> {
+    regs: [Reg; N],
+    save: Vec<Op>,
+    restore: Vec<Op>,
+}
+
+impl<const N: usize> Scratch<N> {
+    fn new(live: RegSet, avoid: RegSet, stack: &mut Stack) -> Scratch<N> {
+        let in_use = Vec::from_iter(((live & RegSet::WRITABLE) - avoid).iter());
+        let mut candidates =
+            (RegSet::WRITABLE - live - avoid).iter().chain(in_use.into_iter().rev());
+        let regs = [(); N].map(|()| candidates.next().expect("few are avoided"));
+        let borrowed = regs.iter().filter(|&&reg| live.contains(reg)).enumerate();
+        let pair = |(index, &reg): (usize, &Reg)| {
+            let slot = stack.spill(index);
+            (Op::store(Size::B8, slot, reg), Op::load(Size::B8, reg, slot))
+        };
+        let (save, restore) = borrowed.map(pair).unzip();
+        Scratch { regs, save, restore }
+    }
+
+    fn around(self, ops: impl IntoIterator<Item = Op>) -> impl Iterator<Item = Op> {
+        self.save.into_iter().chain(ops).chain(self.restore)
+    }
+}
+
+impl Canceller {
+    /// `live` is at the loop's header. `entrances` lead to it from outside.
+    pub fn add_point(
+        &self,
+        cfg: &mut Cfg,
+        stack: &mut Stack,
+        target: &Cancellable,
+        entrances: &[BlockId],
+        live: RegSet,
+        (line, number): (Option<LineId>, u32),
+    ) {
+        let (header, latches) = (target.shape.header, &target.shape.latches);
+        let Some(fuel) = self.fuel else { return };
+        let hiding = self.hide_counters(stack, target, live);
+        entrances.iter().for_each(|&from| add_on_edge(cfg, from, header, hiding.clone()));
+
+        let last = cfg.layout.iter().copied().rfind(|block| latches.contains(block));
+        let point = add_block(cfg, last, Block::new(Vec::new(), Terminator::Exit));
+        for &latch in latches {
+            let terminator = &mut cfg[latch].terminator;
+            terminator.retarget(|to| if to == header { point } else { to });
+            if let Terminator::Branch { condition, taken, next } = *terminator
+                && let Some(condition) =
+                    condition.negated().filter(|_| taken == point && Some(latch) == last)
+            {
+                *terminator = Terminator::Branch { condition, taken: next, next: taken };
+            }
+        }
+        let name_line = vec![Insn::new(Op::mov(Reg::R1, number as i32), line)];
+        let cancel =
+            add_block(cfg, None, Block::new(name_line, Terminator::Jump(self.out_of_fuel)));
+        let Scratch { regs: [left], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
+        let mut cursor = Cursor { cfg, block: point, line };
+        cursor.go_on(|next| Terminator::MayGoto { taken: cancel, next });
+        cursor.ops(save);
+        cursor.ops([
+            Op::load(Size::B4, left, fuel),
+            Op::alu32(AluOp::Add, left, -1),
+            Op::store(Size::B4, fuel, left),
+        ]);
+        let condition = |relation| Condition { width: Width::W32, ..test(left, relation, 0) };
+        if restore.is_empty() {
+            cursor.end(Terminator::Branch {
+                condition: condition(Relation::Ne),
+                taken: header,
+                next: cancel,
+            });
+        } else {
+            cursor.branch(condition(Relation::Eq), cancel);
+            cursor.ops(restore);
+            cursor.end(Terminator::Jump(header));
+        }
+    }
+
+    /// Adds to each counter a zero that the verifier takes for any number.
+    fn hide_counters(&self, stack: &mut Stack, target: &Cancellable, live: RegSet) -> Vec<Op> {
+        let load_zero = |dst: Reg| {
+            [
+                address_of(dst, self.control, 0),
+                Op::load(Size::B8, dst, Address::new(dst, Control::Zero.offset())),
+            ]
+        };
+        let mut ops = Vec::new();
+        for reg in target.hidden_registers.iter() {
+            let scratch @ Scratch { regs: [zero], .. } = Scratch::new(live, reg.into(), stack);
+            ops.extend(scratch.around(load_zero(zero).into_iter().chain([Op::alu64(
+                AluOp::Add,
+                reg,
+                zero,
+            )])));
+        }
+        for &(slot, size) in &target.hidden_slots {
+            let scratch @ Scratch { regs: [zero, value], .. } =
+                Scratch::new(live, RegSet::EMPTY, stack);
+            let update = [
+                Op::load(size, value, slot),
+                Op::alu64(AluOp::Add, value, zero),
+                Op::store(size, slot, value),
+            ];
+            ops.extend(scratch.around(load_zero(zero).into_iter().chain(update)));
+        }
+        ops
+    }
+}

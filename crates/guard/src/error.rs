@@ -1,0 +1,67 @@
+//! Why an object cannot be guarded.
+
+use ebpf_ir::{FuncId, KernelVersion, LineId, Object};
+use thiserror::Error;
+
+use crate::{MAX_FUEL, OLDEST_KERNEL};
+
+/// A fault in the input or the settings, with the way out.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum Error {
+    #[error("guard needs Linux {OLDEST_KERNEL} or later, for may_goto, but the target is {0}")]
+    OldKernel(KernelVersion),
+    #[error("the fuel must be from 1 to {MAX_FUEL}")]
+    Fuel,
+    #[error("the heap's address must be a nonzero multiple of 256 MiB (0x10000000), below 2^47")]
+    HeapAddress,
+    #[error("no program is called {name:?}; the object has {programs}")]
+    NoProgram { name: String, programs: String },
+    #[error("{program} has no verdict that means {meaning}; give one with --on-cancel {program}=N")]
+    NoVerdict { program: String, meaning: &'static str },
+    #[error("the object has been guarded already; give the compiler's output")]
+    AlreadyGuarded,
+    #[error("{0}")]
+    Heap(String),
+    #[error("{place}: {reason}")]
+    Refused { place: String, reason: String },
+    #[error("the programs have too many paths of calls to follow; split the object")]
+    TooComplex,
+    #[error(transparent)]
+    Object(#[from] ebpf_ir::Error),
+}
+
+impl Error {
+    /// Whether the settings are at fault, and not the object.
+    pub fn is_usage(&self) -> bool {
+        use Error::*;
+        matches!(self, OldKernel(_) | Fuel | HeapAddress | NoProgram { .. } | NoVerdict { .. })
+    }
+
+    pub(crate) fn refusal(
+        object: &Object,
+        function: FuncId,
+        line: Option<LineId>,
+        reason: impl Into<String>,
+    ) -> Error {
+        let mut reason = reason.into();
+        if let Some((btf, line)) = object.btf.as_ref().zip(line) {
+            let text = btf.string(object.lines[line].text);
+            if !text.trim().is_empty() {
+                reason += &format!(", in `{}`", text.trim());
+            }
+        }
+        let name = object.function_name(function);
+        let place = match position(object, line) {
+            Some(position) => format!("{position} ({name})"),
+            None => format!("{name} (compile with -g to see the line)"),
+        };
+        Error::Refused { place, reason }
+    }
+}
+
+/// `file:line`.
+pub(crate) fn position(object: &Object, line: Option<LineId>) -> Option<String> {
+    let line = object.lines[line?];
+    Some(format!("{}:{}", object.btf.as_ref()?.string(line.file), line.number()))
+}

@@ -1,0 +1,111 @@
+//! Masks every access to the heap, with as few masks as can be shown to do.
+//!
+//! ```text
+//!                             w1 &= 0xfffff
+//!                             r3 = heap ll
+//!                             r1 += r3
+//! r1 += r2   ; r2 < 64        r1 += r2
+//! r0 = *(u64 *)(r1 + 8)       r0 = *(u64 *)(r1 + 8)
+//! ```
+//!
+//! A pointer that is only followed from here on is translated in place, and stays so through copies,
+//! bounded arithmetic, calls and joins. One whose number is still wanted is translated into a free
+//! register, its shadow, which serves until either changes. A known address takes no mask at all.
+
+mod needs;
+mod writer;
+
+use std::collections::BTreeMap;
+
+use ebpf_ir::analysis::Environment;
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Order, Reg, RegSet, SymbolId};
+use needs::{Survey, step_computed};
+use writer::{Position, Translations, Writer};
+
+use crate::edit::{Stack, add_on_edge};
+use crate::kinds::{Fact, Point};
+use crate::layout::Window;
+use crate::loops::predecessors;
+use crate::places::Places;
+use crate::report::Guards;
+
+/// The heap as code refers to it.
+#[derive(Clone, Copy)]
+pub(crate) struct HeapMap {
+    pub window: Window,
+    /// The start of its section.
+    pub symbol: SymbolId,
+}
+
+/// Guards the accesses that `facts` name. Calls keep their order within their blocks.
+pub(crate) fn place(
+    cfg: &mut Cfg,
+    env: &Environment,
+    facts: &BTreeMap<Point, Fact>,
+    walked: &[BlockId],
+    heap: HeapMap,
+    stack: &mut Stack,
+) -> Guards {
+    let (original, order) = (cfg.clone(), Order::new(cfg));
+    let survey = Survey::new(&original, &order, env, facts, walked, heap.window);
+    let predecessors = predecessors(&original, &order);
+    let mut writer = Writer::new(&survey, heap.symbol, stack);
+    let mut exits: Vec<Option<(Translations, Places)>> = vec![None; cfg.block_bound()];
+    let mut agreed = vec![RegSet::EMPTY; cfg.block_bound()];
+    // Brings one edge to the form that was agreed for the block that it leads to.
+    let conform =
+        |cfg: &mut Cfg, writer: &mut Writer, from: BlockId, to: BlockId, regs: RegSet, exit| {
+            let (translations, computed): (Translations, Places) = exit;
+            let (point, needs) = ((from, original[from].insns.len()), &survey.entries[to.index()]);
+            let position = Position { point, needs, computed, ahead: &original[to].insns };
+            writer.translations = translations;
+            add_on_edge(cfg, from, to, writer.translate_all(&position, regs));
+            writer.translations
+        };
+
+    for &block in order.blocks() {
+        let is_address = |reg: &Reg| survey.entries[block.index()][reg.index()].is_address();
+        let addresses: RegSet = RegSet::WRITABLE.iter().filter(is_address).collect();
+        let arrivals = predecessors[block.index()]
+            .iter()
+            .filter_map(|&from| Some((from, exits[from.index()]?)));
+        let arrivals: Vec<_> = arrivals.collect();
+        let is_header = order.is_loop_header(block);
+        let translated =
+            arrivals.iter().fold(RegSet::EMPTY, |all, (_, exit)| all | exit.0.in_place);
+        agreed[block.index()] = if is_header { addresses } else { addresses & translated };
+        let arrive =
+            |&(from, exit)| conform(cfg, &mut writer, from, block, agreed[block.index()], exit);
+        let common =
+            arrivals.iter().map(arrive).reduce(Translations::common).filter(|_| !is_header);
+        writer.translations =
+            Translations { in_place: agreed[block.index()], ..common.unwrap_or_default() };
+
+        let (insns, needs) = (&original[block].insns, survey.through(&original, block));
+        let (mut computed, mut written) = (survey.computed[block.index()], Vec::new());
+        for (index, insn) in insns.iter().enumerate() {
+            let position = Position {
+                point: (block, index),
+                needs: &needs[index],
+                computed,
+                ahead: &insns[index..],
+            };
+            let ops = writer.rewrite(&position, insn.op, &needs[index + 1]);
+            written.extend(ops.into_iter().map(|op| Insn {
+                op,
+                frozen: insn.frozen && op == insn.op,
+                ..*insn
+            }));
+            step_computed(&mut computed, &insn.op);
+        }
+        cfg[block].insns = written;
+        let exit = (writer.translations, computed);
+        exits[block.index()] = Some(exit);
+        let mut headers = Vec::from_iter(original[block].terminator.successors());
+        headers.dedup();
+        for header in headers.into_iter().filter(|&to| order.is_back_edge(block, to)) {
+            conform(cfg, &mut writer, block, header, agreed[header.index()], exit);
+        }
+    }
+    writer.counts()
+}

@@ -1,0 +1,317 @@
+//! Writes the masks for one instruction or edge, and finds the registers for them.
+
+use ebpf_ir::{Address, AluOp, Insn, Offset, Op, Operand, Reg, RegSet, Size, SymbolId, Width};
+
+use super::needs::{Need, Needs, Survey, Use};
+use crate::edit::{Stack, address_of};
+use crate::kinds::Point;
+use crate::layout::FRONT_PADDING;
+use crate::places::Places;
+use crate::report::Guards;
+
+/// A pointer's translation is `holder` plus `offset`. The program has no use for `holder`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Shadow {
+    holder: Reg,
+    offset: i64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Translations {
+    /// The registers that hold a pointer into the map in place of the program's number.
+    pub in_place: RegSet,
+    pub shadows: [Option<Shadow>; Reg::COUNT],
+}
+
+impl Translations {
+    pub fn common(mut self, other: Translations) -> Translations {
+        for (mine, theirs) in self.shadows.iter_mut().zip(other.shadows) {
+            *mine = mine.filter(|_| *mine == theirs);
+        }
+        self
+    }
+
+    fn overwrite(&mut self, reg: Reg) {
+        self.in_place.remove(reg);
+        self.shadows[reg.index()] = None;
+        self.shadows.iter_mut().for_each(|shadow| _ = shadow.take_if(|it| it.holder == reg));
+    }
+}
+
+/// Where code is being added.
+pub(super) struct Position<'a> {
+    pub point: Point,
+    pub needs: &'a Needs,
+    pub computed: Places,
+    /// The instructions that come next.
+    pub ahead: &'a [Insn],
+}
+
+pub(super) struct Writer<'a> {
+    survey: &'a Survey<'a>,
+    heap: SymbolId,
+    stack: &'a mut Stack,
+    pub translations: Translations,
+    counts: Guards,
+    masked_sums: usize,
+    ops: Vec<Op>,
+    /// The registers that the code in hand works with.
+    busy: RegSet,
+    /// Those of them that must get their values back.
+    borrowed: Vec<Reg>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(survey: &'a Survey<'a>, heap: SymbolId, stack: &'a mut Stack) -> Writer<'a> {
+        Writer {
+            survey,
+            heap,
+            stack,
+            translations: Translations::default(),
+            counts: Guards::default(),
+            masked_sums: 0,
+            ops: Vec::new(),
+            busy: RegSet::EMPTY,
+            borrowed: Vec::new(),
+        }
+    }
+
+    pub fn counts(&self) -> Guards {
+        let Guards { accesses, placed, accesses_after_arithmetic: sums, .. } = self.counts;
+        Guards {
+            dropped: accesses.saturating_sub(placed),
+            dropped_after_arithmetic: sums.saturating_sub(self.masked_sums),
+            ..self.counts
+        }
+    }
+
+    pub fn translate_all(&mut self, at: &Position, regs: RegSet) -> Vec<Op> {
+        for reg in regs.iter() {
+            self.translate_in_place(at, reg);
+            self.give_back();
+        }
+        std::mem::take(&mut self.ops)
+    }
+
+    /// What `op` becomes.
+    pub fn rewrite(&mut self, at: &Position, original: Op, after: &Needs) -> Vec<Op> {
+        let (mut op, usage) = (original, self.survey.usage(at.point, &original, after));
+        self.busy = op.uses();
+        let mut is_translated = false;
+        match (usage, op.access(), &mut op) {
+            (Use::Near(need), Some((address, _)), op) => {
+                self.count_access(at, address.base);
+                let shadow =
+                    self.translation(at, address.base, need, address.const_offset().is_some());
+                op.address_mut().into_iter().for_each(|it| *it = displaced(address, shadow));
+            }
+            (Use::Exact, Some((address, size)), op) => {
+                self.count_access(at, address.base);
+                let must_align = matches!(op, Op::Atomic { .. }) || self.survey.strict_alignment;
+                let exact = self.exact(at, address, if must_align { size } else { Size::B1 });
+                op.address_mut().into_iter().for_each(|it| *it = exact);
+            }
+            (Use::Buffers(regs), ..) => regs.iter().for_each(|reg| {
+                self.count_access(at, reg);
+                self.translate_in_place(at, reg);
+            }),
+            (Use::Derives(from, need), _, Op::Alu { op: alu, dst, src, .. }) => {
+                let is_lazy =
+                    *alu == AluOp::Mov && !self.is_worth_a_shadow(at, from) || !need.is_address();
+                is_translated = !is_lazy || self.translations.in_place.contains(from);
+                if is_translated && from == *dst {
+                    self.translate_in_place(at, from);
+                } else if is_translated {
+                    *src = self.translation(at, from, need, false).holder.into();
+                }
+            }
+            _ => {}
+        }
+        self.ops.push(op);
+        self.give_back();
+        let inherited = self.inherited_shadow(&original).filter(|_| !is_translated);
+        original.defs().iter().for_each(|reg| self.translations.overwrite(reg));
+        if let Some(dst) = original.pure_result() {
+            self.translations.in_place.set(dst, is_translated);
+            self.translations.shadows[dst.index()] =
+                inherited.filter(|shadow| shadow.holder != dst);
+        }
+        std::mem::take(&mut self.ops)
+    }
+
+    fn count_access(&mut self, at: &Position, base: Reg) {
+        self.counts.accesses += 1;
+        self.counts.accesses_after_arithmetic += usize::from(at.computed.overlaps(base));
+    }
+
+    /// A pointer that is copied to make an address is often copied for another.
+    fn is_worth_a_shadow(&self, at: &Position, reg: Reg) -> bool {
+        let is_read_again = at.ahead[1..].iter().any(|insn| insn.op.uses().contains(reg));
+        is_read_again && self.known(at, reg).is_none() && self.free(at).len() > 2
+    }
+
+    fn inherited_shadow(&self, op: &Op) -> Option<Shadow> {
+        match *op {
+            Op::Alu { op: AluOp::Add, width: Width::W64, dst, src: Operand::Imm(imm) } => {
+                let shadow = self.translations.shadows[dst.index()]?;
+                Some(Shadow { offset: shadow.offset + i64::from(imm), ..shadow })
+            }
+            _ => self.translations.shadows[op.as_copy()?.1.index()],
+        }
+    }
+
+    fn known(&self, at: &Position, reg: Reg) -> Option<u64> {
+        self.survey.ranges(at.point)[reg.index()].as_constant()
+    }
+
+    /// The shadow of `reg`, if all that `need` covers is within its reach.
+    fn shadow_for(&self, reg: Reg, need: Need) -> Option<Shadow> {
+        let (shadow, Need::Address(low, high)) = (self.translations.shadows[reg.index()]?, need)
+        else {
+            return None;
+        };
+        let fits = i16::try_from(low + shadow.offset).is_ok();
+        self.survey
+            .within_reach(low + shadow.offset, high + shadow.offset)
+            .filter(|_| fits)
+            .map(|_| shadow)
+    }
+
+    /// A register that holds the translation of `reg`, short of an offset if `may_offset`.
+    fn translation(&mut self, at: &Position, reg: Reg, need: Need, may_offset: bool) -> Shadow {
+        let is_usable =
+            |shadow: &Shadow| may_offset || shadow.offset == 0 && self.known(at, reg).is_none();
+        if let Some(shadow) = self.shadow_for(reg, need).filter(is_usable) {
+            return shadow;
+        }
+        if at.needs[reg.index()].is_address() {
+            self.translate_in_place(at, reg);
+            return Shadow { holder: reg, offset: 0 };
+        }
+        let shadow = Shadow { holder: self.scratch(at, true), offset: 0 };
+        if let Some(known) = self.known(at, reg) {
+            self.load_known(shadow.holder, known);
+        } else {
+            self.ops.push(Op::mov(shadow.holder, reg));
+            self.mask(at, shadow.holder, Size::B1, at.computed.overlaps(reg));
+        }
+        self.translations.shadows[reg.index()] = Some(shadow);
+        shadow
+    }
+
+    fn translate_in_place(&mut self, at: &Position, reg: Reg) {
+        if self.translations.in_place.contains(reg) {
+            return;
+        }
+        self.busy.insert(reg);
+        if let Some(known) = self.known(at, reg) {
+            self.load_known(reg, known);
+        } else if let Some(Shadow { holder, offset }) = self.shadow_for(reg, at.needs[reg.index()])
+        {
+            self.ops.push(Op::mov(reg, holder));
+            self.ops.extend((offset != 0).then(|| Op::alu64(AluOp::Add, reg, offset as i32)));
+        } else {
+            self.mask(at, reg, Size::B1, at.computed.overlaps(reg));
+        }
+        self.translations.shadows[reg.index()] = None;
+        self.translations.in_place.insert(reg);
+    }
+
+    /// Adds the offset before the mask, which also aligns the sum.
+    fn exact(&mut self, at: &Position, address: Address, alignment: Size) -> Address {
+        let (holder, offset) = (self.scratch(at, false), address.const_offset().unwrap_or(0));
+        if let Some(known) = self.known(at, address.base) {
+            self.load_known(holder, known.wrapping_add(offset as u64) & !(alignment as u64 - 1));
+        } else {
+            self.ops.push(Op::mov(holder, address.base));
+            self.ops
+                .extend((offset != 0).then(|| Op::alu64(AluOp::Add, holder, i32::from(offset))));
+            self.mask(at, holder, alignment, at.computed.overlaps(address.base));
+        }
+        displaced(address, Shadow { holder, offset: -i64::from(offset) })
+    }
+
+    fn load_known(&mut self, dst: Reg, pointer: u64) {
+        self.ops.push(address_of(dst, self.heap, self.survey.window.map_offset(pointer)));
+    }
+
+    fn mask(&mut self, at: &Position, reg: Reg, alignment: Size, is_sum: bool) {
+        let mask = self.survey.window.mask() & !(alignment as u64 - 1);
+        let start = self.scratch(at, false);
+        self.ops.extend([
+            Op::alu32(AluOp::And, reg, mask as i32),
+            address_of(start, self.heap, FRONT_PADDING),
+            Op::alu64(AluOp::Add, reg, start),
+        ]);
+        if !self.borrowed.contains(&start) {
+            self.busy.remove(start);
+        }
+        self.counts.placed += 1;
+        self.masked_sums += usize::from(is_sum);
+    }
+
+    fn free(&self, at: &Position) -> RegSet {
+        (RegSet::WRITABLE - self.busy)
+            .iter()
+            .filter(|reg| at.needs[reg.index()] == Need::Dead)
+            .collect()
+    }
+
+    /// A register to work with. One that is `kept` should stay free for long; any other for little.
+    fn scratch(&mut self, at: &Position, kept: bool) -> Reg {
+        let cost = |&reg: &Reg| {
+            let is_useful = |(shadow, need): (&Option<Shadow>, &Need)| {
+                shadow.is_some_and(|it| it.holder == reg) && *need != Need::Dead
+            };
+            let is_holder = self.translations.shadows.iter().zip(at.needs).any(is_useful);
+            let free_for =
+                at.ahead.iter().take(32).take_while(|insn| !insn.op.defs().contains(reg)).count();
+            // A callee-saved register costs a push and a pop.
+            let is_saved = RegSet::CALLEE_SAVED.contains(reg);
+            (
+                is_holder,
+                if kept { 32 - free_for } else { free_for },
+                is_saved,
+                std::cmp::Reverse(reg),
+            )
+        };
+        let reg = self.free(at).iter().min_by_key(cost).unwrap_or_else(|| self.borrow(at));
+        self.busy.insert(reg);
+        if !self.borrowed.contains(&reg) {
+            self.translations.overwrite(reg);
+        }
+        reg
+    }
+
+    /// Saves a register that is in use. The highest are the surest to have been set.
+    fn borrow(&mut self, at: &Position) -> Reg {
+        let written = at.ahead.first().and_then(|insn| insn.op.pure_result());
+        let reg = (RegSet::WRITABLE - self.busy - written)
+            .iter()
+            .last()
+            .expect("an instruction leaves some");
+        self.ops.push(Op::store(Size::B8, self.stack.spill(self.borrowed.len()), reg));
+        self.borrowed.push(reg);
+        self.counts.spills += 1;
+        reg
+    }
+
+    fn give_back(&mut self) {
+        for (index, reg) in std::mem::take(&mut self.borrowed).into_iter().enumerate() {
+            self.ops.push(Op::load(Size::B8, reg, self.stack.spill(index)));
+            self.translations
+                .shadows
+                .iter_mut()
+                .for_each(|shadow| _ = shadow.take_if(|it| it.holder == reg));
+        }
+        self.busy = RegSet::EMPTY;
+    }
+}
+
+fn displaced(address: Address, shadow: Shadow) -> Address {
+    let offset = match address.offset {
+        Offset::Const(offset) => Offset::Const((i64::from(offset) + shadow.offset) as i16),
+        relocated => relocated,
+    };
+    Address { base: shadow.holder, offset }
+}

@@ -1,0 +1,1 @@
+../../../include/ebpf_opt/heap.h

@@ -1,0 +1,304 @@
+//! How calls change the kinds, and what they acquire and release.
+
+use ebpf_ir::btf::Kind;
+use ebpf_ir::helpers::{Argument, Helper, Returns};
+use ebpf_ir::{Callee, FuncId, LineId, Reg, RegSet, TypeId};
+
+use super::transfer::returned;
+use super::{Analyzer, Fact, InstanceId, Kinds, Role, Site, State, Value};
+use crate::Error;
+use crate::bodies::name_of;
+use crate::resources::{self, Handle, Release};
+
+const GIVEN: &str = "a pointer into the heap is given to a function that cannot be guarded";
+
+/// The register in which a helper's callback gets the argument that the helper was given for it.
+fn callback_parameter(helper: &Helper) -> Reg {
+    match helper.name {
+        "for_each_map_elem" => Reg::R4,
+        "find_vma" => Reg::R3,
+        _ => Reg::R2,
+    }
+}
+
+/// The buffers of helpers whose signatures do not show them.
+fn unlisted_buffers(helper: &Helper) -> RegSet {
+    match helper.name {
+        "dynptr_read"
+        | "snprintf_btf"
+        | "get_branch_snapshot"
+        | "kallsyms_lookup_name"
+        | "copy_from_user_task"
+        | "tcp_raw_check_syncookie_ipv4" => Reg::R1.into(),
+        "map_pop_elem"
+        | "map_peek_elem"
+        | "sysctl_get_name"
+        | "sysctl_get_current_value"
+        | "sysctl_get_new_value"
+        | "sysctl_set_new_value"
+        | "load_hdr_opt"
+        | "store_hdr_opt" => Reg::R2.into(),
+        "dynptr_write" => Reg::R3.into(),
+        "strtol" | "strtoul" => RegSet::from(Reg::R1) | Reg::R4,
+        _ => RegSet::EMPTY,
+    }
+}
+
+impl Analyzer<'_> {
+    pub(super) fn call(
+        &mut self,
+        id: InstanceId,
+        line: Option<LineId>,
+        callee: Callee,
+        args: RegSet,
+        state: &mut State,
+        fact: &mut Fact,
+    ) -> Result<(), Error> {
+        if let Callee::Function(function) = callee
+            && self.bodies.get(function).is_some()
+        {
+            return self.call_function(id, line, function, state, fact);
+        }
+        let mut result = match callee.helper() {
+            Some(helper) => self.call_helper(helper, state, fact),
+            None => self.call_kfunc(callee, args, state, fact),
+        };
+        for function in Vec::from_iter(args.iter().filter_map(|reg| state[reg].function)) {
+            self.call_back(id, function, callee.helper(), state, fact)?;
+        }
+        let name = name_of(self.object, callee);
+        self.release(&name, callee, state, fact);
+        let gives_object = result.may_be(Kinds::OBJECT) && !result.is_cast;
+        if let Some(acquire) = resources::acquired_by(self.object, &name, gives_object) {
+            let site = *fact.acquires.get_or_insert_with(|| {
+                let (object, freed_by, is_released) = (None, None, false);
+                let site =
+                    Site { instance: id, line, callee, acquire, object, freed_by, is_released };
+                self.found.sites.push(site);
+                self.found.sites.len() - 1
+            });
+            state.holdings.unreleased.insert(site);
+            if !state.holdings.held.insert(site) {
+                state.holdings.held_twice.insert(site);
+            }
+            match acquire.handle {
+                Handle::Result => (result.sites, result.exact) = ([site].into(), Some(0)),
+                Handle::Stack(reg) => {
+                    let pointer = state[reg].clone();
+                    let owner = pointer.stack.and_then(|(frame, _)| {
+                        self.found.callers(id).nth(state.frames.len().checked_sub(frame + 1)?)
+                    });
+                    self.found.sites[site].object = owner.zip(pointer.exact);
+                    state.write_stack(
+                        &pointer,
+                        Value { sites: [site].into(), ..Value::of(Kinds::NUMBER) },
+                    );
+                }
+                Handle::SpinLock | Handle::Section(_) => {}
+            }
+        }
+        returned(state, result);
+        Ok(())
+    }
+
+    fn call_function(
+        &mut self,
+        id: InstanceId,
+        line: Option<LineId>,
+        function: FuncId,
+        state: &mut State,
+        fact: &mut Fact,
+    ) -> Result<(), Error> {
+        let instances = &self.found.instances;
+        if self.found.callers(id).any(|caller| instances[caller].function == function) {
+            let reason = "this call is recursive, which guard cannot follow; write a loop instead";
+            return Err(Error::refusal(self.object, instances[id].function, line, reason));
+        }
+        let callee = match fact.callee {
+            Some(callee) => callee,
+            None => *fact.callee.insert(self.add_instance(function, Role::Called, Some(id))?),
+        };
+        let mut entry = state.entered();
+        self.bodies[function].arguments.iter().for_each(|reg| entry[reg] = state[reg].clone());
+        let exit = self.run(callee, &entry)?;
+        let result = exit.as_ref().map(|exit| exit[Reg::R0].clone()).unwrap_or_default();
+        if let Some((returns, parameters)) =
+            self.bodies.signature(self.object, Callee::Function(function))
+        {
+            let passed = parameters
+                .iter()
+                .map(|it| it.ty)
+                .zip(RegSet::ARGUMENTS.iter().map(|reg| &entry[reg]));
+            let defies =
+                |(ty, value): (TypeId, &Value)| self.is_pointer(ty) && value.may_be(Kinds::NUMBER);
+            let defies = self.has_heap && passed.chain([(returns, &result)]).any(defies);
+            self.found.instances[callee].defies_prototype |= defies;
+        }
+        if let Some(mut exit) = exit {
+            exit.frames.pop();
+            (state.frames, state.holdings) = (exit.frames, exit.holdings);
+        }
+        returned(state, result);
+        Ok(())
+    }
+
+    fn call_helper(&mut self, helper: &Helper, state: &mut State, fact: &mut Fact) -> Value {
+        use Argument::*;
+        for (reg, argument) in helper.parameters() {
+            let is_buffer = matches!(argument, Element | Reads | Writes | Fills);
+            if (is_buffer || unlisted_buffers(helper).contains(reg))
+                && state[reg].may_be(Kinds::NUMBER)
+            {
+                self.follow(state, reg, fact);
+            }
+            if matches!(argument, Bounded | Other) {
+                fact.bounded.insert(reg);
+            }
+            if matches!(argument, Writes | Fills) {
+                let (pointer, length) =
+                    (state[reg].clone(), state[Reg::ALL[reg.index() + 1]].literal());
+                for offset in (0..length.unwrap_or(1).min(512)).step_by(8) {
+                    state.write_stack(&pointer.moved(Some(offset)), Value::of(Kinds::NUMBER));
+                }
+            }
+        }
+        let first = &state[Reg::R1];
+        match helper.returns {
+            Returns::Scalar | Returns::Invariant => Value::of(Kinds::NUMBER),
+            Returns::Lookup | Returns::Memory if first.may_be(Kinds::OBJECT_MAP) => {
+                Value::of(Kinds::OBJECT)
+            }
+            Returns::Lookup | Returns::Memory => Value::of(Kinds::MEMORY),
+            Returns::Pointer if helper.name == "dynptr_data" => Value::of(Kinds::MEMORY),
+            // A socket may be released through what it was cast to.
+            Returns::Pointer if helper.arguments().len() == 1 => {
+                Value { sites: first.sites.clone(), is_cast: true, ..Value::at(Kinds::OBJECT, 0) }
+            }
+            Returns::Pointer => Value::of(Kinds::OBJECT),
+        }
+    }
+
+    fn call_kfunc(
+        &mut self,
+        callee: Callee,
+        args: RegSet,
+        state: &State,
+        fact: &mut Fact,
+    ) -> Value {
+        fact.bounded = args;
+        let Some(((result, parameters), btf)) =
+            self.bodies.signature(self.object, callee).zip(self.object.btf.as_ref())
+        else {
+            return Value::of(Kinds::UNKNOWN);
+        };
+        for (parameter, reg) in parameters.iter().zip(args.iter()) {
+            if self.is_pointer(parameter.ty) && state[reg].may_be(Kinds::NUMBER) {
+                match callee {
+                    Callee::Function(_) => fact.fault = self.has_heap.then_some(GIVEN),
+                    // The one kfunc that takes a number for a pointer.
+                    _ if name_of(self.object, callee) == "bpf_rdonly_cast" => {}
+                    _ => self.follow(state, reg, fact),
+                }
+            }
+        }
+        match btf.pointee(result).map(|ty| &btf[btf.resolve(ty)].kind) {
+            Some(Kind::Int { .. }) => Value::of(Kinds::MEMORY),
+            Some(_) if name_of(self.object, callee).contains("dynptr_slice") => {
+                Value::of(Kinds::MEMORY)
+            }
+            Some(_) => Value::of(Kinds::OBJECT),
+            None => Value::of(Kinds::NUMBER),
+        }
+    }
+
+    /// Follows a function that is given to the kernel.
+    fn call_back(
+        &mut self,
+        id: InstanceId,
+        function: FuncId,
+        helper: Option<&Helper>,
+        state: &mut State,
+        fact: &mut Fact,
+    ) -> Result<(), Error> {
+        let instances = &self.found.instances;
+        let mut lineage = std::iter::successors(Some(id), |&id| instances[id].parent);
+        if self.bodies.get(function).is_none()
+            || lineage.any(|it| instances[it].function == function)
+        {
+            return Ok(());
+        }
+        let passed = helper.and_then(|helper| {
+            let (reg, _) = helper.parameters().find(|it| it.1 == Argument::CallbackArgument)?;
+            Some((reg, callback_parameter(helper)))
+        });
+        let callback = match self.found.instances[id].callbacks.get(&function) {
+            Some(&callback) => callback,
+            None => {
+                let role = passed.map_or(Role::Detached, |passed| Role::Callback(passed.1));
+                self.add_instance(function, role, Some(id))?
+            }
+        };
+        self.found.instances[id].callbacks.insert(function, callback);
+        let enter = |state: &State| {
+            let mut entry = state.entered();
+            let name = helper.map_or("", |helper| helper.name);
+            let gets_elements = matches!(name, "for_each_map_elem" | "timer_set_callback");
+            let kinds = if gets_elements { Kinds::MEMORY } else { Kinds::OBJECT };
+            RegSet::ARGUMENTS.iter().for_each(|reg| entry[reg] = Value::of(kinds));
+            if name == "loop" {
+                entry[Reg::R1] = Value::of(Kinds::NUMBER);
+            }
+            entry
+        };
+        let Some((argument, parameter)) = passed else {
+            return self.run(callback, &enter(&State::default())).map(drop);
+        };
+        (fact.callee, fact.callback_argument) = (Some(callback), Some(argument));
+        loop {
+            let mut entry = enter(state);
+            entry[parameter] = state[argument].clone();
+            let Some(exit) = self.run(callback, &entry)? else { return Ok(()) };
+            let (before, mut after) = (state.clone(), state.clone());
+            (after.frames, after.holdings) = (exit.frames, exit.holdings);
+            state.join(&after);
+            if *state == before {
+                return Ok(());
+            }
+        }
+    }
+
+    fn release(&mut self, name: &str, callee: Callee, state: &mut State, fact: &mut Fact) {
+        let Some(release) = resources::released_by(name) else { return };
+        let mut offset = Some(0);
+        fact.releases = match release {
+            Release::Frees(reg) | Release::Consumes(reg) if state[reg].may_be(Kinds::STACK) => {
+                state.read_stack(&state[reg]).sites
+            }
+            Release::Frees(reg) | Release::Consumes(reg) => {
+                offset = state[reg].exact;
+                state[reg].sites.clone()
+            }
+            Release::Ends(handle) => {
+                let is_ended = |site: &usize| self.found.sites[*site].acquire.handle == handle;
+                state.holdings.unreleased.iter().copied().filter(is_ended).collect()
+            }
+        };
+        for id in &fact.releases {
+            let site = &mut self.found.sites[*id];
+            site.is_released = true;
+            if matches!(release, Release::Frees(_)) {
+                site.freed_by = offset.map(|offset| (callee, offset)).or(site.freed_by);
+            }
+            let holdings = &mut state.holdings;
+            holdings.unreleased.remove(id);
+            // Of two that were held, one still is.
+            if !holdings.held_twice.remove(id) {
+                holdings.held.remove(id);
+            }
+        }
+    }
+
+    fn is_pointer(&self, ty: TypeId) -> bool {
+        self.object.btf.as_ref().is_some_and(|btf| btf.pointee(ty).is_some())
+    }
+}

@@ -1,0 +1,262 @@
+//! How each instruction other than a call changes the kinds.
+
+use std::collections::HashMap;
+
+use ebpf_ir::btf::{Btf, Kind};
+use ebpf_ir::{
+    Address, AluOp, CoreId, Insn, MapDefinition, Object, Offset, Op, Operand, Place, ProgramType,
+    Reg, RegSet, SectionId, Size, SymbolId, TypeId, Wide, Width, map_type,
+};
+
+use super::{Analyzer, Fact, InstanceId, Kinds, State, Value};
+use crate::Error;
+use crate::variables::{is_kptr, type_holds};
+
+const MIXED: &str = "this pointer is into the heap on one path, and into the stack, the packet or \
+    a map on another; copy the data, or handle each case in a function of its own";
+const STORED: &str = "a kernel pointer is stored in the heap, where the verifier loses track of it; \
+    store a copy of the data, or a key to look it up by";
+
+/// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
+const XDP_POINTERS: [i64; 3] = [0, 4, 8];
+const SKB_POINTERS: [i64; 3] = [76, 80, 140];
+/// The offsets of `flow_keys` and `sk`.
+const SKB_OBJECTS: [i64; 2] = [144, 168];
+
+/// What each map is, by its place.
+pub(super) fn map_kinds(object: &Object) -> HashMap<(SectionId, u64), Kinds> {
+    use map_type::*;
+    let kinds = |map: &MapDefinition| {
+        let Place::Section { section, offset } = object.symbols[map.symbol].place else {
+            return None;
+        };
+        let holds_sockets = map.is(BPF_MAP_TYPE_SOCKMAP) || map.is(BPF_MAP_TYPE_SOCKHASH);
+        let holds_objects = holds_sockets || type_holds(object, map.value_type, is_kptr);
+        Some(((section, offset), if holds_objects { Kinds::OBJECT_MAP } else { Kinds::MAP }))
+    };
+    object.maps().iter().filter_map(kinds).collect()
+}
+
+impl Analyzer<'_> {
+    pub(super) fn step(
+        &mut self,
+        id: InstanceId,
+        insn: &Insn,
+        state: &mut State,
+        fact: &mut Fact,
+    ) -> Result<(), Error> {
+        if let Some((at, _)) = insn.op.access() {
+            self.follow(state, at.base, fact);
+        }
+        match insn.op {
+            Op::Alu { op: AluOp::Mov, width: Width::W64, dst, src } => {
+                state[dst] = operand(state, src)
+            }
+            Op::Alu { op: op @ (AluOp::Add | AluOp::Sub), width: Width::W64, dst, src } => {
+                state[dst] = self.sum(state, op, dst, src, fact);
+            }
+            Op::Alu { op, width, dst, src } => {
+                let left =
+                    if op == AluOp::Mov { operand(state, 0.into()) } else { state[dst].clone() };
+                state[dst] = self.computed(&left, &operand(state, src), op, width);
+            }
+            Op::Neg { dst, .. } | Op::Swap { dst, .. } | Op::SignExtend { dst, .. } => {
+                insn.op.uses().iter().for_each(|reg| self.mix(&state[reg]));
+                state[dst] = Value::of(Kinds::NUMBER);
+            }
+            Op::Cast { dst, .. } => state[dst] = Value::of(Kinds::UNKNOWN),
+            Op::Wide { dst, value } => state[dst] = self.wide(value),
+            Op::Load { size, dst, from, .. } => state[dst] = self.loaded(state, from, size),
+            Op::Store { size, to, src } => self.store(state, to, size, operand(state, src), fact),
+            Op::Atomic { size, at, src, .. } => {
+                let mut value = state[src].clone();
+                value.join(&Value::of(Kinds::NUMBER));
+                self.store(state, at, size, value, fact);
+                for reg in insn.op.defs().iter() {
+                    self.mix(&state[reg]);
+                    state[reg] = Value::of(Kinds::NUMBER);
+                }
+            }
+            Op::PacketLoad { .. } => returned(state, Value::of(Kinds::NUMBER)),
+            Op::Call { callee, args } => self.call(id, insn.line, callee, args, state, fact)?,
+        }
+        Ok(())
+    }
+
+    /// Notes that memory is reached through `reg`.
+    pub(super) fn follow(&mut self, state: &State, reg: Reg, fact: &mut Fact) {
+        let pointer = &state[reg];
+        if !self.has_heap {
+            return;
+        }
+        if pointer.is_scalar() {
+            fact.heap.insert(reg);
+        } else if pointer.may_be(Kinds::NUMBER) {
+            self.mix(pointer);
+            fact.fault = fact.fault.or(pointer.may_be(Kinds::KERNEL).then_some(MIXED));
+        }
+    }
+
+    fn sum(&mut self, state: &State, op: AluOp, dst: Reg, src: Operand, fact: &mut Fact) -> Value {
+        let (left, right) = (&state[dst], &operand(state, src));
+        let may_point = |value: &Value| value.may_be(Kinds::POINTER | Kinds::UNKNOWN);
+        match (left.may_be(Kinds::POINTER), right.may_be(Kinds::POINTER), op) {
+            (true, true, AluOp::Sub) => Value::of(Kinds::NUMBER),
+            (true, ..) => {
+                fact.bounded = src.reg().into();
+                left.moved(right.literal().map(|by| op.apply(Width::W64, 0, by as u64) as i64))
+            }
+            (false, true, AluOp::Add) => {
+                fact.bounded = dst.into();
+                right.moved(left.literal())
+            }
+            (false, false, _) if may_point(left) || may_point(right) && op == AluOp::Add => {
+                fact.bounded = RegSet::from(dst) | src.reg();
+                Value::of(Kinds::UNKNOWN)
+            }
+            _ => self.computed(left, right, op, Width::W64),
+        }
+    }
+
+    /// The result of arithmetic that no pointer survives.
+    fn computed(&mut self, left: &Value, right: &Value, op: AluOp, width: Width) -> Value {
+        self.mix(left);
+        self.mix(right);
+        let is_literal = |value: &Value| value.is_scalar() && !value.may_be(Kinds::NUMBER);
+        match left.literal().zip(right.literal()) {
+            Some((a, b)) => Value::at(Kinds::LITERAL, op.apply(width, a as u64, b as u64) as i64),
+            None if is_literal(left) && is_literal(right) => Value::of(Kinds::LITERAL),
+            None => Value::of(Kinds::NUMBER),
+        }
+    }
+
+    fn wide(&mut self, wide: Wide) -> Value {
+        match wide {
+            Wide::Int(value) => Value::at(Kinds::LITERAL, value as i64),
+            Wide::Core(_) => Value::of(Kinds::LITERAL),
+            Wide::Function(id) => Value { function: Some(id), ..Value::of(Kinds::FUNCTION) },
+            Wide::Pseudo { .. } => Value::of(Kinds::UNKNOWN),
+            Wide::Symbol { symbol, addend } => self.address(symbol, addend),
+        }
+    }
+
+    fn address(&mut self, symbol: SymbolId, addend: u64) -> Value {
+        if let Some((id, _)) = self.variables.at(self.object, symbol, addend) {
+            self.found.used.insert(id);
+            return match self.variables.moved.contains(&id) {
+                true => Value::of(Kinds::NUMBER),
+                false => Value { variables: [id].into(), ..Value::of(Kinds::VARIABLE) },
+            };
+        }
+        let map = match self.object.symbols[symbol].place {
+            Place::Section { section, offset } => {
+                self.maps.get(&(section, offset.wrapping_add(addend)))
+            }
+            _ => None,
+        };
+        Value::of(map.copied().unwrap_or(Kinds::UNKNOWN))
+    }
+
+    fn loaded(&self, state: &State, from: Address, size: Size) -> Value {
+        let pointer = target(state, from);
+        let mut value = Value::default();
+        let mut add = |when: Kinds, kinds: Kinds| {
+            if pointer.may_be(when) {
+                value.join(&Value::of(kinds));
+            }
+        };
+        let if_wide = |kinds| if size == Size::B8 { kinds } else { Kinds::NUMBER };
+        // Null leads nowhere, so it must not make a number of what another path loads.
+        add(Kinds::LITERAL, Kinds::LITERAL);
+        add(Kinds::NUMBER | Kinds::MEMORY | Kinds::MAP, Kinds::NUMBER);
+        add(Kinds::CONTEXT, self.context_field(&pointer, from, size));
+        add(Kinds::OBJECT | Kinds::UNKNOWN | Kinds::OBJECT_MAP, if_wide(self.field(from)));
+        let is_plain = pointer.variables.is_disjoint(&self.variables.with_kernel_pointers);
+        add(Kinds::VARIABLE, if is_plain { Kinds::NUMBER } else { if_wide(Kinds::UNKNOWN) });
+        let slot = state.read_stack(&pointer);
+        if size == Size::B8 || slot.literal() == Some(0) {
+            value.join(&slot);
+        } else if pointer.may_be(Kinds::STACK) {
+            value.join(&Value::of(Kinds::NUMBER));
+        }
+        value
+    }
+
+    fn context_field(&self, pointer: &Value, from: Address, size: Size) -> Kinds {
+        let is_among = |offsets: &[i64]| pointer.exact.is_some_and(|at| offsets.contains(&at));
+        let is_skb = self.program_type.is_some_and(ProgramType::has_skb_context);
+        match (self.program_type, size) {
+            (_, Size::B1 | Size::B2) | (Some(ProgramType::Syscall), _) => Kinds::NUMBER,
+            (Some(ty), _) if ty.has_scalar_context() => Kinds::NUMBER,
+            (Some(ProgramType::Xdp), _) if is_among(&XDP_POINTERS) => Kinds::MEMORY,
+            (Some(ProgramType::Xdp), _) if pointer.exact.is_some() => Kinds::NUMBER,
+            _ if is_skb && is_among(&SKB_POINTERS) => Kinds::MEMORY,
+            _ if is_skb && is_among(&SKB_OBJECTS) => Kinds::OBJECT,
+            _ if is_skb && pointer.exact.is_some() => Kinds::NUMBER,
+            (_, Size::B8) => self.field(from),
+            (None | Some(ProgramType::Xdp), _) => Kinds::UNKNOWN,
+            _ if is_skb => Kinds::UNKNOWN,
+            _ => Kinds::NUMBER,
+        }
+    }
+
+    /// What eight bytes of a kernel's structure are, if a CO-RE relocation names the field.
+    fn field(&self, from: Address) -> Kinds {
+        let (Offset::Core(core), Some(btf)) = (from.offset, &self.object.btf) else {
+            return Kinds::UNKNOWN;
+        };
+        match field_type(self.object, btf, core.reloc).map(|ty| &btf[btf.resolve(ty)].kind) {
+            Some(Kind::Pointer(_)) => Kinds::OBJECT,
+            Some(Kind::Int { .. } | Kind::Enum64 { .. }) => Kinds::NUMBER,
+            _ => Kinds::UNKNOWN,
+        }
+    }
+
+    fn store(&mut self, state: &mut State, to: Address, size: Size, value: Value, fact: &mut Fact) {
+        let pointer = target(state, to);
+        if pointer.exact.is_none() || !pointer.may_be(Kinds::STACK) {
+            self.mix(&value);
+        }
+        if value.may_be(Kinds::KERNEL) && size == Size::B8 {
+            self.found.given_kernel_pointers.extend(&pointer.variables);
+            fact.fault = fact.fault.or(fact.heap.contains(to.base).then_some(STORED));
+        }
+        let is_whole =
+            size == Size::B8 || value.literal() == Some(0) && state.read_stack(&pointer) == value;
+        state.write_stack(&pointer, if is_whole { value } else { Value::of(Kinds::NUMBER) });
+    }
+}
+
+fn field_type(object: &Object, btf: &Btf, reloc: CoreId) -> Option<TypeId> {
+    let reloc = object.core_relocs.get(reloc)?;
+    btf.string(reloc.access).split(':').skip(1).try_fold(reloc.root, |ty, index| {
+        match &btf[btf.resolve(ty)].kind {
+            Kind::Struct { members, .. } | Kind::Union { members, .. } => {
+                Some(members.get(index.parse::<usize>().ok()?)?.ty)
+            }
+            Kind::Array { element, .. } => Some(*element),
+            _ => None,
+        }
+    })
+}
+
+fn operand(state: &State, operand: Operand) -> Value {
+    match operand {
+        Operand::Reg(reg) => state[reg].clone(),
+        Operand::Imm(imm) => Value::at(Kinds::LITERAL, imm.into()),
+        Operand::Core(core) => Value::at(Kinds::LITERAL, core.local.into()),
+    }
+}
+
+/// The pointer to what an access touches. A relocated field counts as lying where the object has it.
+fn target(state: &State, at: Address) -> Value {
+    let (Offset::Const(offset) | Offset::Core(ebpf_ir::CoreValue { local: offset, .. })) =
+        at.offset;
+    state[at.base].moved(Some(offset.into()))
+}
+
+/// Ends a call.
+pub(super) fn returned(state: &mut State, result: Value) {
+    RegSet::ARGUMENTS.iter().for_each(|reg| state[reg] = Value::default());
+    state[Reg::R0] = result;
+}

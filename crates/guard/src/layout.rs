@@ -1,0 +1,131 @@
+//! What a guarded program shares with user space. This is a stored format: a change needs a new
+//! [`VERSION`], here and in `heap.h`.
+//!
+//! ```text
+//! .data.guard   | the words of Control | image of the heap's first contents |
+//! .bss.heap     | stamp, padding | margin | allocator, variables | blocks | margin | padding |
+//!                                ^ the heap's address                              ^ plus its size
+//! ```
+//!
+//! A guard masks a pointer and may then add an offset within the heap's reach. The padding keeps the
+//! sum inside the map. The margins hold nothing, so that the pointer from which a compiler reaches
+//! an object is never wrapped by the mask, and so that a null pointer does no harm.
+
+/// The version of this layout.
+pub const VERSION: u64 = 1;
+/// The upper half of [`Control::Version`].
+pub const MAGIC: u64 = (u32::from_be_bytes(*b"gard") as u64) << 32;
+
+/// The section, and so the map, that holds [`Control`].
+pub const CONTROL_SECTION: &str = ".data.guard";
+/// The section, and so the map, that holds the heap.
+pub const HEAP_SECTION: &str = ".bss.heap";
+
+/// What heap pointers count from by default: small enough for an immediate, and free in most processes.
+pub const DEFAULT_ADDRESS: u64 = 0x6000_0000;
+/// The largest heap.
+pub const MAX_BYTES: u64 = 256 << 20;
+/// The smallest.
+pub const MIN_BYTES: u64 = 64 << 10;
+/// The bytes of the map before the heap, a whole page on every machine.
+pub const FRONT_PADDING: u64 = 64 << 10;
+
+/// The first word of the map until somebody has copied the image.
+pub const STAMP_FRESH: u64 = 0;
+/// That word while they do. Afterwards it is [`Control::HeapStamp`].
+pub const STAMP_FILLING: u64 = 1;
+
+/// [`Control::Cancelled`] after a run has used up its fuel.
+pub const OUT_OF_FUEL: u64 = 1;
+/// [`Control::Cancelled`] after a run has found a heap that was laid out for another object.
+pub const FOREIGN_HEAP: u64 = 2;
+
+/// The allocator's size classes. Its state is a list for each, then `next` and `end`.
+pub const CLASSES: u64 = 96;
+/// The size of `struct heap_allocator`.
+pub const ALLOCATOR_BYTES: u64 = (CLASSES + 2) * 8;
+
+/// The 64-bit words at the start of [`CONTROL_SECTION`], in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    /// [`MAGIC`] plus [`VERSION`].
+    Version,
+    /// The flag: zero, [`OUT_OF_FUEL`] or [`FOREIGN_HEAP`].
+    Cancelled,
+    /// How many runs have been cancelled.
+    Cancellations,
+    /// The source line of the loop that was cancelled last.
+    CancelledLine,
+    /// What each run starts with.
+    Fuel,
+    /// A zero that the verifier cannot see.
+    Zero,
+    /// What heap pointers count from.
+    HeapAddress,
+    /// The heap's size, or zero if there is none.
+    HeapBytes,
+    /// Stands for the version, the heap's size and address, and the places of its variables.
+    HeapStamp,
+    /// The address of the allocator.
+    Allocator,
+    /// The address to which the image is copied.
+    ImageAddress,
+    /// The size of the image, a multiple of 8.
+    ImageBytes,
+}
+
+impl Control {
+    /// The name of each word's variable.
+    pub(crate) const NAMES: [&str; 12] = [
+        "guard_version",
+        "guard_cancelled",
+        "guard_cancellations",
+        "guard_cancelled_line",
+        "guard_fuel",
+        "guard_zero",
+        "guard_heap_address",
+        "guard_heap_bytes",
+        "guard_heap_stamp",
+        "guard_allocator",
+        "guard_image_address",
+        "guard_image_bytes",
+    ];
+    /// How many words there are before the image.
+    pub const WORDS: usize = Control::NAMES.len();
+
+    pub(crate) fn offset(self) -> i16 {
+        self as i16 * 8
+    }
+}
+
+/// Where a heap is, and how large.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    pub address: u64,
+    pub bytes: u64,
+}
+
+impl Window {
+    /// How far below a masked pointer an access may lie. The top margin is as large.
+    pub const REACH_BELOW: u64 = 1 << 10;
+    /// The longest buffer that a helper can be given anywhere in the heap.
+    const BUFFER_BYTES: u64 = 64 << 10;
+
+    /// How far above a masked pointer an access may end. The bottom margin is as large.
+    pub fn reach_above(self) -> u64 {
+        (self.bytes / 32).clamp(4 << 10, 1 << 20)
+    }
+
+    pub fn mask(self) -> u64 {
+        self.bytes - 1
+    }
+
+    pub fn map_bytes(self) -> u64 {
+        FRONT_PADDING + self.bytes + self.reach_above() + Window::BUFFER_BYTES
+    }
+
+    /// Where in the map a pointer leads.
+    pub fn map_offset(self, pointer: u64) -> u64 {
+        FRONT_PADDING + (pointer & self.mask())
+    }
+}

@@ -1,0 +1,103 @@
+//! Heaps, unbounded loops and cancellation, as a rewrite that a stock verifier then checks.
+//!
+//! A heap pointer is a plain number. Before it is followed it is masked and added to the address of
+//! one large map value. A loop that cannot be shown to end counts down fuel, and leaves through a
+//! pad that releases what the program holds. Safety rests on the verifier, not on anything here.
+//!
+//! | Step | Module |
+//! |---|---|
+//! | Tell heap pointers from the kernel's, along every path of calls | `kinds` |
+//! | Move the globals that mix with them, and repeat | `heap` |
+//! | Choose the loops that need a cancellation point | `loops` |
+//! | Mask the accesses | `guards` |
+//! | Count fuel, track resources, and write the pads | `cancel` |
+//! | Make one function of each distinct result | `assemble` |
+//!
+//! This crate is internal to `ebpf-opt`, whose library is the stable interface.
+
+mod assemble;
+mod bodies;
+mod cancel;
+mod edit;
+mod error;
+mod guards;
+mod heap;
+mod hooks;
+mod kinds;
+pub mod layout;
+mod loops;
+mod places;
+pub mod report;
+mod resources;
+mod rewrite;
+mod sections;
+mod variables;
+
+use ebpf_ir::{KernelVersion, Object, Target};
+
+pub use error::Error;
+pub use hooks::OnCancel;
+
+use bodies::Bodies;
+use heap::Heap;
+use kinds::Analysis;
+use report::Guarding;
+use variables::Variables;
+
+/// The text of `ebpf_opt/heap.h`.
+pub const HEADER: &str = include_str!("heap.h");
+/// The first kernel with `may_goto`.
+pub const OLDEST_KERNEL: KernelVersion = KernelVersion::new(6, 9);
+/// More rounds than a verifier walks in any program, and few enough to end before the kernel's own budget.
+pub const DEFAULT_FUEL: u32 = 1_000_000;
+/// Linux 6.12 allows a function this many rounds.
+pub const MAX_FUEL: u32 = 1 << 23;
+
+/// What the rewrite can be told.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// Where the output must load.
+    pub target: Target,
+    /// How many rounds of its loops one run may take.
+    pub fuel: u32,
+    /// What a cancelled run returns, for the program with this name or for all. The last match counts.
+    pub on_cancel: Vec<(Option<String>, OnCancel)>,
+    /// What heap pointers count from.
+    pub heap_address: u64,
+}
+
+/// Rewrites `object`, and says what was done. After an error the object is of no use.
+pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error> {
+    check(object, settings)?;
+    let mut heap = Heap::declared_in(object, settings.heap_address)?;
+    let mut variables = Variables::of(object);
+    let bodies = Bodies::lift(object, settings.target)?;
+    let mut analysis = Analysis::new(object, &bodies, &variables, heap.is_some())?;
+    if let Some(heap) = &mut heap {
+        while variables.settle(object, &analysis)? {
+            analysis = Analysis::new(object, &bodies, &variables, true)?;
+        }
+        heap.lay_out(object, &variables)?;
+    }
+    analysis.refuse_faults(object)?;
+    let moved = heap.as_ref().map(|heap| (heap, &variables));
+    assemble::assemble(object, &bodies, &analysis, moved, settings)
+}
+
+fn check(object: &Object, settings: &Settings) -> Result<(), Error> {
+    if settings.target.kernel < OLDEST_KERNEL {
+        return Err(Error::OldKernel(settings.target.kernel));
+    }
+    if !(1..=MAX_FUEL).contains(&settings.fuel) {
+        return Err(Error::Fuel);
+    }
+    if object.section_named(layout::CONTROL_SECTION).is_some() {
+        return Err(Error::AlreadyGuarded);
+    }
+    let programs: Vec<_> = object.programs().map(|id| object.function_name(id)).collect();
+    let mut named = settings.on_cancel.iter().filter_map(|(name, _)| name.as_ref());
+    match named.find(|name| programs.iter().all(|program| program != *name)) {
+        Some(name) => Err(Error::NoProgram { name: name.clone(), programs: programs.join(", ") }),
+        None => Ok(()),
+    }
+}

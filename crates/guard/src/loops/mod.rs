@@ -1,0 +1,194 @@
+//! Finds loops, and chooses those that get a cancellation point.
+
+mod counters;
+mod rounds;
+
+use std::collections::HashMap;
+
+use ebpf_ir::analysis::Environment;
+use ebpf_ir::{Address, BlockId, Callee, Cfg, Entity, Object, Op, Order, RegSet, Size, Terminator};
+pub(crate) use rounds::{entry_states, walk_rounds};
+
+use crate::bodies::{Bodies, Body};
+use crate::kinds::{Analysis, Instance, InstanceId};
+use crate::places::Places;
+
+/// How many instructions the verifier may spend on walking a loop that ends, before it gets a
+/// cancellation point anyway. A program without a heap may have loaded as it was, and is spared.
+const WALK_LIMIT: usize = 1_000_000;
+const WALK_LIMIT_WITH_HEAP: usize = 20_000;
+/// About how often the verifier goes round a loop that has `may_goto`.
+const ROUNDS_TO_CONVERGE: usize = 2;
+
+pub(crate) struct Loop {
+    pub header: BlockId,
+    /// In reverse postorder, so the header comes first.
+    pub blocks: Vec<BlockId>,
+    /// The blocks that lead back to the header.
+    pub latches: Vec<BlockId>,
+    /// The blocks outside that lead to it.
+    pub entrances: Vec<BlockId>,
+    members: Vec<bool>,
+}
+
+impl Loop {
+    /// The loops of a function. One that holds another comes before it.
+    pub fn all(cfg: &Cfg, order: &Order) -> Vec<Loop> {
+        let predecessors = predecessors(cfg, order);
+        let shape = |&header: &BlockId| {
+            let (latches, entrances): (Vec<_>, _) = predecessors[header.index()]
+                .iter()
+                .partition(|&&from| order.is_back_edge(from, header));
+            let mut members = vec![false; cfg.block_bound()];
+            members[header.index()] = true;
+            let (mut blocks, mut pending) = (vec![header], latches.clone());
+            while let Some(block) = pending.pop() {
+                if order.position(block) > order.position(header)
+                    && !std::mem::replace(&mut members[block.index()], true)
+                {
+                    blocks.push(block);
+                    pending.extend(&predecessors[block.index()]);
+                }
+            }
+            blocks.sort_by_key(|&block| order.position(block));
+            Loop { header, blocks, latches, entrances, members }
+        };
+        order.blocks().iter().filter(|&&block| order.is_loop_header(block)).map(shape).collect()
+    }
+
+    pub fn contains(&self, block: BlockId) -> bool {
+        self.members.get(block.index()) == Some(&true)
+    }
+
+    pub fn ops<'a>(&self, cfg: &'a Cfg) -> impl Iterator<Item = &'a Op> {
+        self.blocks.iter().flat_map(|&block| &cfg[block].insns).map(|insn| &insn.op)
+    }
+
+    /// Whether every round passes a `may_goto` or steps an iterator.
+    fn is_bounded_by_kernel(&self, object: &Object, cfg: &Cfg, order: &Order) -> bool {
+        let steps_iterator = |op: &Op| {
+            let Op::Call { callee: Callee::Extern(symbol), .. } = *op else { return false };
+            let name = object.symbol_name(symbol);
+            name.starts_with("bpf_iter_") && name.ends_with("_next")
+        };
+        let mut unchecked = vec![false; cfg.block_bound()];
+        unchecked[self.header.index()] = true;
+        for &id in &self.blocks {
+            let block = &cfg[id];
+            unchecked[id.index()] &= !matches!(block.terminator, Terminator::MayGoto { .. })
+                && !block.insns.iter().any(|insn| steps_iterator(&insn.op));
+            for next in block.terminator.successors().filter(|&to| !order.is_back_edge(id, to)) {
+                unchecked[next.index()] |= unchecked[id.index()];
+            }
+        }
+        self.latches.iter().all(|latch| !unchecked[latch.index()])
+    }
+}
+
+/// For each block, the reachable blocks that lead to it, each once.
+pub(crate) fn predecessors(cfg: &Cfg, order: &Order) -> Vec<Vec<BlockId>> {
+    let mut predecessors = vec![Vec::new(); cfg.block_bound()];
+    for &from in order.blocks() {
+        for to in cfg[from].terminator.successors() {
+            if predecessors[to.index()].last() != Some(&from) {
+                predecessors[to.index()].push(from);
+            }
+        }
+    }
+    predecessors
+}
+
+/// The loops of a function, each with the most rounds that it takes if the verifier can count them.
+pub(crate) struct Loops(pub Vec<(Loop, Option<usize>)>);
+
+impl Loops {
+    pub fn find(cfg: &Cfg, order: &Order, env: &Environment) -> Loops {
+        let all = Loop::all(cfg, order);
+        let states = if all.is_empty() { HashMap::new() } else { entry_states(cfg, order, env) };
+        let count = |it: &Loop| walk_rounds(cfg, &all, it, states.get(&it.header)?, env, |_, _| {});
+        let rounds: Vec<_> = all.iter().map(count).collect();
+        Loops(all.into_iter().zip(rounds).collect())
+    }
+}
+
+/// A loop that gets a cancellation point.
+pub(crate) struct Cancellable<'a> {
+    pub shape: &'a Loop,
+    /// The counters that the verifier must not know, or it would count along.
+    pub hidden_registers: RegSet,
+    pub hidden_slots: Vec<(Address, Size)>,
+}
+
+/// What becomes of the loops of one instance.
+#[derive(Default)]
+pub(crate) struct Choice<'a> {
+    pub cancellable: Vec<Cancellable<'a>>,
+    /// The headers of the loops that the verifier walks to their end.
+    pub walked: Vec<BlockId>,
+    /// The arguments for which the verifier wants bounds.
+    bounded_arguments: Places,
+    /// A rough count of the instructions that the verifier visits.
+    cost: usize,
+}
+
+/// Chooses for every instance. `uses_heap` says whether an instance's program does.
+pub(crate) fn choose<'a>(
+    object: &Object,
+    bodies: &'a Bodies,
+    analysis: &Analysis,
+    uses_heap: impl Fn(InstanceId) -> bool,
+) -> Vec<Choice<'a>> {
+    let mut choices = Vec::from_iter(analysis.instances.iter().map(|_| Choice::default()));
+    for (id, instance) in analysis.instances.iter().enumerate().rev() {
+        let limit = if uses_heap(id) { WALK_LIMIT_WITH_HEAP } else { WALK_LIMIT };
+        choices[id] = choose_for(object, &bodies[instance.function], instance, &choices, limit);
+    }
+    choices
+}
+
+fn choose_for<'a>(
+    object: &Object,
+    body: &'a Body,
+    instance: &Instance,
+    callees: &[Choice],
+    limit: usize,
+) -> Choice<'a> {
+    let Body { cfg, order, loops, .. } = body;
+    let bounded =
+        counters::wanted_bounds(object, body, instance, |id| callees[id].bounded_arguments);
+    let mut costs = vec![0usize; cfg.block_bound()];
+    cfg.blocks().for_each(|(id, block)| costs[id.index()] = block.insns.len() + 1);
+    for (point, callee) in instance.facts.iter().filter_map(|(at, fact)| Some((at, fact.callee?))) {
+        costs[point.0.index()] = costs[point.0.index()].saturating_add(callees[callee].cost);
+    }
+    let total = |costs: &[usize], blocks: &[BlockId]| {
+        blocks.iter().fold(0usize, |sum, block| sum.saturating_add(costs[block.index()]))
+    };
+    let mut choice =
+        Choice { bounded_arguments: bounded[cfg.entry().index()], ..Choice::default() };
+    for (shape, rounds) in loops.0.iter().rev() {
+        let (registers, slots) = counters::counters(cfg, shape);
+        let all =
+            slots.iter().fold(Places::from(registers), |all, slot| all | Places::slot(slot.0));
+        // What indexes the stack, the packet or a map is only safe as far as the verifier counts it.
+        let must_walk =
+            all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header));
+        let is_cheap =
+            |&rounds: &usize| rounds.saturating_mul(total(&costs, &shape.blocks)) <= limit;
+        let walked = rounds.filter(|rounds| must_walk || is_cheap(rounds));
+        if walked.is_some() {
+            choice.walked.push(shape.header);
+        } else if !shape.is_bounded_by_kernel(object, cfg, order) {
+            let (hidden_registers, hidden_slots) =
+                if must_walk { Default::default() } else { (registers, slots) };
+            choice.cancellable.push(Cancellable { shape, hidden_registers, hidden_slots });
+        }
+        for block in &shape.blocks {
+            costs[block.index()] =
+                costs[block.index()].saturating_mul(walked.unwrap_or(ROUNDS_TO_CONVERGE));
+        }
+    }
+    choice.cancellable.reverse();
+    choice.cost = total(&costs, order.blocks());
+    choice
+}

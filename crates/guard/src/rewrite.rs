@@ -1,0 +1,221 @@
+//! Rewrites one instance of a function.
+
+use ebpf_ir::analysis::{Environment, FRAME_BYTES};
+use ebpf_ir::{
+    Block, BlockId, Callee, Cfg, Entity, FuncId, LineId, Object, Op, Reg, SymbolId, Target,
+    Terminator, Wide,
+};
+
+use crate::Error;
+use crate::bodies::Bodies;
+use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, Table};
+use crate::edit::{Cursor, Stack};
+use crate::guards;
+use crate::kinds::{Analysis, InstanceId, Role};
+use crate::loops::{Choice, Loop};
+use crate::places::live_registers;
+use crate::report::Guards;
+use crate::variables::Variables;
+
+/// What has been decided for all instances.
+pub(crate) struct Plan<'a> {
+    pub bodies: &'a Bodies,
+    pub analysis: &'a Analysis,
+    pub choices: Vec<Choice<'a>>,
+    pub table: Table,
+    pub target: Target,
+    pub control: SymbolId,
+    pub heap: Option<(HeapEntry<'a>, &'a Variables)>,
+    /// By instance, whether it or a callee reaches the heap.
+    pub uses_heap: Vec<bool>,
+    /// By instance, whether it or a callee reads or writes the record of the run.
+    pub uses_record: Vec<bool>,
+}
+
+/// The source position that stands for a loop: that of its test.
+pub(crate) fn line_of(object: &Object, cfg: &Cfg, shape: &Loop) -> Option<LineId> {
+    let lines = shape.latches.iter().chain(&shape.blocks).flat_map(|&id| {
+        [cfg[id].terminator_line]
+            .into_iter()
+            .chain(cfg[id].insns.iter().rev().map(|insn| insn.line))
+    });
+    lines.flatten().find(|&line| object.lines[line].number() != 0)
+}
+
+impl Plan<'_> {
+    /// `functions` has what each callee became. `verdict` is what a cancelled run of it returns.
+    pub fn rewrite(
+        &self,
+        object: &Object,
+        id: InstanceId,
+        functions: &[FuncId],
+        verdict: i32,
+    ) -> Result<(Cfg, Guards), Error> {
+        let (instance, choice) = (&self.analysis.instances[id], &self.choices[id]);
+        let body = &self.bodies[instance.function];
+        let (mut cfg, mut stack) = (body.cfg.clone(), Stack::below(body.stack_bytes));
+        self.redirect(object, &mut cfg, id, functions);
+        // An entry of our own, as the function's may be a loop's header.
+        let start = cfg.add_block(Block::new(Vec::new(), Terminator::Jump(cfg.entry())));
+        cfg.layout.insert(0, start);
+
+        let is_root = matches!(instance.role, Role::Program | Role::Detached);
+        let slots = is_root.then(|| self.table.slots_of(id));
+        let mut canceller = self.uses_record[id].then(|| {
+            Canceller::new(
+                &mut cfg,
+                &mut stack,
+                self.control,
+                slots,
+                !choice.cancellable.is_empty(),
+            )
+        });
+        if let Some(canceller) = &canceller {
+            self.add_points(object, &mut cfg, &mut stack, id, canceller);
+        }
+        let mut counts = Guards::default();
+        if let Some((entry, _)) = &self.heap
+            && instance.facts.values().any(|fact| !fact.heap.is_empty())
+        {
+            let env =
+                Environment::new(object, &self.bodies.globals, instance.function, self.target);
+            counts = guards::place(
+                &mut cfg,
+                &env,
+                &instance.facts,
+                &choice.walked,
+                entry.map,
+                &mut stack,
+            );
+        }
+        if let Some(canceller) = &mut canceller {
+            for &block in &body.cfg.layout {
+                self.keep_record(&mut cfg, &mut stack, id, block, canceller);
+            }
+            canceller.write_pads(&mut cfg, &self.table.released_in(id), verdict);
+        }
+
+        let first = cfg.split_block(start, 0);
+        cfg.layout.insert(1, first);
+        let mut cursor = Cursor { cfg: &mut cfg, block: start, line: None };
+        if let Some((entry, _)) = self.heap.as_ref().filter(|_| is_root && self.uses_heap[id]) {
+            entry.write(&mut cursor, body.arguments, verdict);
+        }
+        match (&canceller, slots) {
+            (Some(canceller), Some(slots)) => canceller.begin_run(&mut cursor, Reg::R0, slots),
+            (Some(canceller), None) => canceller.begin_call(&mut cursor, self.channel(id)),
+            (None, _) => {}
+        }
+        cursor.end(Terminator::Jump(first));
+        cfg.remove_unreachable();
+        if stack.bytes > FRAME_BYTES.into() && body.stack_bytes <= FRAME_BYTES.into() {
+            let reason = format!(
+                "with its guards and its fuel it needs {} bytes of stack, and the limit is {FRAME_BYTES}; \
+                 move an array to the heap",
+                stack.bytes
+            );
+            let line = body.cfg.insns().find_map(|insn| insn.line);
+            return Err(Error::refusal(object, instance.function, line, reason));
+        }
+        Ok((cfg, counts))
+    }
+
+    fn channel(&self, id: InstanceId) -> Channel {
+        let instance = &self.analysis.instances[id];
+        match instance.role {
+            Role::Callback(parameter) => Channel::Boxed(parameter),
+            _ => Channel::beside(self.bodies[instance.function].arguments),
+        }
+    }
+
+    /// Points calls at what their callees became, and makes numbers of the addresses of moved variables.
+    fn redirect(&self, object: &Object, cfg: &mut Cfg, id: InstanceId, functions: &[FuncId]) {
+        let instance = &self.analysis.instances[id];
+        let address = |symbol, addend| {
+            let (entry, variables) = self.heap.as_ref()?;
+            let (variable, within) = variables.at(object, symbol, addend)?;
+            Some(entry.heap.addresses.get(&variable)?.wrapping_add(within))
+        };
+        cfg.for_each_block(|block, contents| {
+            for (index, insn) in contents.insns.iter_mut().enumerate() {
+                let callee = instance.facts.get(&(block, index)).and_then(|fact| fact.callee);
+                match &mut insn.op {
+                    Op::Call { callee: Callee::Function(function), .. } => {
+                        *function = callee.map_or(*function, |callee| functions[callee]);
+                    }
+                    Op::Wide { value: Wide::Function(function), .. } => {
+                        *function =
+                            instance.callbacks.get(function).map_or(*function, |&it| functions[it]);
+                    }
+                    &mut Op::Wide { dst, value: Wide::Symbol { symbol, addend } } => {
+                        insn.op =
+                            address(symbol, addend).map_or(insn.op, |it| Op::constant(dst, it));
+                    }
+                    _ => {}
+                }
+            }
+        });
+    }
+
+    fn add_points(
+        &self,
+        object: &Object,
+        cfg: &mut Cfg,
+        stack: &mut Stack,
+        id: InstanceId,
+        canceller: &Canceller,
+    ) {
+        let body = &self.bodies[self.analysis.instances[id].function];
+        let live = live_registers(&body.cfg, &body.order);
+        for target in &self.choices[id].cancellable {
+            let (header, line) = (target.shape.header, line_of(object, &body.cfg, target.shape));
+            let mut entrances = target.shape.entrances.clone();
+            entrances.extend((header == body.cfg.entry()).then(|| cfg.entry()));
+            let number = line.map_or(0, |line| object.lines[line].number());
+            canceller.add_point(
+                cfg,
+                stack,
+                target,
+                &entrances,
+                live[header.index()],
+                (line, number),
+            );
+        }
+    }
+
+    /// Writes one of the function's own blocks again, with what its calls and its exit owe the record.
+    fn keep_record(
+        &self,
+        cfg: &mut Cfg,
+        stack: &mut Stack,
+        id: InstanceId,
+        block: BlockId,
+        canceller: &mut Canceller,
+    ) {
+        let instance = &self.analysis.instances[id];
+        let is_call = |op: &Op| matches!(op, Op::Call { .. });
+        let originals = self.bodies[instance.function].cfg[block].insns.iter().enumerate();
+        let mut facts = originals
+            .filter(|(_, insn)| is_call(&insn.op))
+            .map(|(index, _)| instance.facts.get(&(block, index)));
+        let Block { terminator, terminator_line, .. } = cfg[block];
+        let insns = std::mem::take(&mut cfg[block].insns);
+        let mut cursor = Cursor { cfg, block, line: None };
+        for insn in insns {
+            let Some(fact) = is_call(&insn.op).then(|| facts.next()).flatten().flatten() else {
+                cursor.cfg[cursor.block].insns.push(insn);
+                continue;
+            };
+            let callee = fact.callee.filter(|&callee| self.uses_record[callee]);
+            let channel = callee
+                .map(|callee| fact.callback_argument.map_or(self.channel(callee), Channel::Boxed));
+            cursor.line = insn.line;
+            canceller.call(&mut cursor, stack, insn, &CallDuty::of(fact, &self.table, channel));
+        }
+        cursor.line = terminator_line;
+        if terminator == Terminator::Exit {
+            canceller.before_exit(&mut cursor);
+        }
+        cursor.end(terminator);
+    }
+}

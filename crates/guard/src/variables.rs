@@ -1,0 +1,212 @@
+//! The object's global variables, and which of them move into the heap.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use ebpf_ir::btf::{Btf, Kind};
+use ebpf_ir::{
+    Contents, DataReloc, DataTarget, Object, Place, SectionId, SymbolId, SymbolKind, TypeId,
+};
+
+use crate::Error;
+use crate::kinds::Analysis;
+
+/// The variable that `HEAP()` defines.
+pub(crate) const ALLOCATOR: &str = "heap_allocator";
+
+/// Where a variable starts.
+pub(crate) type VariableId = (SectionId, u64);
+
+pub(crate) struct Variable {
+    /// A string literal may have none.
+    pub symbol: Option<SymbolId>,
+    pub name: String,
+    pub bytes: u64,
+    /// Its BTF variable.
+    pub btf: Option<TypeId>,
+}
+
+pub(crate) struct Variables {
+    all: BTreeMap<VariableId, Variable>,
+    pub moved: BTreeSet<VariableId>,
+    /// Those in which a program stores the kernel's pointers, or that hold kptrs.
+    pub with_kernel_pointers: BTreeSet<VariableId>,
+}
+
+impl Variables {
+    pub fn of(object: &Object) -> Variables {
+        let mut all = named(object);
+        add_literals(object, &mut all);
+        let has_kptr = |variable: &Variable| type_holds(object, variable.btf, is_kptr);
+        let with_kptrs = all.iter().filter(|(_, variable)| has_kptr(variable));
+        let with_kernel_pointers = with_kptrs.map(|(&id, _)| id).collect();
+        Variables { all, moved: BTreeSet::new(), with_kernel_pointers }
+    }
+
+    /// The variable in which an address lies, and how far into it.
+    pub fn at(&self, object: &Object, symbol: SymbolId, addend: u64) -> Option<(VariableId, u64)> {
+        let Place::Section { section, offset } = object.symbols.get(symbol)?.place else {
+            return None;
+        };
+        let is_section = object.symbols[symbol].kind == SymbolKind::Section;
+        let named = if is_section { offset.wrapping_add(addend) } else { offset };
+        let (&id, _) = self.all.range((section, 0)..=(section, named)).next_back()?;
+        Some((id, offset.wrapping_add(addend).wrapping_sub(id.1)))
+    }
+
+    /// The pointers in a variable's initial value: where each lies in it, and what it points to.
+    pub fn initial_pointers(
+        &self,
+        object: &Object,
+        id: VariableId,
+    ) -> Vec<(u64, Option<(VariableId, u64)>)> {
+        let section = &object.sections[id.0];
+        let pointer = |reloc: &DataReloc| {
+            let within = reloc.offset.checked_sub(id.1).filter(|&at| at < self[id].bytes)?;
+            let stored = section.bytes().get(reloc.offset as usize..)?.get(..8)?;
+            let addend = object.endian.read(stored).wrapping_add_signed(reloc.addend);
+            let DataTarget::Symbol(symbol) = reloc.target else { return Some((within, None)) };
+            Some((within, self.at(object, symbol, addend)))
+        };
+        section.relocs().iter().filter_map(pointer).collect()
+    }
+
+    /// Takes in what an analysis found, and says whether that calls for another.
+    pub fn settle(&mut self, object: &Object, analysis: &Analysis) -> Result<bool, Error> {
+        let before = (self.moved.len(), self.with_kernel_pointers.len());
+        self.with_kernel_pointers.extend(analysis.given_kernel_pointers.difference(&self.moved));
+        // The roots of the user's structures move too, so that user space finds all in one map.
+        let is_root = |id: &VariableId| {
+            let variable = &self[*id];
+            variable.name == ALLOCATOR
+                || !self.initial_pointers(object, *id).is_empty() && analysis.used.contains(id)
+                || !self.with_kernel_pointers.contains(id)
+                    && !object.sections[id.0].is_in_family(".rodata")
+                    && type_holds(object, variable.btf, is_pointer_or_lock)
+                    && !type_holds(object, variable.btf, is_kernels)
+        };
+        let roots = self.all.keys().copied().filter(is_root);
+        let mut pending: Vec<_> = roots.chain(analysis.mixing.iter().copied()).collect();
+        while let Some(id) = pending.pop() {
+            if self.moved.insert(id) {
+                self.check_movable(object, id)?;
+                let pointers = self.initial_pointers(object, id);
+                pending.extend(pointers.iter().filter_map(|pointer| Some(pointer.1?.0)));
+            }
+        }
+        Ok((self.moved.len(), self.with_kernel_pointers.len()) != before)
+    }
+
+    fn check_movable(&self, object: &Object, id: VariableId) -> Result<(), Error> {
+        let variable = &self[id];
+        let is_volatile = |btf: &Btf, ty| matches!(btf[ty].kind, Kind::Volatile(_));
+        let reason = if type_holds(object, variable.btf, is_kernels) {
+            "holds something that the kernel manages; make that a variable of its own"
+        } else if object.sections[id.0].is_in_family(".rodata")
+            && type_holds(object, variable.btf, is_volatile)
+        {
+            "is a constant that the loader sets; copy its value instead"
+        } else if self.initial_pointers(object, id).iter().any(|pointer| pointer.1.is_none()) {
+            "starts out pointing to a function, a map or an extern; keep a number there instead"
+        } else {
+            return Ok(());
+        };
+        let name = &variable.name;
+        Err(Error::Heap(format!(
+            "{name} mixes with heap pointers and must move there, but {reason}"
+        )))
+    }
+}
+
+impl std::ops::Index<VariableId> for Variables {
+    type Output = Variable;
+
+    fn index(&self, id: VariableId) -> &Variable {
+        &self.all[&id]
+    }
+}
+
+fn named(object: &Object) -> BTreeMap<VariableId, Variable> {
+    let described = object.btf.iter().flat_map(|btf| {
+        let variables = btf.iter().filter(|(_, ty)| matches!(ty.kind, Kind::Variable { .. }));
+        variables.map(|(id, ty)| (btf.bytes(ty.name), id))
+    });
+    let described: HashMap<&[u8], TypeId> = described.collect();
+    let variable = |(id, symbol): (SymbolId, &ebpf_ir::Symbol)| {
+        let Place::Section { section, offset } = symbol.place else { return None };
+        let btf = described.get(symbol.name.as_bytes()).copied();
+        let fits = offset.checked_add(symbol.size)? <= size_of(object, section);
+        (fits && symbol.size > 0 && object.sections[section].holds_variables()).then(|| {
+            let name = symbol.name.clone();
+            ((section, offset), Variable { symbol: Some(id), name, bytes: symbol.size, btf })
+        })
+    };
+    object.symbols.iter().filter_map(variable).collect()
+}
+
+/// Makes one variable of each stretch of read-only data that no symbol covers.
+fn add_literals(object: &Object, all: &mut BTreeMap<VariableId, Variable>) {
+    for (id, section) in object.sections.iter().filter(|(_, it)| it.is_in_family(".rodata")) {
+        let covered = all.range((id, 0)..=(id, u64::MAX)).map(|(at, it)| (at.1, at.1 + it.bytes));
+        let covered: Vec<_> = covered.chain([(size_of(object, id), 0)]).collect();
+        let mut start = 0;
+        for (next, end) in covered {
+            if next > start {
+                let name = format!("{}+{start}", section.name);
+                all.insert(
+                    (id, start),
+                    Variable { symbol: None, name, bytes: next - start, btf: None },
+                );
+            }
+            start = start.max(end);
+        }
+    }
+}
+
+fn size_of(object: &Object, section: SectionId) -> u64 {
+    match object.sections.get(section).map(|section| &section.contents) {
+        Some(Contents::Zeros(size)) => *size,
+        Some(Contents::Data { bytes, .. }) => bytes.len() as u64,
+        _ => 0,
+    }
+}
+
+/// Whether `test` is true of a type or of any part of it. Pointers are not followed.
+pub(crate) fn type_holds(
+    object: &Object,
+    ty: Option<TypeId>,
+    test: impl Fn(&Btf, TypeId) -> bool,
+) -> bool {
+    let Some(btf) = &object.btf else { return false };
+    let (mut pending, mut seen) = (Vec::from_iter(ty), HashSet::new());
+    while let Some(ty) = pending.pop() {
+        if test(btf, ty) {
+            return true;
+        }
+        if seen.insert(ty) && !matches!(btf[ty].kind, Kind::Pointer(_)) {
+            btf[ty].clone().visit_types(|part| pending.push(*part));
+        }
+    }
+    false
+}
+
+pub(crate) fn is_kptr(btf: &Btf, ty: TypeId) -> bool {
+    let Kind::Pointer(target) = btf[ty].kind else { return false };
+    matches!(btf[target].kind, Kind::TypeTag(_)) && btf.name(target).contains("ptr")
+}
+
+fn is_pointer_or_lock(btf: &Btf, ty: TypeId) -> bool {
+    matches!(btf[ty].kind, Kind::Pointer(_)) || btf.name(ty) == "heap_lock"
+}
+
+fn is_kernels(btf: &Btf, ty: TypeId) -> bool {
+    const MANAGED: [&str; 7] = [
+        "bpf_spin_lock",
+        "bpf_res_spin_lock",
+        "bpf_timer",
+        "bpf_wq",
+        "bpf_task_work",
+        "bpf_list_head",
+        "bpf_rb_root",
+    ];
+    is_kptr(btf, ty) || MANAGED.contains(&&*btf.name(ty))
+}

@@ -1,0 +1,98 @@
+/* A store in a doubly linked list. It answers only on a port where a socket
+ * listens, and holds that socket while it walks the list.
+ */
+#include "request.h"
+
+HEAP(1 << 20);
+
+struct item {
+	struct item *next, *previous;
+	__u64 key, value;
+};
+
+struct item *head;
+heap_lock_t lock;
+
+static struct item *find(__u64 key)
+{
+	struct item *item = head;
+
+	while (item && item->key != key)
+		item = item->next;
+	return item;
+}
+
+static enum status get(__u64 key, __u64 *value)
+{
+	struct item *item = find(key);
+
+	if (!item)
+		return MISSING;
+	*value = item->value;
+	return DONE;
+}
+
+static enum status put(__u64 key, __u64 value)
+{
+	struct item *item = find(key);
+
+	if (!item) {
+		item = heap_malloc(sizeof(*item));
+		if (!item)
+			return FULL;
+		*item = (struct item){ .next = head, .key = key };
+		if (head)
+			head->previous = item;
+		head = item;
+	}
+	item->value = value;
+	return DONE;
+}
+
+static enum status erase(__u64 key)
+{
+	struct item *item = find(key);
+
+	if (!item)
+		return MISSING;
+	if (item->next)
+		item->next->previous = item->previous;
+	if (item->previous)
+		item->previous->next = item->next;
+	else
+		head = item->next;
+	heap_free(item);
+	return DONE;
+}
+
+SEC("xdp")
+int serve(struct xdp_md *ctx)
+{
+	struct request *request = request_of(ctx);
+	struct bpf_sock_tuple tuple = {};
+	struct bpf_sock *socket;
+	__u64 value;
+
+	if (!request)
+		return XDP_PASS;
+	tuple.ipv4.saddr = request->ip.saddr;
+	tuple.ipv4.daddr = request->ip.daddr;
+	tuple.ipv4.sport = request->udp.source;
+	tuple.ipv4.dport = request->udp.dest;
+	socket = bpf_sk_lookup_udp(ctx, &tuple, sizeof(tuple.ipv4), BPF_F_CURRENT_NETNS, 0);
+	if (!socket)
+		return XDP_DROP;
+
+	value = request->value;
+	heap_lock(&lock);
+	if (request->operation == GET)
+		request->status = get(request->key, &value);
+	else if (request->operation == PUT)
+		request->status = put(request->key, value);
+	else
+		request->status = erase(request->key);
+	heap_unlock(&lock);
+	bpf_sk_release(socket);
+	request->value = value;
+	return reply(request);
+}

@@ -1,0 +1,210 @@
+/* A heap and locks for eBPF programs that go through `ebpf-opt guard`.
+ *
+ *     #include <bpf/bpf_helpers.h>
+ *     #include <ebpf_opt/heap.h>
+ *
+ *     HEAP(1 << 20);
+ *
+ *     struct node *node = heap_malloc(sizeof(*node));
+ *
+ * Compiled for any other machine, HEAP() is a static array, so that the same
+ * source can be tested natively.
+ */
+#ifndef EBPF_OPT_HEAP_H
+#define EBPF_OPT_HEAP_H
+
+/* The version of the structures below, which user space shares. */
+#define HEAP_LAYOUT_VERSION 1
+
+#define HEAP__INLINE static inline __attribute__((always_inline, unused))
+#define HEAP__CALLED static __attribute__((noinline, unused))
+#define HEAP__READ(word) (*(volatile heap__word *)&(word))
+
+typedef unsigned long long heap__word;
+
+/* Zero is unlocked. A lock may be a global variable or lie in the heap. */
+typedef struct heap_lock {
+	heap__word held;
+} heap_lock_t;
+
+/* Returns 1 if it took the lock, and 0 if another holds it. */
+HEAP__INLINE int heap_trylock(heap_lock_t *lock)
+{
+	return !HEAP__READ(lock->held) && !__sync_val_compare_and_swap(&lock->held, 0, 1);
+}
+
+/* Waiting burns fuel. Where user space may hold the lock, use heap_trylock(). */
+HEAP__INLINE void heap_lock(heap_lock_t *lock)
+{
+	while (!heap_trylock(lock))
+		;
+}
+
+HEAP__INLINE void heap_unlock(heap_lock_t *lock)
+{
+	/* The exchange is eBPF's barrier; the rest is for compilers and native code. */
+#ifdef __bpf__
+	__asm__ volatile("" ::: "memory");
+	__sync_lock_test_and_set(&lock->held, 0);
+#else
+	__sync_lock_release(&lock->held);
+#endif
+}
+
+/* The allocator takes no lock, so a thread that is preempted in it holds up nobody.
+ *
+ * A block is one word and then the caller's bytes, in units of 16 bytes. The word
+ * is HEAP__IN_USE plus the size class, or the position of the next free block.
+ * Positions count bytes from the allocator, and zero ends a list.
+ */
+#define HEAP__CLASSES 96
+#define HEAP__IN_USE 0x7573656400000000ULL
+#define HEAP__POSITION 0xffffffffULL
+#define HEAP__LARGEST (256UL << 20)
+
+struct heap_allocator {
+	/* A position, under a count of changes that tells a reused block from its old self. */
+	heap__word free[HEAP__CLASSES];
+	/* The positions between which nothing has been handed out yet. */
+	heap__word next, end;
+};
+
+#ifdef __bpf__
+extern struct heap_allocator heap_allocator;
+
+/* Declares the object's heap. The size is rounded up to a power of two. */
+#define HEAP(bytes)                                                                \
+	_Static_assert((bytes) > 0 && (bytes) <= HEAP__LARGEST,                    \
+		       "a heap holds up to 256 MiB");                              \
+	const heap__word heap_declaration[2]                                       \
+		__attribute__((section(".heap"), used)) = { HEAP_LAYOUT_VERSION,   \
+							    (bytes) };             \
+	struct heap_allocator heap_allocator
+#define HEAP__ALLOCATOR (&heap_allocator)
+#else
+extern struct heap_allocator *heap_allocator;
+
+#define HEAP(bytes)                                                                \
+	static struct {                                                            \
+		struct heap_allocator allocator;                                   \
+		char blocks[bytes];                                                \
+	} __attribute__((aligned(64))) heap__memory;                               \
+	__attribute__((constructor)) static void heap__start(void)                 \
+	{                                                                          \
+		heap_allocator = &heap__memory.allocator;                          \
+		heap_allocator->next = sizeof(*heap_allocator) + 8;                \
+		heap_allocator->end = sizeof(*heap_allocator) + (bytes);           \
+	}                                                                          \
+	struct heap_allocator *heap_allocator
+#define HEAP__ALLOCATOR heap_allocator
+#endif
+
+HEAP__INLINE heap__word *heap__block(heap__word position)
+{
+	return (heap__word *)((unsigned long)HEAP__ALLOCATOR + position);
+}
+
+/* One class for each of the first eight sizes, then four for each doubling. */
+HEAP__INLINE heap__word heap__class_of(heap__word size)
+{
+	heap__word units = (size + 7) / 16, doublings = 0;
+
+	for (; units >= 8; units /= 2)
+		doublings++;
+	return doublings * 4 + units;
+}
+
+HEAP__INLINE heap__word heap__bytes_of(heap__word size_class)
+{
+	if (size_class < 8)
+		return (size_class + 1) * 16;
+	return (size_class % 4 + 5) * 16 << (size_class / 4 - 1);
+}
+
+HEAP__INLINE int heap__replace_first(heap__word *list, heap__word seen, heap__word position)
+{
+	heap__word first = (seen | HEAP__POSITION) + 1 + (position & HEAP__POSITION);
+
+	return __sync_val_compare_and_swap(list, seen, first) == seen;
+}
+
+HEAP__INLINE heap__word heap__reuse(heap__word size_class)
+{
+	heap__word *list = &HEAP__ALLOCATOR->free[size_class & 127];
+	heap__word seen, position;
+
+	do {
+		seen = HEAP__READ(*list);
+		position = seen & HEAP__POSITION;
+	} while (position && !heap__replace_first(list, seen, HEAP__READ(*heap__block(position))));
+	return position;
+}
+
+HEAP__INLINE heap__word heap__carve(heap__word bytes)
+{
+	struct heap_allocator *allocator = HEAP__ALLOCATOR;
+	heap__word position;
+
+	do {
+		position = HEAP__READ(allocator->next);
+		if (position + bytes > allocator->end)
+			return 0;
+	} while (__sync_val_compare_and_swap(&allocator->next, position, position + bytes) != position);
+	return position;
+}
+
+HEAP__CALLED void *heap__allocate(heap__word size_class)
+{
+	heap__word position, bytes = heap__bytes_of(size_class);
+
+	/* A free block of this class, then fresh memory, then a free block of a larger one. */
+	while (!(position = heap__reuse(size_class)) && !(bytes && (position = heap__carve(bytes)))) {
+		if (++size_class >= HEAP__CLASSES)
+			return 0;
+		bytes = 0;
+	}
+	*heap__block(position) = HEAP__IN_USE + size_class;
+	return heap__block(position) + 1;
+}
+
+/* Returns `size` bytes, aligned to 16, or null if the heap is full. */
+HEAP__INLINE void *heap_malloc(unsigned long size)
+{
+	return size < HEAP__LARGEST ? heap__allocate(heap__class_of(size)) : 0;
+}
+
+/* As heap_malloc(), for `count` zeroed elements. Zeroing burns a unit of fuel for 16 bytes. */
+HEAP__INLINE void *heap_calloc(unsigned long count, unsigned long size)
+{
+	unsigned long bytes = count * size, units = (bytes + 7) / 16;
+	volatile heap__word *word;
+	void *memory;
+
+	if ((count | size) >= HEAP__LARGEST || !(memory = heap_malloc(bytes)))
+		return 0;
+	for (word = (heap__word *)memory; units; units--, word += 2)
+		word[0] = 0, word[1] = 0;
+	word[0] = 0;
+	__asm__ volatile("" ::: "memory");
+	return memory;
+}
+
+/* Takes back what heap_malloc() gave. Ignores null, and a block that is already free. */
+HEAP__CALLED void heap_free(void *memory)
+{
+	heap__word *block, *list, size_class, seen;
+
+	if (!memory)
+		return;
+	block = (heap__word *)memory - 1;
+	size_class = *block - HEAP__IN_USE;
+	if (size_class >= HEAP__CLASSES)
+		return;
+	list = &HEAP__ALLOCATOR->free[size_class];
+	do {
+		seen = HEAP__READ(*list);
+		HEAP__READ(*block) = seen & HEAP__POSITION;
+	} while (!heap__replace_first(list, seen, (unsigned long)block - (unsigned long)HEAP__ALLOCATOR));
+}
+
+#endif
