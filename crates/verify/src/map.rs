@@ -56,6 +56,15 @@ impl Map {
         Self::adopt(fd, name, false)
     }
 
+    /// A map that another loader made. Errors call it `name`.
+    pub fn from_fd(fd: BorrowedFd<'_>, name: &str) -> Result<Self, Error> {
+        Self::adopt(
+            fd.try_clone_to_owned().map_err(Error::during("keep a descriptor"))?,
+            name,
+            false,
+        )
+    }
+
     /// The shape comes from the kernel, because buffers are sized by it.
     pub(crate) fn adopt(fd: OwnedFd, name: &str, pins_by_name: bool) -> Result<Self, Error> {
         let mut info = sys::bpf_map_info::default();
@@ -162,8 +171,13 @@ impl Map {
 
     /// Maps the values of an array that was declared with `BPF_F_MMAPABLE` into this process.
     pub fn mmap(&self) -> Result<Mapping, Error> {
+        self.mmap_at(0)
+    }
+
+    /// As [`Map::mmap`], at `address` unless that is zero. It fails if anything is there already.
+    pub fn mmap_at(&self, address: usize) -> Result<Mapping, Error> {
         let stride = (self.shape.value_size as usize).next_multiple_of(8);
-        Mapping::new(self.as_fd(), stride * self.shape.max_entries as usize)
+        Mapping::new(self.as_fd(), stride * self.shape.max_entries as usize, address)
             .map_err(Error::during(format!("map {} into memory", self.name)))
     }
 

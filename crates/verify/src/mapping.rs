@@ -1,7 +1,7 @@
 //! A map's memory, seen from this process.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::{io, ptr, slice};
 
 /// Memory that this process shares with programs, which may change it at any time.
@@ -12,12 +12,12 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub(crate) fn new(map: BorrowedFd<'_>, size: usize) -> io::Result<Self> {
+    pub(crate) fn new(map: BorrowedFd<'_>, size: usize, address: usize) -> io::Result<Self> {
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the kernel picks the address, so nothing that exists is replaced.
-        let start = unsafe {
-            libc::mmap(ptr::null_mut(), size, access, libc::MAP_SHARED, map.as_raw_fd(), 0)
-        };
+        let flags = libc::MAP_SHARED | if address == 0 { 0 } else { libc::MAP_FIXED_NOREPLACE };
+        let address = ptr::without_provenance_mut(address);
+        // SAFETY: with these flags, nothing that exists is replaced.
+        let start = unsafe { libc::mmap(address, size, access, flags, map.as_raw_fd(), 0) };
         if start == libc::MAP_FAILED {
             Err(io::Error::last_os_error())
         } else {
@@ -29,6 +29,12 @@ impl Mapping {
     pub fn bytes(&self) -> &[AtomicU8] {
         // SAFETY: the range is mapped while `self` lives, and atomics allow for other writers.
         unsafe { slice::from_raw_parts(self.start.cast(), self.size) }
+    }
+
+    /// The memory as words. Threads that may meet must all use this, or all use [`Mapping::bytes`].
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: as for `bytes`, and a mapping starts at a page.
+        unsafe { slice::from_raw_parts(self.start.cast(), self.size / 8) }
     }
 
     /// Copies `size` bytes from `offset`, unless they reach past the end.

@@ -21,10 +21,14 @@
 #![allow(clippy::test_attr_in_doctest, reason = "the example is about writing tests")]
 
 use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{env, io, thread};
 
-use crate::{Error, Guest, GuestCommand, check_kernel};
+use libbpf_sys as sys;
+
+use crate::libbpf::{c_string, own};
+use crate::{Error, Guest, GuestCommand, Program, check_kernel};
 
 /// The folder of the stock kernels' images, which `scripts/get-kernels` fills.
 const KERNELS_VARIABLE: &str = "EBPF_OPT_KERNELS";
@@ -49,6 +53,23 @@ pub fn has_kernel() -> bool {
     check_kernel().inspect_err(|error| skip(&error.to_string())).is_ok()
 }
 
+/// Attaches an XDP program to an interface of the calling thread's namespace, which the test must
+/// have made, until the result is dropped. `generic` runs it in the stack and not in the driver.
+pub fn attach_xdp(program: &Program, interface: &str, generic: bool) -> io::Result<OwnedFd> {
+    const XDP_FLAGS_SKB_MODE: u32 = 2;
+    const XDP_FLAGS_DRV_MODE: u32 = 4;
+    let options = sys::bpf_link_create_opts {
+        sz: size_of::<sys::bpf_link_create_opts>() as _,
+        flags: if generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE },
+        ..Default::default()
+    };
+    // SAFETY: the name is terminated, the options are initialised, and the descriptor is new.
+    unsafe {
+        let index = libc::if_nametoindex(c_string(interface).as_ptr());
+        own(sys::bpf_link_create(program.fd.as_raw_fd(), index as i32, sys::BPF_XDP, &options))
+    }
+}
+
 /// Whether this test was started by [`on_stock_kernels`].
 pub fn in_guest() -> bool {
     env::var_os(GUEST_VARIABLE).is_some()
@@ -69,6 +90,15 @@ pub fn stock_kernels() -> Vec<PathBuf> {
 /// # Panics
 /// If a test fails or is skipped there, or if none ran.
 pub fn on_stock_kernels(filters: &[&str], prepare: impl FnOnce(GuestCommand) -> GuestCommand) {
+    on_stock_kernel("", filters, prepare);
+}
+
+/// As [`on_stock_kernels`], under only the one of this series.
+pub fn on_stock_kernel(
+    series: &str,
+    filters: &[&str],
+    prepare: impl FnOnce(GuestCommand) -> GuestCommand,
+) {
     if in_guest() {
         return;
     }
@@ -79,7 +109,8 @@ pub fn on_stock_kernels(filters: &[&str], prepare: impl FnOnce(GuestCommand) -> 
         .env("CI", "true")
         .share(fixtures);
     let command = &prepare(command);
-    let images = stock_kernels();
+    let mut images = stock_kernels();
+    images.retain(|image| image.to_string_lossy().ends_with(series));
     let results = thread::scope(|scope| {
         let boot = |image| scope.spawn(move || Guest::new(image).run(command, |_| {}));
         let boots: Vec<_> = images.iter().map(boot).collect();
