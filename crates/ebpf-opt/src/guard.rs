@@ -11,13 +11,25 @@
 //!
 //! With the `verify` feature, `Control` and `Heap` reach a loaded object's flag and heap.
 
+#[cfg(feature = "verify")]
+mod allocator;
+#[cfg(feature = "verify")]
+mod control;
+#[cfg(feature = "verify")]
+mod heap;
+
 pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
 pub use ebpf_opt_guard::{DEFAULT_FUEL, HEADER, OnCancel};
 use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
 use serde::Serialize;
+#[cfg(feature = "verify")]
+pub use {
+    control::{CONTROL_MAP, Cancellation, Control},
+    heap::{HEAP_MAP, Heap, HeapLock},
+};
 
 use crate::rewrite::{self, Origins};
-use crate::{Error, ErrorKind, KernelVersion, Options, Output, Result, input};
+use crate::{Error, ErrorKind, KernelVersion, Level, Options, Output, Result, input};
 
 /// An object that is to be guarded.
 #[derive(Clone, Debug)]
@@ -85,6 +97,7 @@ impl<'a> Guard<'a> {
             fuel: self.fuel,
             on_cancel: self.on_cancel.clone(),
             heap_address: self.heap_address,
+            unroll: options.level == Level::Speed,
         };
         let mut object = input::read(self.object, 0)?;
         let guarding =
