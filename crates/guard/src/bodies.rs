@@ -1,16 +1,18 @@
 //! The functions that programs lead to, lifted once, with what does not depend on their callers.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use ebpf_ir::analysis::{Environment, Globals, stack_depth};
 use ebpf_ir::btf::{self, Btf, Parameter};
 use ebpf_ir::{
-    Callee, Cfg, Entity, FuncId, Object, Op, Opaque, Order, Place, RegSet, SymbolId, Target, TypeId,
+    BlockId, Callee, Cfg, Entity, FuncId, Object, Op, Opaque, Order, Place, RegSet, SymbolId,
+    TypeId,
 };
 
-use crate::Error;
-use crate::loops::Loops;
+use crate::loops::{Loop, Loops, unroll};
 use crate::places::live_registers;
+use crate::{Error, Settings};
 
 /// Twice what Linux allows.
 const MAX_CALL_DEPTH: usize = 32;
@@ -22,6 +24,10 @@ pub(crate) struct Body {
     pub loops: Loops,
     pub arguments: RegSet,
     pub stack_bytes: usize,
+    /// How many rounds each unrolled loop takes at once, by header.
+    pub unrolled: HashMap<BlockId, usize>,
+    /// The indices of the blocks that unrolling made.
+    pub copies: Range<usize>,
 }
 
 pub(crate) struct Bodies {
@@ -34,7 +40,7 @@ pub(crate) struct Bodies {
 }
 
 impl Bodies {
-    pub fn lift(object: &Object, target: Target) -> Result<Bodies, Error> {
+    pub fn lift(object: &Object, settings: &Settings) -> Result<Bodies, Error> {
         let mut bodies = Bodies {
             globals: Globals::new(object),
             lifted: HashMap::new(),
@@ -42,7 +48,7 @@ impl Bodies {
             externs: object.btf.as_ref().map(|btf| externs(object, btf)).unwrap_or_default(),
         };
         for program in object.programs() {
-            bodies.add(object, program, target, &mut Vec::new())?;
+            bodies.add(object, program, settings, &mut Vec::new())?;
         }
         Ok(bodies)
     }
@@ -77,7 +83,7 @@ impl Bodies {
         &mut self,
         object: &Object,
         id: FuncId,
-        target: Target,
+        settings: &Settings,
         callers: &mut Vec<FuncId>,
     ) -> Result<(), Error> {
         if self.lifted.contains_key(&id) || self.opaque.iter().any(|known| known.0 == id) {
@@ -94,7 +100,7 @@ impl Bodies {
         for callee in object.functions[id].code.referenced_functions() {
             // A timer's callback may name itself. A true recursion is refused where it is followed.
             if !callers.contains(&callee) {
-                self.add(object, callee, target, callers)?;
+                self.add(object, callee, settings, callers)?;
             }
         }
         callers.pop();
@@ -109,13 +115,29 @@ impl Bodies {
                 }
             }
         });
-        let (order, env) = (Order::new(&cfg), Environment::new(object, &self.globals, id, target));
+        let (mut order, env) =
+            (Order::new(&cfg), Environment::new(object, &self.globals, id, settings.target));
         let mut arguments = live_registers(&cfg, &order)[cfg.entry().index()] & RegSet::ARGUMENTS;
         if !object.is_static(id) {
             arguments |= self.declared_arguments(object, Callee::Function(id)).unwrap_or_default();
         }
-        let (loops, stack_bytes) = (Loops::find(&cfg, &order, &env), stack_depth(&cfg, &env));
-        self.lifted.insert(id, Body { cfg, order, loops, arguments, stack_bytes });
+        let (mut loops, stack_bytes) = (Loops::find(&cfg, &order, &env), stack_depth(&cfg, &env));
+        let first_copy = cfg.block_bound();
+        let unrolled =
+            if settings.unroll { unroll(&mut cfg, &order, &loops) } else { HashMap::new() };
+        if !unrolled.is_empty() {
+            order = Order::new(&cfg);
+            let counted: HashMap<_, _> =
+                loops.0.iter().map(|(shape, rounds)| (shape.header, *rounds)).collect();
+            let with_rounds = |shape: Loop| {
+                let rounds = counted.get(&shape.header).copied().flatten();
+                (shape, rounds)
+            };
+            loops = Loops(Loop::all(&cfg, &order).into_iter().map(with_rounds).collect());
+        }
+        let copies = first_copy..cfg.block_bound();
+        self.lifted
+            .insert(id, Body { cfg, order, loops, arguments, stack_bytes, unrolled, copies });
         Ok(())
     }
 }

@@ -45,6 +45,11 @@ pub const CLASSES: u64 = 96;
 /// The size of `struct heap_allocator`.
 pub const ALLOCATOR_BYTES: u64 = (CLASSES + 2) * 8;
 
+/// The size of the map that holds a heap of this size.
+pub fn map_bytes(heap_bytes: u64) -> u64 {
+    Window { address: 0, bytes: heap_bytes }.map_bytes()
+}
+
 /// The 64-bit words at the start of [`CONTROL_SECTION`], in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
@@ -93,7 +98,8 @@ impl Control {
     /// How many words there are before the image.
     pub const WORDS: usize = Control::NAMES.len();
 
-    pub(crate) fn offset(self) -> i16 {
+    /// Where the word lies, in bytes.
+    pub fn offset(self) -> i16 {
         self as i16 * 8
     }
 }

@@ -64,6 +64,8 @@ pub struct Settings {
     pub on_cancel: Vec<(Option<String>, OnCancel)>,
     /// What heap pointers count from.
     pub heap_address: u64,
+    /// Whether to repeat the bodies of short loops, which is faster and larger.
+    pub unroll: bool,
 }
 
 /// Rewrites `object`, and says what was done. After an error the object is of no use.
@@ -71,7 +73,7 @@ pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error
     check(object, settings)?;
     let mut heap = Heap::declared_in(object, settings.heap_address)?;
     let mut variables = Variables::of(object);
-    let bodies = Bodies::lift(object, settings.target)?;
+    let bodies = Bodies::lift(object, settings)?;
     let mut analysis = Analysis::new(object, &bodies, &variables, heap.is_some())?;
     if let Some(heap) = &mut heap {
         while variables.settle(object, &analysis)? {

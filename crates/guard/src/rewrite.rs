@@ -82,8 +82,9 @@ impl Plan<'_> {
             counts = guards::place(
                 &mut cfg,
                 &env,
-                &instance.facts,
+                instance,
                 &choice.walked,
+                &body.copies,
                 entry.map,
                 &mut stack,
             );

@@ -5,7 +5,7 @@
 //! w0 = *(u32 *)(r10 - fuel)
 //! w0 += -1
 //! *(u32 *)(r10 - fuel) = w0
-//! if w0 != 0 goto header
+//! if w0 s> 0 goto header
 //! ```
 //!
 //! `may_goto` is what lets the verifier accept the loop. The fuel is what ends it: newer kernels end
@@ -85,18 +85,18 @@ impl Canceller {
         cursor.ops(save);
         cursor.ops([
             Op::load(Size::B4, left, fuel),
-            Op::alu32(AluOp::Add, left, -1),
+            Op::alu32(AluOp::Add, left, -(target.rounds as i32)),
             Op::store(Size::B4, fuel, left),
         ]);
         let condition = |relation| Condition { width: Width::W32, ..test(left, relation, 0) };
         if restore.is_empty() {
             cursor.end(Terminator::Branch {
-                condition: condition(Relation::Ne),
+                condition: condition(Relation::SignedGt),
                 taken: header,
                 next: cancel,
             });
         } else {
-            cursor.branch(condition(Relation::Eq), cancel);
+            cursor.branch(condition(Relation::SignedLe), cancel);
             cursor.ops(restore);
             cursor.end(Terminator::Jump(header));
         }

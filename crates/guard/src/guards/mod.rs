@@ -13,9 +13,10 @@
 //! register, its shadow, which serves until either changes. A known address takes no mask at all.
 
 mod needs;
+mod ranges;
 mod writer;
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
 use ebpf_ir::analysis::Environment;
 use ebpf_ir::{BlockId, Cfg, Entity, Insn, Order, Reg, RegSet, SymbolId};
@@ -23,7 +24,7 @@ use needs::{Survey, step_computed};
 use writer::{Position, Translations, Writer};
 
 use crate::edit::{Stack, add_on_edge};
-use crate::kinds::{Fact, Point};
+use crate::kinds::Instance;
 use crate::layout::Window;
 use crate::loops::predecessors;
 use crate::places::Places;
@@ -37,17 +38,18 @@ pub(crate) struct HeapMap {
     pub symbol: SymbolId,
 }
 
-/// Guards the accesses that `facts` name. Calls keep their order within their blocks.
+/// Guards the accesses of an instance. The entry block is empty, and calls keep their order within their blocks.
 pub(crate) fn place(
     cfg: &mut Cfg,
     env: &Environment,
-    facts: &BTreeMap<Point, Fact>,
+    instance: &Instance,
     walked: &[BlockId],
+    copies: &Range<usize>,
     heap: HeapMap,
     stack: &mut Stack,
 ) -> Guards {
     let (original, order) = (cfg.clone(), Order::new(cfg));
-    let survey = Survey::new(&original, &order, env, facts, walked, heap.window);
+    let survey = Survey::new(&original, &order, env, instance, walked, heap.window);
     let predecessors = predecessors(&original, &order);
     let mut writer = Writer::new(&survey, heap.symbol, stack);
     let mut exits: Vec<Option<(Translations, Places)>> = vec![None; cfg.block_bound()];
@@ -57,7 +59,14 @@ pub(crate) fn place(
         |cfg: &mut Cfg, writer: &mut Writer, from: BlockId, to: BlockId, regs: RegSet, exit| {
             let (translations, computed): (Translations, Places) = exit;
             let (point, needs) = ((from, original[from].insns.len()), &survey.entries[to.index()]);
-            let position = Position { point, needs, computed, ahead: &original[to].insns };
+            let position = Position {
+                point,
+                needs,
+                computed,
+                ahead: &original[to].insns,
+                written_in_loop: survey.written_in_loop[to.index()],
+                counts: !copies.contains(&from.index()),
+            };
             writer.translations = translations;
             add_on_edge(cfg, from, to, writer.translate_all(&position, regs));
             writer.translations
@@ -89,6 +98,8 @@ pub(crate) fn place(
                 needs: &needs[index],
                 computed,
                 ahead: &insns[index..],
+                written_in_loop: survey.written_in_loop[block.index()],
+                counts: !copies.contains(&block.index()),
             };
             let ops = writer.rewrite(&position, insn.op, &needs[index + 1]);
             written.extend(ops.into_iter().map(|op| Insn {

@@ -2,18 +2,36 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ebpf_ir::analysis::{Bounds, Environment, Flow, State};
+use ebpf_ir::analysis::{Bounds, Environment};
 use ebpf_ir::{
-    AluOp, BlockId, Cfg, CoreValue, Entity, Offset, Op, Operand, Order, Reg, RegSet, Width,
+    AluOp, BlockId, Cfg, CoreValue, Entity, Offset, Op, Operand, Order, Reg, RegSet, Size, Width,
 };
 
-use crate::kinds::{Fact, Point};
+use super::ranges::{Ranges, ranges};
+use crate::kinds::{Fact, Instance, Point};
 use crate::layout::Window;
-use crate::loops::{Loop, entry_states, walk_rounds};
+use crate::loops::Loop;
 use crate::places::{Places, live_registers, spread_forward};
 
 /// A need that has grown this often at one block is taken to grow for ever.
 const PATIENCE: u8 = 6;
+
+/// The accesses that are made through a pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Reach {
+    /// The offsets between which they lie.
+    pub low: i64,
+    pub high: i64,
+    /// The alignment that the verifier must see, as it must for an atomic operation.
+    pub required: Size,
+    /// The alignment that every one of them implies in C. The mask may enforce that, and no more.
+    implied: Size,
+}
+
+impl Reach {
+    /// That of a pointer which is handed to the kernel as it is.
+    pub const START: Reach = Reach { low: 0, high: 0, required: Size::B1, implied: Size::B1 };
+}
 
 /// What is to become of a register's value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +39,8 @@ pub(super) enum Need {
     Dead,
     /// It is read, but so far nothing has come of that.
     Idle,
-    /// It only leads to the heap's bytes between these offsets, so it may be translated in place.
-    Address(i64, i64),
+    /// It only leads into the heap, so it may be translated in place.
+    Address(Reach),
     /// The number itself is wanted.
     Number,
 }
@@ -30,23 +48,33 @@ pub(super) enum Need {
 impl Need {
     fn join(&mut self, other: Need) {
         *self = match (*self, other) {
-            (Need::Address(a, b), Need::Address(c, d)) => Need::Address(a.min(c), b.max(d)),
-            (Need::Number, _) | (_, Need::Number) => Need::Number,
-            (Need::Dead, other)
-            | (other, Need::Dead)
-            | (Need::Idle, other)
-            | (other, Need::Idle) => other,
+            (Need::Address(a), Need::Address(b))
+                if a.required.max(b.required) <= a.implied.min(b.implied) =>
+            {
+                Need::Address(Reach {
+                    low: a.low.min(b.low),
+                    high: a.high.max(b.high),
+                    required: a.required.max(b.required),
+                    implied: a.implied.min(b.implied),
+                })
+            }
+            (Need::Dead, other) | (other, Need::Dead) => other,
+            (Need::Idle, other) | (other, Need::Idle) => other,
+            _ => Need::Number,
         };
     }
 
     pub fn is_address(self) -> bool {
-        matches!(self, Need::Address(..))
+        matches!(self, Need::Address(_))
+    }
+
+    /// What the mask must align the pointer to.
+    pub fn alignment(self) -> Size {
+        if let Need::Address(reach) = self { reach.required } else { Size::B1 }
     }
 }
 
 pub(super) type Needs = [Need; Reg::COUNT];
-/// What the verifier knows of each register, if it is a number.
-pub(super) type Ranges = [Bounds; Reg::COUNT];
 
 /// What an instruction does with heap pointers.
 #[derive(Clone, Copy, Debug)]
@@ -54,8 +82,8 @@ pub(super) enum Use {
     Other,
     /// It accesses bytes within reach of its base.
     Near(Need),
-    /// Its access is too far from its base, or the verifier must see that it is aligned.
-    Exact,
+    /// Its offset is too far or too odd to come after the mask, which must align the sum to this.
+    Exact(Size),
     /// It gives these buffers to the kernel.
     Buffers(RegSet),
     /// It copies this register, or adds a bounded number to it, and the result is only an address.
@@ -64,12 +92,14 @@ pub(super) enum Use {
 
 pub(super) struct Survey<'a> {
     pub window: Window,
-    pub strict_alignment: bool,
+    strict_alignment: bool,
     facts: &'a BTreeMap<Point, Fact>,
     /// Before each instruction, and at the position of the terminator.
     ranges: HashMap<Point, Ranges>,
     /// At the start of each block, the values that are the result of arithmetic on some path.
     pub computed: Vec<Places>,
+    /// For each block, the registers that the innermost loop round it writes.
+    pub written_in_loop: Vec<RegSet>,
     pub entries: Vec<Needs>,
 }
 
@@ -84,7 +114,7 @@ impl<'a> Survey<'a> {
         cfg: &Cfg,
         order: &Order,
         env: &Environment,
-        facts: &'a BTreeMap<Point, Fact>,
+        instance: &'a Instance,
         walked: &[BlockId],
         window: Window,
     ) -> Survey<'a> {
@@ -95,9 +125,10 @@ impl<'a> Survey<'a> {
         let mut survey = Survey {
             window,
             strict_alignment: env.target.strict_alignment,
-            facts,
-            ranges: ranges(cfg, order, env, &loops, walked),
+            facts: &instance.facts,
+            ranges: ranges(cfg, order, env, instance, &loops, walked),
             computed: spread_forward(cfg, order, Places::EMPTY, step_computed),
+            written_in_loop: vec![RegSet::EMPTY; cfg.block_bound()],
             entries: live_registers(cfg, order).into_iter().map(start).collect(),
         };
         // The verifier rejects arithmetic on a register that a path has not set.
@@ -108,6 +139,10 @@ impl<'a> Survey<'a> {
         // A pointer that each round loads anew takes one mask inside the loop, or two outside.
         for shape in &loops {
             let changed = shape.ops(cfg).fold(Places::EMPTY, |all, op| all | op.defs());
+            shape
+                .blocks
+                .iter()
+                .for_each(|block| survey.written_in_loop[block.index()] = changed.regs());
             as_numbers[shape.header.index()] |= changed - survey.computed[shape.header.index()];
         }
         survey.solve(cfg, order, &as_numbers);
@@ -163,7 +198,7 @@ impl<'a> Survey<'a> {
                     numbers = op.uses();
                 }
                 (Use::Buffers(regs), _) => {
-                    regs.iter().for_each(|reg| want(reg, Need::Address(0, 0)))
+                    regs.iter().for_each(|reg| want(reg, Need::Address(Reach::START)))
                 }
                 (Use::Derives(reg, need), _) => want(reg, need),
                 _ => {}
@@ -178,24 +213,26 @@ impl<'a> Survey<'a> {
         self.ranges.get(&point).copied().unwrap_or([Bounds::ANY; Reg::COUNT])
     }
 
-    /// The need for bytes between these offsets from a masked pointer, if they are within its reach.
-    pub fn within_reach(&self, low: i64, high: i64) -> Option<Need> {
-        let is_near =
-            low >= -(Window::REACH_BELOW as i64) && high <= self.window.reach_above() as i64;
-        is_near.then_some(Need::Address(low, high))
+    /// Whether bytes between these offsets can be reached from a masked pointer.
+    pub fn is_near(&self, low: i64, high: i64) -> bool {
+        low >= -(Window::REACH_BELOW as i64) && high <= self.window.reach_above() as i64
     }
 
     pub fn usage(&self, point: Point, op: &Op, after: &Needs) -> Use {
         let heap = self.facts.get(&point).map_or(RegSet::EMPTY, |fact| fact.heap);
         match (*op, op.access()) {
             (Op::Call { .. }, _) if !heap.is_empty() => Use::Buffers(heap),
-            (Op::Atomic { .. }, _) if !heap.is_empty() => Use::Exact,
             (_, Some((at, size))) if !heap.is_empty() => {
                 let (Offset::Const(offset) | Offset::Core(CoreValue { local: offset, .. })) =
                     at.offset;
-                let near =
-                    self.within_reach(offset.into(), i64::from(offset) + size.bytes() as i64);
-                near.filter(|_| !self.strict_alignment).map_or(Use::Exact, Use::Near)
+                let must_align = self.strict_alignment || matches!(op, Op::Atomic { .. });
+                let required = if must_align { size } else { Size::B1 };
+                let (low, high) = (i64::from(offset), i64::from(offset) + size.bytes() as i64);
+                let implied = size.min(alignment_of(Bounds::constant(low as u64)));
+                match self.is_near(low, high) && required <= implied {
+                    true => Use::Near(Need::Address(Reach { low, high, required, implied })),
+                    false => Use::Exact(required),
+                }
             }
             (Op::Alu { op, width: Width::W64, dst, src }, _) if src != dst.into() => {
                 self.derivation(point, op, dst, src, after[dst.index()]).unwrap_or(Use::Other)
@@ -213,37 +250,37 @@ impl<'a> Survey<'a> {
         need: Need,
     ) -> Option<Use> {
         let ranges = self.ranges(point);
-        let (low, high) = match (op, need) {
-            (AluOp::Mov, Need::Idle | Need::Address(..)) => {
+        let reach = match (op, need) {
+            (AluOp::Mov, Need::Idle | Need::Address(_)) => {
                 return Some(Use::Derives(src.reg()?, need));
             }
-            (AluOp::Add | AluOp::Sub, Need::Idle) => (0, 0),
-            (AluOp::Add | AluOp::Sub, Need::Address(low, high)) => (low, high),
+            (AluOp::Add | AluOp::Sub, Need::Idle) => Reach::START,
+            (AluOp::Add | AluOp::Sub, Need::Address(reach)) => reach,
             _ => return None,
         };
         let with = |pointer: Reg, offset: Operand| {
-            let (least, most) = signed_range(match offset {
+            let offset = match offset {
                 Operand::Reg(reg) => ranges[reg.index()],
                 Operand::Imm(imm) => Bounds::constant(imm as u64),
                 Operand::Core(_) => return None,
-            })?;
-            let (low, high) = if op == AluOp::Add {
-                (low + least, high + most)
-            } else {
-                (low - most, high - least)
             };
+            let (least, most) = signed_range(offset)?;
+            let (least, most) = if op == AluOp::Add { (least, most) } else { (-most, -least) };
+            let (low, high) = (reach.low + least, reach.high + most);
+            let implied = reach.implied.min(alignment_of(offset));
             // From a known address, the whole heap is within reach.
             let known = ranges[pointer.index()].as_constant();
             let inside =
-                known.and_then(|known| i64::try_from(known.checked_sub(self.window.address)?).ok());
-            let bytes = self.window.bytes as i64;
-            let wanted = match inside {
-                Some(at) if at < bytes && at + low >= 0 && at + high <= bytes => {
-                    Need::Address(0, 0)
-                }
-                _ => self.within_reach(low, high)?,
+                known.and_then(|known| i32::try_from(known.checked_sub(self.window.address)?).ok());
+            let is_inside =
+                |at: i64| at + low.min(0) >= 0 && at + high.max(1) <= self.window.bytes as i64;
+            let (low, high) = match self.is_near(low, high) {
+                true => (low, high),
+                false => inside.filter(|&at| is_inside(at.into())).map(|_| (0, 0))?,
             };
-            Some(Use::Derives(pointer, if need == Need::Idle { need } else { wanted }))
+            let wanted = Need::Address(Reach { low, high, implied, ..reach });
+            (reach.required <= implied)
+                .then_some(Use::Derives(pointer, if need == Need::Idle { need } else { wanted }))
         };
         with(dst, src).or_else(|| with(src.reg().filter(|_| op == AluOp::Add)?, dst.into()))
     }
@@ -255,38 +292,6 @@ fn signed_range(bounds: Bounds) -> Option<(i64, i64)> {
     (-(1 << 28) <= least && least <= most && most <= 1 << 28).then_some((least, most))
 }
 
-fn ranges(
-    cfg: &Cfg,
-    order: &Order,
-    env: &Environment,
-    loops: &[Loop],
-    walked: &[BlockId],
-) -> HashMap<Point, Ranges> {
-    let of = |state: &State| Reg::ALL.map(|reg| state[reg].bounds());
-    let (mut all, mut index) = (HashMap::new(), 0);
-    Flow::walk(cfg, order, env, |block, op, state| {
-        all.insert((block, index), of(state));
-        index = op.map_or(0, |_| index + 1);
-    });
-    // The verifier knows the counter of such a loop in each round, and so do we by going round too.
-    let entries = if walked.is_empty() { HashMap::new() } else { entry_states(cfg, order, env) };
-    for shape in loops.iter().filter(|shape| walked.contains(&shape.header)) {
-        let mut seen: HashMap<Point, Ranges> = HashMap::new();
-        let visit = |point, state: &State| {
-            let known = seen.entry(point).or_insert_with(|| of(state));
-            known.iter_mut().zip(of(state)).for_each(|(known, now)| *known = known.join(now));
-        };
-        let entry = entries.get(&shape.header);
-        if entry.and_then(|entry| walk_rounds(cfg, loops, shape, entry, env, visit)).is_none() {
-            continue;
-        }
-        for (point, tight) in seen {
-            for (wide, tight) in all.entry(point).or_insert(tight).iter_mut().zip(tight) {
-                if tight.max() - tight.min() < wide.max() - wide.min() {
-                    *wide = tight;
-                }
-            }
-        }
-    }
-    all
+fn alignment_of(offset: Bounds) -> Size {
+    Size::ALL.into_iter().rfind(|&size| offset.is_aligned(size)).unwrap_or(Size::B1)
 }

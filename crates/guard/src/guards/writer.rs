@@ -21,6 +21,8 @@ pub(super) struct Translations {
     /// The registers that hold a pointer into the map in place of the program's number.
     pub in_place: RegSet,
     pub shadows: [Option<Shadow>; Reg::COUNT],
+    /// A free register that holds the start of the heap.
+    pub start: Option<Reg>,
 }
 
 impl Translations {
@@ -28,12 +30,19 @@ impl Translations {
         for (mine, theirs) in self.shadows.iter_mut().zip(other.shadows) {
             *mine = mine.filter(|_| *mine == theirs);
         }
+        self.start = self.start.filter(|_| self.start == other.start);
         self
     }
 
     fn overwrite(&mut self, reg: Reg) {
         self.in_place.remove(reg);
         self.shadows[reg.index()] = None;
+        self.evict(reg);
+    }
+
+    /// Forgets what we kept in `reg`.
+    fn evict(&mut self, reg: Reg) {
+        self.start.take_if(|start| *start == reg);
         self.shadows.iter_mut().for_each(|shadow| _ = shadow.take_if(|it| it.holder == reg));
     }
 }
@@ -45,6 +54,10 @@ pub(super) struct Position<'a> {
     pub computed: Places,
     /// The instructions that come next.
     pub ahead: &'a [Insn],
+    /// The registers that the innermost loop round here writes.
+    pub written_in_loop: RegSet,
+    /// Whether it counts in the report, which the copies of an unrolled loop do not.
+    pub counts: bool,
 }
 
 pub(super) struct Writer<'a> {
@@ -105,10 +118,9 @@ impl<'a> Writer<'a> {
                     self.translation(at, address.base, need, address.const_offset().is_some());
                 op.address_mut().into_iter().for_each(|it| *it = displaced(address, shadow));
             }
-            (Use::Exact, Some((address, size)), op) => {
+            (Use::Exact(alignment), Some((address, _)), op) => {
                 self.count_access(at, address.base);
-                let must_align = matches!(op, Op::Atomic { .. }) || self.survey.strict_alignment;
-                let exact = self.exact(at, address, if must_align { size } else { Size::B1 });
+                let exact = self.exact(at, address, alignment);
                 op.address_mut().into_iter().for_each(|it| *it = exact);
             }
             (Use::Buffers(regs), ..) => regs.iter().for_each(|reg| {
@@ -140,8 +152,10 @@ impl<'a> Writer<'a> {
     }
 
     fn count_access(&mut self, at: &Position, base: Reg) {
-        self.counts.accesses += 1;
-        self.counts.accesses_after_arithmetic += usize::from(at.computed.overlaps(base));
+        if at.counts {
+            self.counts.accesses += 1;
+            self.counts.accesses_after_arithmetic += usize::from(at.computed.overlaps(base));
+        }
     }
 
     /// A pointer that is copied to make an address is often copied for another.
@@ -166,15 +180,12 @@ impl<'a> Writer<'a> {
 
     /// The shadow of `reg`, if all that `need` covers is within its reach.
     fn shadow_for(&self, reg: Reg, need: Need) -> Option<Shadow> {
-        let (shadow, Need::Address(low, high)) = (self.translations.shadows[reg.index()]?, need)
-        else {
+        let (shadow, Need::Address(reach)) = (self.translations.shadows[reg.index()]?, need) else {
             return None;
         };
-        let fits = i16::try_from(low + shadow.offset).is_ok();
-        self.survey
-            .within_reach(low + shadow.offset, high + shadow.offset)
-            .filter(|_| fits)
-            .map(|_| shadow)
+        let (low, high) = (reach.low + shadow.offset, reach.high + shadow.offset);
+        let fits = i16::try_from(low).is_ok() && self.survey.is_near(low, high);
+        (fits && reach.required == Size::B1).then_some(shadow)
     }
 
     /// A register that holds the translation of `reg`, short of an offset if `may_offset`.
@@ -192,10 +203,12 @@ impl<'a> Writer<'a> {
         if let Some(known) = self.known(at, reg) {
             self.load_known(shadow.holder, known);
         } else {
-            self.ops.push(Op::mov(shadow.holder, reg));
-            self.mask(at, shadow.holder, Size::B1, at.computed.overlaps(reg));
+            self.mask(at, shadow.holder, reg, need.alignment(), at.computed.overlaps(reg));
         }
-        self.translations.shadows[reg.index()] = Some(shadow);
+        // A mask that aligns is right only for the accesses that imply as much.
+        if need.alignment() == Size::B1 {
+            self.translations.shadows[reg.index()] = Some(shadow);
+        }
         shadow
     }
 
@@ -211,7 +224,7 @@ impl<'a> Writer<'a> {
             self.ops.push(Op::mov(reg, holder));
             self.ops.extend((offset != 0).then(|| Op::alu64(AluOp::Add, reg, offset as i32)));
         } else {
-            self.mask(at, reg, Size::B1, at.computed.overlaps(reg));
+            self.mask(at, reg, reg, at.needs[reg.index()].alignment(), at.computed.overlaps(reg));
         }
         self.translations.shadows[reg.index()] = None;
         self.translations.in_place.insert(reg);
@@ -226,7 +239,7 @@ impl<'a> Writer<'a> {
             self.ops.push(Op::mov(holder, address.base));
             self.ops
                 .extend((offset != 0).then(|| Op::alu64(AluOp::Add, holder, i32::from(offset))));
-            self.mask(at, holder, alignment, at.computed.overlaps(address.base));
+            self.mask(at, holder, holder, alignment, at.computed.overlaps(address.base));
         }
         displaced(address, Shadow { holder, offset: -i64::from(offset) })
     }
@@ -235,19 +248,28 @@ impl<'a> Writer<'a> {
         self.ops.push(address_of(dst, self.heap, self.survey.window.map_offset(pointer)));
     }
 
-    fn mask(&mut self, at: &Position, reg: Reg, alignment: Size, is_sum: bool) {
-        let mask = self.survey.window.mask() & !(alignment as u64 - 1);
-        let start = self.scratch(at, false);
-        self.ops.extend([
-            Op::alu32(AluOp::And, reg, mask as i32),
-            address_of(start, self.heap, FRONT_PADDING),
-            Op::alu64(AluOp::Add, reg, start),
-        ]);
-        if !self.borrowed.contains(&start) {
-            self.busy.remove(start);
+    /// Leaves the translation of `src` in `dst`.
+    fn mask(&mut self, at: &Position, dst: Reg, src: Reg, alignment: Size, is_sum: bool) {
+        let mask = (self.survey.window.mask() & !(alignment as u64 - 1)) as i32;
+        // Loading the mask, unlike copying the pointer, need not wait for the pointer.
+        self.ops.extend((dst != src).then(|| Op::alu32(AluOp::Mov, dst, mask)));
+        self.ops.push(Op::alu32(
+            AluOp::And,
+            dst,
+            if dst == src { Operand::Imm(mask) } else { src.into() },
+        ));
+        let start = self.translations.start.unwrap_or_else(|| {
+            let start = self.scratch(at, true);
+            self.ops.push(address_of(start, self.heap, FRONT_PADDING));
+            start
+        });
+        self.ops.push(Op::alu64(AluOp::Add, dst, start));
+        self.translations.start = Some(start);
+        self.busy.set(start, self.borrowed.contains(&start));
+        if at.counts {
+            self.counts.placed += 1;
+            self.masked_sums += usize::from(is_sum);
         }
-        self.counts.placed += 1;
-        self.masked_sums += usize::from(is_sum);
     }
 
     fn free(&self, at: &Position) -> RegSet {
@@ -264,13 +286,14 @@ impl<'a> Writer<'a> {
                 shadow.is_some_and(|it| it.holder == reg) && *need != Need::Dead
             };
             let is_holder = self.translations.shadows.iter().zip(at.needs).any(is_useful);
-            let free_for =
-                at.ahead.iter().take(32).take_while(|insn| !insn.op.defs().contains(reg)).count();
+            let ahead = at.ahead.iter().take(32).position(|insn| insn.op.defs().contains(reg));
+            let free_for = ahead.unwrap_or(if at.written_in_loop.contains(reg) { 32 } else { 33 });
             // A callee-saved register costs a push and a pop.
             let is_saved = RegSet::CALLEE_SAVED.contains(reg);
             (
                 is_holder,
-                if kept { 32 - free_for } else { free_for },
+                self.translations.start == Some(reg),
+                if kept { 33 - free_for } else { free_for },
                 is_saved,
                 std::cmp::Reverse(reg),
             )
@@ -299,10 +322,7 @@ impl<'a> Writer<'a> {
     fn give_back(&mut self) {
         for (index, reg) in std::mem::take(&mut self.borrowed).into_iter().enumerate() {
             self.ops.push(Op::load(Size::B8, reg, self.stack.spill(index)));
-            self.translations
-                .shadows
-                .iter_mut()
-                .for_each(|shadow| _ = shadow.take_if(|it| it.holder == reg));
+            self.translations.evict(reg);
         }
         self.busy = RegSet::EMPTY;
     }

@@ -113,6 +113,15 @@ struct Analyzer<'a> {
 }
 
 impl Instance {
+    /// The arguments that are sure to be numbers.
+    pub fn scalar_arguments(&self) -> RegSet {
+        let entry = self.entries.first().and_then(Option::as_ref);
+        RegSet::ARGUMENTS
+            .iter()
+            .filter(|&reg| entry.is_some_and(|state| state[reg].is_scalar()))
+            .collect()
+    }
+
     /// The registers and slots that may hold one of the kernel's pointers at the start of a block.
     pub fn pointers_at(&self, block: BlockId) -> Places {
         let Some(state) = &self.entries[block.index()] else { return Places::EMPTY };

@@ -2,12 +2,14 @@
 
 mod counters;
 mod rounds;
+mod unroll;
 
 use std::collections::HashMap;
 
 use ebpf_ir::analysis::Environment;
 use ebpf_ir::{Address, BlockId, Callee, Cfg, Entity, Object, Op, Order, RegSet, Size, Terminator};
 pub(crate) use rounds::{entry_states, walk_rounds};
+pub(crate) use unroll::unroll;
 
 use crate::bodies::{Bodies, Body};
 use crate::kinds::{Analysis, Instance, InstanceId};
@@ -16,7 +18,7 @@ use crate::places::Places;
 /// How many instructions the verifier may spend on walking a loop that ends, before it gets a
 /// cancellation point anyway. A program without a heap may have loaded as it was, and is spared.
 const WALK_LIMIT: usize = 1_000_000;
-const WALK_LIMIT_WITH_HEAP: usize = 20_000;
+const WALK_LIMIT_WITH_HEAP: usize = 4_000;
 /// About how often the verifier goes round a loop that has `may_goto`.
 const ROUNDS_TO_CONVERGE: usize = 2;
 
@@ -114,6 +116,8 @@ impl Loops {
 /// A loop that gets a cancellation point.
 pub(crate) struct Cancellable<'a> {
     pub shape: &'a Loop,
+    /// The rounds of the source's loop that one of its own stands for.
+    pub rounds: usize,
     /// The counters that the verifier must not know, or it would count along.
     pub hidden_registers: RegSet,
     pub hidden_slots: Vec<(Address, Size)>,
@@ -181,7 +185,8 @@ fn choose_for<'a>(
         } else if !shape.is_bounded_by_kernel(object, cfg, order) {
             let (hidden_registers, hidden_slots) =
                 if must_walk { Default::default() } else { (registers, slots) };
-            choice.cancellable.push(Cancellable { shape, hidden_registers, hidden_slots });
+            let rounds = body.unrolled.get(&shape.header).copied().unwrap_or(1);
+            choice.cancellable.push(Cancellable { shape, rounds, hidden_registers, hidden_slots });
         }
         for block in &shape.blocks {
             costs[block.index()] =
