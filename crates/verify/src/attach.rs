@@ -65,6 +65,13 @@ pub fn link(program: &Program, attach_type: &str, target: Target<'_>) -> OwnedFd
     }
 }
 
+/// Attaches an XDP program in the stack and not in the driver, so that a veth's peer needs none.
+pub fn generic_xdp(program: &Program, device: &str) -> OwnedFd {
+    let options =
+        sys::bpf_link_create_opts { flags: sys::XDP_FLAGS_SKB_MODE, ..Default::default() };
+    create_link(program, device_index(device), "xdp", options)
+}
+
 /// Attaches a program to IPv4's input hook in this thread's network namespace.
 pub fn netfilter(program: &Program, priority: i32) -> OwnedFd {
     let mut options = sys::bpf_link_create_opts::default();

@@ -21,14 +21,10 @@
 #![allow(clippy::test_attr_in_doctest, reason = "the example is about writing tests")]
 
 use std::io::Write;
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{env, io, thread};
 
-use libbpf_sys as sys;
-
-use crate::libbpf::{c_string, own};
-use crate::{Error, Guest, GuestCommand, Program, check_kernel};
+use crate::{Error, Guest, GuestCommand, check_kernel};
 
 /// The folder of the stock kernels' images, which `scripts/get-kernels` fills.
 const KERNELS_VARIABLE: &str = "EBPF_OPT_KERNELS";
@@ -51,23 +47,6 @@ pub fn skip(reason: &str) {
 #[must_use]
 pub fn has_kernel() -> bool {
     check_kernel().inspect_err(|error| skip(&error.to_string())).is_ok()
-}
-
-/// Attaches an XDP program to an interface of the calling thread's namespace, which the test must
-/// have made, until the result is dropped. `generic` runs it in the stack and not in the driver.
-pub fn attach_xdp(program: &Program, interface: &str, generic: bool) -> io::Result<OwnedFd> {
-    const XDP_FLAGS_SKB_MODE: u32 = 2;
-    const XDP_FLAGS_DRV_MODE: u32 = 4;
-    let options = sys::bpf_link_create_opts {
-        sz: size_of::<sys::bpf_link_create_opts>() as _,
-        flags: if generic { XDP_FLAGS_SKB_MODE } else { XDP_FLAGS_DRV_MODE },
-        ..Default::default()
-    };
-    // SAFETY: the name is terminated, the options are initialised, and the descriptor is new.
-    unsafe {
-        let index = libc::if_nametoindex(c_string(interface).as_ptr());
-        own(sys::bpf_link_create(program.fd.as_raw_fd(), index as i32, sys::BPF_XDP, &options))
-    }
 }
 
 /// Whether this test was started by [`on_stock_kernels`].

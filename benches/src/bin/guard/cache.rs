@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
 use ebpf_opt::guard::{CONTROL_MAP, HEAP_MAP, Heap};
-use ebpf_opt_verify::testing::attach_xdp;
+use ebpf_opt_verify::attach::generic_xdp;
 
 use crate::network::{INTERFACE, SERVER, count, memcaslap, with_pair};
 use crate::{expiry, guarded};
@@ -97,10 +97,7 @@ fn at_xdp(bytes: &[u8], processors: usize) -> Result<[f64; 3]> {
                 expiry::expire(heap, cache, now).expect("the heap is sound");
             }
         });
-        with_pair(
-            || attach_xdp(program, INTERFACE, true).expect("XDP attaches"),
-            || clients(processors),
-        )
+        with_pair(|| generic_xdp(program, INTERFACE), || clients(processors))
     });
     ensure!(heap.control().cancellations() == 0, "the cache was cancelled");
     rates

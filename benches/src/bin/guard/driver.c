@@ -39,7 +39,7 @@ int bench(struct xdp_md *ctx)
 	return XDP_TX;
 }
 #else
-#include <sys/mman.h>
+#include <sched.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -54,11 +54,10 @@ static __u64 now(void)
 /* Answers each batch on standard input with its checksum and its nanoseconds. */
 int main(void)
 {
-	unsigned long page = (unsigned long)&heap__memory & -4096UL;
 	struct batch batch;
 
-	/* The kernel keeps a map in huge pages, which would flatter it. */
-	if (madvise((void *)page, sizeof(heap__memory), MADV_HUGEPAGE))
+	/* Nothing preempts the kernel's side either. */
+	if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ 1 }))
 		return 1;
 	while (read(0, &batch, sizeof(batch)) == sizeof(batch)) {
 		__u64 start = now(), answer[2];

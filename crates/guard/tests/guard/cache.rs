@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use ebpf_opt_verify::testing;
+use ebpf_opt_verify::attach::generic_xdp;
 
 use crate::expiry::{BUCKETS, bucket, expire};
 use crate::network::{INTERFACE, SERVER, count, memcaslap, run, with_pair};
@@ -70,8 +70,7 @@ fn real_clients_use_the_cache_over_a_veth_pair() {
     need_kernel!();
     let cache = Running::new("memcached");
     let (heap, root) = (cache.heap(), cache.variable("cache"));
-    let serve =
-        || testing::attach_xdp(cache.loaded.program("serve").unwrap(), INTERFACE, true).unwrap();
+    let serve = || generic_xdp(cache.loaded.program("serve").unwrap(), INTERFACE);
     let slap = || memcaslap("timeout 60", (32, 32), 0.9, "-T 1 -c 4 -x 20000 --verify=1");
     with_pair(serve, || {
         let report = slap();
