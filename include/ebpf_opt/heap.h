@@ -8,7 +8,7 @@
  *     struct node *node = heap_malloc(sizeof(*node));
  *
  * Compiled for any other machine, HEAP() is a static array, so that the same
- * source can be tested natively.
+ * source can be tested natively. A loader calls heap_attach() instead.
  */
 #ifndef EBPF_OPT_HEAP_H
 #define EBPF_OPT_HEAP_H
@@ -206,5 +206,71 @@ HEAP__CALLED void heap_free(void *memory)
 		HEAP__READ(*block) = seen & HEAP__POSITION;
 	} while (!heap__replace_first(list, seen, (unsigned long)block - (unsigned long)HEAP__ALLOCATOR));
 }
+
+#if defined(__linux__) && !defined(__bpf__)
+#include <errno.h>
+#include <sched.h>
+#include <sys/mman.h>
+
+/* The map `.data.guard`. The heap's first contents follow it. */
+struct heap_control {
+	heap__word version, cancelled, cancellations, cancelled_line, fuel, zero;
+	heap__word address, bytes, stamp, allocator, image_address, image_bytes;
+};
+
+#define HEAP__MAGIC 0x6761726400000000ULL
+/* The heap's map starts with this many bytes, of which the first word is its stamp. */
+#define HEAP__FRONT 65536
+#define HEAP__FILLING 1
+
+HEAP__INLINE int heap__prepare(const struct heap_control *control, heap__word *stamp)
+{
+	if (!__sync_val_compare_and_swap(stamp, 0, HEAP__FILLING)) {
+		__builtin_memcpy((void *)control->image_address, control + 1, control->image_bytes);
+		__atomic_store_n(stamp, control->stamp, __ATOMIC_RELEASE);
+	}
+	while (__atomic_load_n(stamp, __ATOMIC_ACQUIRE) == HEAP__FILLING)
+		sched_yield();
+	return HEAP__READ(*stamp) == control->stamp;
+}
+
+/* Maps a loaded object's heap at its own address, given the maps `.data.guard` and
+ * `.bss.heap`. Its pointers, its locks and the functions above then work in this process,
+ * which defines `struct heap_allocator *heap_allocator;` in place of HEAP().
+ * Returns 0, or -1 and sets errno.
+ */
+HEAP__CALLED int heap_attach(int control_map, int heap_map)
+{
+	struct heap_control *control, copy;
+	heap__word *stamp, *wanted;
+	int error = EINVAL;
+
+	control = (struct heap_control *)mmap(0, sizeof(copy), PROT_READ, MAP_SHARED, control_map, 0);
+	if (control == MAP_FAILED)
+		return -1;
+	copy = *control;
+	munmap(control, sizeof(copy));
+	if (copy.version != HEAP__MAGIC + HEAP_LAYOUT_VERSION || !copy.bytes)
+		return errno = EINVAL, -1;
+	control = (struct heap_control *)mmap(0, sizeof(copy) + copy.image_bytes, PROT_READ, MAP_SHARED,
+					      control_map, 0);
+	if (control == MAP_FAILED)
+		return -1;
+	wanted = (heap__word *)(copy.address - HEAP__FRONT);
+	stamp = (heap__word *)mmap(wanted, HEAP__FRONT + copy.bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
+				   heap_map, 0);
+	if (stamp != wanted)
+		error = stamp == MAP_FAILED ? errno : EEXIST;
+	else if (heap__prepare(control, stamp))
+		error = 0;
+	munmap(control, sizeof(copy) + copy.image_bytes);
+	if (error && stamp != MAP_FAILED)
+		munmap(stamp, HEAP__FRONT + copy.bytes);
+	if (error)
+		return errno = error, -1;
+	heap_allocator = (struct heap_allocator *)copy.allocator;
+	return 0;
+}
+#endif
 
 #endif

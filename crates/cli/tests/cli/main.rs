@@ -7,6 +7,7 @@ mod compare;
 mod dump;
 mod faults;
 mod fuse;
+mod guard;
 mod manners;
 mod optimize;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -1,11 +1,14 @@
 //! Guards, the allocator and locks, from both sides.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsFd;
+use std::process::Command;
 use std::thread;
 
 use ebpf_opt::guard::{CONTROL_MAP, Cancellation, Control, Guard, HEAP_MAP, Heap};
 use fastrand::Rng;
 
+use crate::network::run;
 use crate::support::*;
 
 const ADDRESS: u64 = 0x6000_0000;
@@ -208,4 +211,39 @@ fn maps_of_other_objects_are_refused() {
         (XDP_PASS, Some(Cancellation::ForeignHeap))
     );
     assert!(refusal(&skip_list, &tree).contains("laid out for another object"));
+}
+
+#[test]
+fn a_c_program_shares_the_heap_through_the_header() {
+    need_kernel!();
+    let (program, folder) = (Running::new("pointers"), tempfile::tempdir().unwrap());
+    let (root, binary) = (env!("CARGO_MANIFEST_DIR"), folder.path().join("attach"));
+    run(&format!(
+        "cc -O2 -Wall -Werror -I{root}/../../include {root}/tests/guard/attach.c -o {}",
+        binary.display()
+    ));
+    let attach = |lock: u64| {
+        let map = |name| program.loaded.map(name).unwrap().as_fd().try_clone_to_owned().unwrap();
+        let status = Command::new(&binary)
+            .arg(lock.to_string())
+            .stdin(map(CONTROL_MAP))
+            .stderr(map(HEAP_MAP))
+            .status();
+        assert!(status.unwrap().success());
+    };
+    // The first time, it finds a fresh heap.
+    let unused = ADDRESS + 64;
+    attach(unused);
+    let heap = program.heap();
+    assert_eq!(heap.read(heap.read_u64(unused + 8).unwrap(), 7).unwrap(), b"from C\0");
+
+    let from_kernel = program.call("allocate", 100, 0);
+    let shared = block(&heap, &[0, from_kernel]);
+    attach(shared);
+    assert_eq!(
+        program.call("peek", shared + 8, 0),
+        from_kernel,
+        "it reuses the block that it freed"
+    );
+    assert_eq!(program.call("peek", from_kernel, 0).to_ne_bytes()[..7], *b"from C\0");
 }

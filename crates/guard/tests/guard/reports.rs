@@ -6,20 +6,6 @@ use ebpf_opt::{ErrorKind, KernelVersion, Options};
 
 use crate::support::*;
 
-fn edited(name: &str, edit: impl FnOnce(&mut Object)) -> Vec<u8> {
-    let mut object = Object::read(&fixture(name)).unwrap();
-    edit(&mut object);
-    object.write().unwrap()
-}
-
-fn only(name: &str, program: &str) -> Vec<u8> {
-    edited(name, |object| {
-        let others =
-            Vec::from_iter(object.programs().filter(|&id| object.function_name(id) != program));
-        others.into_iter().for_each(|id| _ = object.functions.remove(id));
-    })
-}
-
 #[track_caller]
 fn refusal(guard: Guard, kind: ErrorKind) -> String {
     let error = guard.guard(&Options::new()).map(|output| output.report).unwrap_err();

@@ -1,5 +1,6 @@
 //! Guarding, loading and calling the fixtures.
 
+use ebpf_ir::Object;
 use ebpf_opt::guard::{CONTROL_MAP, Control, Guard, HEAP_MAP, Heap, Report};
 use ebpf_opt::{Level, Options, Output};
 use ebpf_opt_verify::{Loaded, testing};
@@ -18,8 +19,25 @@ macro_rules! need_kernel {
 }
 pub(crate) use need_kernel;
 
+pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/guard");
+
 pub fn fixture(name: &str) -> Vec<u8> {
-    std::fs::read(format!("{}/../../fixtures/guard/{name}.o", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    std::fs::read(format!("{FIXTURES}/{name}.o")).unwrap()
+}
+
+pub fn edited(name: &str, edit: impl FnOnce(&mut Object)) -> Vec<u8> {
+    let mut object = Object::read(&fixture(name)).unwrap();
+    edit(&mut object);
+    object.write().unwrap()
+}
+
+/// A fixture with just one of its programs.
+pub fn only(name: &str, program: &str) -> Vec<u8> {
+    edited(name, |object| {
+        let others =
+            Vec::from_iter(object.programs().filter(|&id| object.function_name(id) != program));
+        others.into_iter().for_each(|id| _ = object.functions.remove(id));
+    })
 }
 
 pub fn guarded(name: &str) -> Output<Report> {
