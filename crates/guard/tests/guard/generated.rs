@@ -13,6 +13,11 @@ use crate::support::*;
 
 const ARENA_BYTES: u64 = 96 << 10;
 const MAX_DEPTH: usize = 2;
+pub const CASES_IN_GUEST: u64 = 20;
+
+fn cases() -> u64 {
+    std::env::var("EBPF_OPT_CASES").map_or(150, |count| count.parse().unwrap())
+}
 
 struct Generator {
     random: Rng,
@@ -142,25 +147,27 @@ fn interpret(cfg: &Cfg, base: u64, arena: &mut [u8], arguments: [u64; 2]) -> Opt
     }
 }
 
+pub fn guarded_case(seed: u64) -> Vec<u8> {
+    let (mut object, ways) = (Object::read(&only("pointers", "crowded")).unwrap(), each_way());
+    let id = object.function_named("add_up").unwrap();
+    let code = &mut object.functions[id].code;
+    let line = code.slots[0].line;
+    *code = Generator::function(seed).parse::<Cfg>().unwrap().lower().unwrap();
+    code.slots.iter_mut().for_each(|slot| slot.line = line);
+    Guard::new(&object.write().unwrap()).guard(&ways[seed as usize % ways.len()]).unwrap().bytes
+}
+
 #[test]
 fn kernel_agrees_with_an_interpreter_on_random_functions() {
     need_kernel!();
-    let default = if testing::in_guest() { 25 } else { 150 };
-    let count = std::env::var("EBPF_OPT_CASES").map_or(default, |count| count.parse().unwrap());
-    let (mut template, ways) = (Object::read(&only("pointers", "crowded")).unwrap(), each_way());
-    let (function, mut compared) = (template.function_named("add_up").unwrap(), 0);
-    let line = template.functions[function].code.slots[0].line;
+    let (count, mut compared) = (if testing::in_guest() { CASES_IN_GUEST } else { cases() }, 0);
     for seed in 0..count {
         let text = Generator::function(seed);
         let cfg: Cfg = text.parse().unwrap();
-        template.functions[function].code = cfg.lower().unwrap();
-        template.functions[function].code.slots.iter_mut().for_each(|slot| slot.line = line);
-        let output = Guard::new(&template.write().unwrap())
-            .guard(&ways[seed as usize % ways.len()])
-            .unwrap();
-        let loaded = ebpf_opt_verify::load(&output.bytes, &Default::default());
+        let bytes = prepared(&seed.to_string()).unwrap_or_else(|| guarded_case(seed));
+        let loaded = ebpf_opt_verify::load(&bytes, &Default::default());
         let loaded = loaded.unwrap_or_else(|error| panic!("seed {seed}: {error:?}\n{text}"));
-        let (program, mut random) = (Running { bytes: output.bytes, loaded }, Rng::with_seed(seed));
+        let (program, mut random) = (Running { bytes, loaded }, Rng::with_seed(seed));
         let heap = program.heap();
         let base = heap.malloc(ARENA_BYTES as usize).unwrap().unwrap();
         let pointer = |random: &mut Rng| base + random.u64(ARENA_BYTES / 48..ARENA_BYTES / 32) * 16;

@@ -16,7 +16,20 @@ use ebpf_opt_verify::testing;
 /// Newer kernels add clean-up of their own, so only this one checks that the pads release everything.
 #[test]
 fn stock_kernel() {
+    // Guarding under emulation would take most of the time.
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, bytes| std::fs::write(folder.path().join(name), bytes).unwrap();
+    let others = ["sketches", "memcached", "loops", "holding", "pointers"];
+    for name in stores::STORES.iter().chain(&stores::OTHER_COMPILERS).chain(&others) {
+        write(name, support::guarded(name).bytes);
+    }
+    (0..generated::CASES_IN_GUEST)
+        .for_each(|seed| write(&seed.to_string(), generated::guarded_case(seed)));
     testing::on_stock_kernel("6.12", &["::kernel_"], |command| {
-        command.tool("ip").share(support::FIXTURES)
+        command
+            .tool("ip")
+            .share(support::FIXTURES)
+            .share(folder.path())
+            .env(support::PREPARED, folder.path())
     });
 }

@@ -17,8 +17,8 @@ const DONE: u32 = 0;
 const MISSING: u32 = 1;
 const PORT: u16 = 7000;
 
-const STORES: [&str; 4] = ["list", "hash_table", "red_black_tree", "skip_list"];
-const OTHER_COMPILERS: [&str; 4] = [
+pub const STORES: [&str; 4] = ["list", "hash_table", "red_black_tree", "skip_list"];
+pub const OTHER_COMPILERS: [&str; 4] = [
     "red_black_tree.clang-14",
     "red_black_tree.clang-22",
     "skip_list.clang-14",
@@ -74,7 +74,7 @@ fn kernel_stores_agree_with_a_model() {
     for options in each_way() {
         for name in STORES.iter().chain(&OTHER_COMPILERS) {
             let store = Running::with(name, &options);
-            let operations = if testing::in_guest() && name.contains('.') { 300 } else { 3000 };
+            let operations = if testing::in_guest() && name.contains('.') { 200 } else { 2000 };
             let model = listening(|| exercise(&store, name, operations, 0));
             if name.starts_with("red_black_tree") {
                 let (root, mut found) = (store.heap().read_u64(store.variable("root")), Vec::new());

@@ -44,6 +44,13 @@ pub fn guarded(name: &str) -> Output<Report> {
     Guard::new(&fixture(name)).guard(&Options::new()).unwrap()
 }
 
+/// Names the folder in which a guest finds what the host has guarded for it.
+pub const PREPARED: &str = "EBPF_OPT_GUARDED";
+
+pub fn prepared(name: &str) -> Option<Vec<u8>> {
+    std::env::var(PREPARED).ok().map(|folder| std::fs::read(format!("{folder}/{name}")).unwrap())
+}
+
 /// The ways to guard that give different code. An emulated kernel gets only the usual one.
 pub fn each_way() -> Vec<Options> {
     let all = [
@@ -66,7 +73,10 @@ impl Running {
     }
 
     pub fn with(name: &str, options: &Options) -> Running {
-        Running::of(Guard::new(&fixture(name)).guard(options).unwrap().bytes)
+        Running::of(
+            prepared(name)
+                .unwrap_or_else(|| Guard::new(&fixture(name)).guard(options).unwrap().bytes),
+        )
     }
 
     pub fn of(bytes: Vec<u8>) -> Running {
