@@ -207,7 +207,8 @@ impl State {
         let mut usage = FrameUse::default();
         for (reg, argument) in helper.parameters().filter(|(reg, _)| self[*reg].may_be_frame()) {
             let (offset, size) = (self[reg].offset(), self[Reg::ALL[reg.index() + 1]].bounds());
-            let (rest, buffer) = (Span::at(offset, u64::MAX), Span::at(offset, size.max()));
+            // Even an empty buffer must lie in the part of the stack that has been written.
+            let (rest, buffer) = (Span::at(offset, u64::MAX), Span::at(offset, size.max().max(1)));
             let is_known =
                 offset.as_constant().is_some() && size.as_constant() == Some(buffer.len() as u64);
             let (reads, writes) = match argument {
