@@ -138,7 +138,8 @@ impl Inliner<'_> {
         let mut region = self.region(entry, allowed.unwrap_or(usize::MAX).saturating_sub(1));
         if allowed != Some(0) {
             let Some(excess) = self.attempt(&region)? else {
-                return Ok(self.record(&region, &reason));
+                self.record(&region, &reason);
+                return Ok(());
             };
             reason = format!("{name} would need {excess}");
             // The most functions that are known to fit, and the fewest that are known not to.
@@ -152,7 +153,8 @@ impl Inliner<'_> {
                 }
             }
             if fitting > 0 {
-                return Ok(self.record(&region, &reason));
+                self.record(&region, &reason);
+                return Ok(());
             }
         }
         self.callers[&entry].sites.iter().for_each(|site| self.keep(entry, site, &reason));

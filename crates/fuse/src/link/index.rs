@@ -23,10 +23,13 @@ pub(super) struct Item<'a> {
 /// A section, and an offset into it.
 pub(super) type Location = (SectionId, u64);
 
+/// The BTF section that lists an extern, and its size there.
+type Listing = (TypeId, u32);
+
 pub(super) struct Index<'a> {
     pub items: BTreeMap<Location, Item<'a>>,
-    /// The BTF of each extern, and the BTF section that lists it, with its size there.
-    pub externs: HashMap<&'a [u8], (TypeId, Option<(TypeId, u32)>)>,
+    /// The BTF of each extern, and where it is listed.
+    pub externs: HashMap<&'a [u8], (TypeId, Option<Listing>)>,
 }
 
 impl Item<'_> {

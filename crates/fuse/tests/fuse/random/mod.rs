@@ -218,9 +218,10 @@ fn graph(seed: u64) -> Sample {
         Part::new(rng, &style, position, wild_percent)
     };
     let parts = Vec::from_iter((0..count).map(part));
-    let filled =
-        (0..SLOTS).filter_map(|index| (rng.u8(..4) > 0).then(|| (index, rng.usize(..count))));
-    let filled = Vec::from_iter(filled);
+    let mut filled = Vec::new();
+    for index in 0..SLOTS {
+        filled.extend((rng.u8(..4) > 0).then(|| (index, rng.usize(..count))));
+    }
     let inliner =
         SHARED.into_iter().fold(Inliner::new(&parts[0].name, &parts[0].bytes), Inliner::share);
     let inliner = slots(&parts, &filled).into_iter().fold(inliner, Inliner::slot);
