@@ -227,6 +227,12 @@ impl Prepared {
             return Verdict::unverifiable(reason);
         }
         let mut verdict = answer.verdict;
+        // Without its arena a program fails at its first cast, which may come before any use of the map.
+        let lacks_arena =
+            verdict.failure().is_some_and(|failure| failure.reason.contains("associated arena"));
+        if let Some(reason) = self.left_out.maps.values().next().filter(|_| lacks_arena) {
+            return Verdict::unverifiable(reason);
+        }
         if let (Verdict::Rejected(failure), Some(instruction)) = (&mut verdict, answer.stopped_at) {
             // SAFETY: as the caller promises.
             failure.source = unsafe { self.source_line(program, instruction) };
