@@ -13,6 +13,8 @@ pub const TAIL_CALL: i32 = 12;
 pub const GET_SMP_PROCESSOR_ID: i32 = 8;
 /// `bpf_sk_release`.
 pub const SK_RELEASE: i32 = 86;
+/// The one helper whose dynptr need not be released.
+pub const DYNPTR_FROM_MEM: i32 = 197;
 
 /// What a helper does with one argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,6 +17,7 @@ impl RawInsn {
     /// Bytes in a slot.
     pub const SIZE: usize = 8;
     pub(crate) const WIDE: u8 = 0x18;
+    const MOVE: u8 = 0xbf;
     pub(crate) const GOTO: u8 = 0x05;
     pub(crate) const GOTOL: u8 = 0x06;
     pub(crate) const CALL: u8 = 0x85;
@@ -53,6 +54,16 @@ impl RawInsn {
     /// Whether this calls a function, as opposed to a helper.
     pub fn is_function_call(self) -> bool {
         self.opcode == RawInsn::CALL && self.src == RawInsn::PSEUDO_CALL
+    }
+
+    /// Whether this calls a kfunc that a loader has resolved.
+    pub fn is_kfunc_call(self) -> bool {
+        self.opcode == RawInsn::CALL && self.src == RawInsn::PSEUDO_KFUNC
+    }
+
+    /// Whether this is an arena's `addr_space_cast`.
+    pub fn is_cast(self) -> bool {
+        self.opcode == RawInsn::MOVE && self.offset == 1
     }
 
     /// Whether this calls the helper with that number.

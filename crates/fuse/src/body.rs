@@ -2,10 +2,7 @@
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, stack_depth};
 use ebpf_ir::helpers::Argument;
-use ebpf_ir::{
-    Address, AluOp, Cfg, Entity, Insn, Offset, Op, Operand, Order, Reg, RegSet, Role, Size,
-    Terminator, Width,
-};
+use ebpf_ir::{Address, Cfg, Entity, Op, Operand, Order, Reg, RegSet, Size, Terminator};
 
 /// A set of the 64 slots of a frame. The highest bit is the slot next to `r10`.
 pub(crate) type Slots = u64;
@@ -85,7 +82,7 @@ impl Body {
         }
         let count = self.parked.len();
         if count > 0 {
-            self.move_frame(8 * count as i16)?;
+            self.cfg.move_frame(8 * count as i16)?;
             self.depth = self.depth.next_multiple_of(8) + 8 * count;
             (self.spills, self.fragile) = (!(!self.spills >> count), self.fragile >> count);
         }
@@ -124,54 +121,6 @@ impl Body {
                 }
             }
         });
-    }
-
-    /// Moves the frame down. Room at its top is safe whatever the body does with its pointers, as
-    /// the verifier let it reach nothing above `r10`.
-    fn move_frame(&mut self, bytes: i16) -> Option<()> {
-        for id in self.cfg.layout.clone() {
-            let block = &mut self.cfg[id];
-            if block.terminator.uses().contains(Reg::R10) {
-                return None;
-            }
-            let mut insns = std::mem::take(&mut block.insns).into_iter().peekable();
-            while let Some(mut insn) = insns.next() {
-                let mut uses = 0;
-                insn.op.visit_named_regs(|reg, role| {
-                    uses += usize::from(*reg == Reg::R10 && role != Role::Def)
-                });
-                let mut correction = None;
-                match (uses, &mut insn.op) {
-                    (0, _) => {}
-                    (1, Op::Alu { op: AluOp::Mov | AluOp::Add, width: Width::W64, dst, .. }) => {
-                        let dst = *dst;
-                        let added = |next: &Insn| match next.op {
-                            Op::Alu { src: Operand::Imm(imm), .. }
-                                if next.op == Op::alu64(AluOp::Add, dst, imm) =>
-                            {
-                                Some(imm)
-                            }
-                            _ => None,
-                        };
-                        let offset =
-                            insns.next_if(|next| added(next).is_some()).as_ref().and_then(added);
-                        correction = Some(Op::alu64(
-                            AluOp::Add,
-                            dst,
-                            offset.unwrap_or(0).checked_sub(bytes.into())?,
-                        ));
-                    }
-                    (1, op) => {
-                        let address = op.address_mut()?;
-                        address.offset = Offset::Const(address.frame_offset()?.checked_sub(bytes)?);
-                    }
-                    _ => return None,
-                }
-                block.insns.push(insn);
-                block.insns.extend(correction.map(|op| Insn::new(op, insn.line)));
-            }
-        }
-        Some(())
     }
 
     /// What runs ahead of the body, where earlier code may have left spills in `dirty`.

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ebpf_ir::analysis::{Environment, Globals, speculates};
 use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque};
 
+use crate::passes::dead_code::MapReferences;
 use crate::passes::{Body, PASSES, inline};
 use crate::pipeline::Pipeline;
 use crate::report::Tally;
@@ -53,6 +54,7 @@ struct Driver<'a> {
     options: &'a Options,
     pipeline: Pipeline,
     globals: Globals,
+    uses_arena: bool,
     observer: Option<Observer<'a>>,
     fuel: AtomicUsize,
 }
@@ -78,6 +80,11 @@ fn run(
         options,
         pipeline,
         globals,
+        uses_arena: object
+            .functions
+            .values()
+            .flat_map(|function| &function.code.slots)
+            .any(|slot| slot.raw.is_cast()),
         observer,
         fuel: options.fuel.unwrap_or(usize::MAX).into(),
     };
@@ -197,6 +204,7 @@ impl Driver<'_> {
         let mut unit = Unit::new(cfg, Context { env, level: self.options.level });
         env.speculates = speculates(unit.cfg(), unit.order(), &env);
         unit.cx.env = env;
+        let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
         let reads_unset = !unit.cfg().unset_reads().is_empty();
         let check = |passes: &[&str], cfg: &Cfg| {
             let unset = || cfg.unset_reads().pop().filter(|_| !reads_unset);
@@ -226,6 +234,14 @@ impl Driver<'_> {
         }
         check(&["a pass"], unit.cfg())?;
         let old = &object.functions[id].code.slots;
+        // Even unreachable code ties a program to its arena, by a reference of its own or a callee's.
+        let keeps_arena = |code: &Code| {
+            let callees = |code: &Code| BTreeSet::from_iter(code.referenced_functions());
+            maps.as_ref().is_none_or(|maps| {
+                MapReferences::new(unit.cfg(), &unit.cx).covers(maps)
+                    && callees(code) == callees(&object.functions[id].code)
+            })
+        };
         let is_better = |code: &Code| {
             let instruction = |slot: &ebpf_ir::Slot| (slot.raw, slot.reloc);
             code.slots.len() <= old.len()
@@ -236,6 +252,7 @@ impl Driver<'_> {
             .lower()
             .ok()
             .filter(is_better)
+            .filter(keeps_arena)
             .map_or(Outcome::Unchanged, |code| Outcome::Changed(code, tally)))
     }
 }

@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{Bounds, Kind, Value};
-use crate::helpers::SK_RELEASE;
+use crate::helpers::{DYNPTR_FROM_MEM, SK_RELEASE};
 use crate::{
     Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place,
-    ProgramType, SectionId, Size, Symbol, SymbolId, Target, Wide, btf, map_type,
+    ProgramType, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
 };
 
 /// How much of its caller's frame a callee can get at through a pointer into it.
@@ -63,6 +63,7 @@ pub struct Globals {
     called: HashSet<FuncId>,
     reaches: HashMap<Callee, Reach>,
     releases_sockets: bool,
+    lacks_dynptrs: bool,
     lacks_kptrs: bool,
     all_need_perfmon: bool,
 }
@@ -93,6 +94,13 @@ impl Globals {
                 matches!(ty.kind, btf::Kind::TypeTag(_)) && btf.name(id).contains("ptr")
             })
         };
+        let reaches = reaches(object);
+        let calls_out = |slot: &Slot| match slot.reloc {
+            Some(Reloc::Symbol { symbol, .. }) if !slot.raw.is_wide() => {
+                reaches.get(&Callee::Extern(symbol)) != Some(&Reach::Counted)
+            }
+            _ => slot.raw.is_kfunc_call(),
+        };
         let is_bare = object.symbols.id_bound() == 0;
         Globals {
             endian: object.endian,
@@ -109,7 +117,9 @@ impl Globals {
                 .collect(),
             frozen: BTreeMap::new(),
             called: code().flat_map(|code| code.referenced_functions()).collect(),
-            reaches: reaches(object),
+            lacks_dynptrs: !code()
+                .any(|code| code.calls_helper(DYNPTR_FROM_MEM) || code.slots.iter().any(calls_out)),
+            reaches,
             releases_sockets: code().any(|code| code.calls_helper(SK_RELEASE)),
             lacks_kptrs: !is_bare && !object.btf.as_ref().is_some_and(has_pointer_tags),
             all_need_perfmon: object.programs().next().is_some()
@@ -152,6 +162,11 @@ impl Globals {
     /// Whether eight bytes of a map's value are sure to be a number, and not a kernel pointer.
     pub(super) fn values_are_scalar(&self) -> bool {
         self.lacks_kptrs
+    }
+
+    /// Whether no slot can hold a finished dynptr, which a store may overwrite and a helper may not.
+    pub(super) fn lacks_dynptrs(&self) -> bool {
+        self.lacks_dynptrs
     }
 
     /// Whether a lookup in an unidentified map gives plain memory. A socket would have to be released.

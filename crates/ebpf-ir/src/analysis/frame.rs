@@ -209,8 +209,9 @@ impl State {
             let (offset, size) = (self[reg].offset(), self[Reg::ALL[reg.index() + 1]].bounds());
             // Even an empty buffer must lie in the part of the stack that has been written.
             let (rest, buffer) = (Span::at(offset, u64::MAX), Span::at(offset, size.max().max(1)));
-            let is_known =
-                offset.as_constant().is_some() && size.as_constant() == Some(buffer.len() as u64);
+            let is_known = offset.as_constant().is_some()
+                && size.as_constant() == Some(buffer.len() as u64)
+                && env.globals.lacks_dynptrs();
             let (reads, writes) = match argument {
                 Argument::CallbackArgument => return anything,
                 Argument::Anything | Argument::Element => (rest, Span::default()),
@@ -260,4 +261,16 @@ pub fn stack_depth(cfg: &Cfg, env: &Environment) -> usize {
             used.chain(accessed).chain(formed).chain(anywhere).map(depth_of).fold(depth, i64::max);
     });
     depth as usize
+}
+
+/// Like [`stack_depth`], but no access goes deeper. A compiler may form only the address of a buffer's
+/// end, from which a loop or a callee counts down; that gives the whole frame.
+pub fn stack_reach(cfg: &Cfg, env: &Environment) -> usize {
+    let mut lowest = FRAME_BYTES;
+    Flow::walk(cfg, &Order::new(cfg), env, |_, op, state| {
+        let usage = op.map(|op| state.frame_use(op, env)).unwrap_or_default();
+        let touched = [usage.reads, usage.writes].into_iter().filter(|span| !span.is_empty());
+        lowest = touched.map(|span| span.start).fold(lowest, u16::min);
+    });
+    stack_depth(cfg, env).max((FRAME_BYTES - lowest).into())
 }

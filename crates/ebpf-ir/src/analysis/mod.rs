@@ -23,7 +23,7 @@ mod value;
 pub use bounds::Bounds;
 pub use environment::{Environment, Globals};
 pub use flow::Flow;
-pub use frame::{FRAME_BYTES, FrameUse, Span, stack_depth};
+pub use frame::{FRAME_BYTES, FrameUse, Span, stack_depth, stack_reach};
 pub use liveness::Liveness;
 pub use needs::{Needs, VerifierNeeds};
 pub use notes::{Note, Notes, Summary};

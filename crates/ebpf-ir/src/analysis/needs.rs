@@ -211,7 +211,8 @@ impl Needs {
                 let is_bound = slots & (after.bound_slots | after.key_slots) != 0
                     || !env.is_entry && !note.region.is_plain();
                 // A loader may widen a relocated store, and a kernel pointer's field takes only a known zero.
-                let bits = to.const_offset().map_or(u64::MAX, |_| size.mask());
+                let is_exact = to.const_offset().is_some() && !note.may_set_queue(size, to);
+                let bits = if is_exact { size.mask() } else { u64::MAX };
                 let is_checked =
                     is_bound || size == Size::B8 && slots == 0 && !env.globals.values_are_scalar();
                 self.read_operand(

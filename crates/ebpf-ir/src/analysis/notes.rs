@@ -1,7 +1,7 @@
 //! The forward facts that matter to each instruction, kept for passes that do not walk forwards.
 
 use super::{Environment, Extension, Flow, FrameUse, Region, State, Value};
-use crate::{BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
+use crate::{Address, BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
 
 /// The gist of a [`Value`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +101,12 @@ impl Note {
         note.overwrites_zeros = note.frame.exact && !state.nonzero_bytes.has_any(note.frame.writes);
         note.hits_spill = note.frame.writes.slots() & state.spilled_slots != 0;
         note
+    }
+
+    /// Whether this is the note of what may be a store to `skb->queue_mapping`. The kernel skips that
+    /// store if the whole register is too large, and judges an immediate differently.
+    pub fn may_set_queue(&self, size: Size, to: Address) -> bool {
+        !self.region.is_plain() && size == Size::B4 && to.const_offset().is_none_or(|at| at == 12)
     }
 
     /// The note for a terminator that runs in `state`.

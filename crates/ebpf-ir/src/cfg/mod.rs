@@ -6,6 +6,7 @@
 mod check;
 mod lift;
 mod lower;
+mod move_frame;
 mod order;
 mod relax;
 

@@ -36,6 +36,11 @@ impl MapReferences {
         MapReferences(counts)
     }
 
+    /// Whether every map that `other` refers to is referred to here.
+    pub fn covers(&self, other: &MapReferences) -> bool {
+        other.0.keys().all(|map| self.0.contains_key(map))
+    }
+
     pub fn remove(&mut self, op: &Op) {
         if let Op::Wide { value, .. } = op {
             self.0.entry(*value).and_modify(|count| *count -= 1);

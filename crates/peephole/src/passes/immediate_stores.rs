@@ -22,8 +22,9 @@ fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
     let value = note.src.as_constant()?;
     match *op {
         Op::Store { size, to, src: Operand::Reg(_) } => {
-            let may_be_context =
-                !note.region.is_plain() && !cx.env.target.stores_immediates_to_context();
+            let may_be_context = !note.region.is_plain()
+                && !cx.env.target.stores_immediates_to_context()
+                || note.may_set_queue(size, to);
             let is_somewhere_in_frame =
                 matches!(note.region, Region::Frame | Region::Anywhere) && !note.frame.exact;
             // A loader may widen a relocated store.

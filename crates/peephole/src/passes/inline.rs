@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use ebpf_ir::analysis::{Environment, FRAME_BYTES, Globals, Liveness, Notes, stack_depth};
+use ebpf_ir::analysis::{Environment, FRAME_BYTES, Globals, Liveness, Notes, stack_reach};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{
     AluOp, BlockId, Callee, Cfg, FuncId, Insn, Object, Offset, Op, Operand, Order, Reg, RegSet,
@@ -137,7 +137,7 @@ impl Inliner<'_> {
         }
         let (order, env) =
             (Order::new(&cfg), Environment::new(object, self.globals, id, self.options.target));
-        let depth = stack_depth(&cfg, &env);
+        let depth = stack_reach(&cfg, &env);
         let liveness = Liveness::new(&cfg, &order, &Notes::new(&cfg, &order, &env), &env);
         let sets_result = !liveness.before(cfg.entry()).regs.contains(Reg::R0);
         let named =
@@ -163,13 +163,15 @@ impl Inliner<'_> {
             (Order::new(&cfg), Environment::new(object, self.globals, id, self.options.target));
         let notes = Notes::new(&cfg, &order, &env);
         let liveness = Liveness::new(&cfg, &order, &notes, &env);
-        let depth = stack_depth(&cfg, &env).next_multiple_of(8);
+        let depth = stack_reach(&cfg, &env).next_multiple_of(8);
         // A deeper frame would count against every other call that the function makes, or that leads to it.
         let callees: BTreeSet<FuncId> = object.functions[id].code.referenced_functions().collect();
         let can_deepen = is_root
             && object.is_program(id)
             && callees.len() == 1
-            && !cfg.insns().any(|insn| insn.frozen);
+            && !cfg.insns().any(|insn| {
+                insn.frozen || matches!(insn.op, Op::Call { callee: Callee::Extern(_), .. })
+            });
         let (mut layout, mut changed) = (Vec::new(), false);
         for (block, mut needs) in
             Vec::from_iter(cfg.blocks().map(|(block, _)| (block, liveness.after(&cfg, block))))

@@ -186,8 +186,11 @@ impl Widener<'_> {
         // Linux 6.1 knows nothing of the result of these, so no bound of it can be relied on there.
         let was_unbounded = matches!(last, Op::Alu { op: AluOp::Or | AluOp::Xor, .. });
         let must_stay_unbounded = verifier.unbounded.contains(dst);
-        // The verifier may know single bytes of the stack, and not their combination.
-        if is_bound && (must_stay_unbounded && !was_unbounded || place.region == Region::Frame) {
+        // The verifier may know single bytes of the stack and not their combination, or read-only
+        // bytes and not their swap.
+        let loses_value =
+            place.region == Region::Frame || place.region == Region::Shared && !is_native;
+        if is_bound && (must_stay_unbounded && !was_unbounded || loses_value) {
             return None;
         }
         let can_load_at = |host: usize| {
