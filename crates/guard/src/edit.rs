@@ -8,18 +8,35 @@ use ebpf_ir::{
 /// Hands out slots below those that the function uses.
 pub(crate) struct Stack {
     pub bytes: usize,
+    /// The bytes taken above `r10`, if slots are taken there until [`Stack::settle`].
+    above: Option<i16>,
     spills: Vec<Address>,
 }
 
 impl Stack {
     pub fn below(bytes: usize) -> Stack {
-        Stack { bytes: bytes.next_multiple_of(8), spills: Vec::new() }
+        Stack { bytes: bytes.next_multiple_of(8), above: None, spills: Vec::new() }
+    }
+
+    /// For a function that may reach below the lowest address that it forms.
+    pub fn above(bytes: usize) -> Stack {
+        Stack { above: Some(0), ..Stack::below(bytes) }
+    }
+
+    /// Moves the frame down, so that the slots above it come to lie within it.
+    pub fn settle(&self, cfg: &mut Cfg) -> Option<()> {
+        self.above.filter(|&bytes| bytes > 0).map_or(Some(()), |bytes| cfg.move_frame(bytes))
     }
 
     /// The offset of the first of `count` new slots.
     pub fn take(&mut self, count: usize) -> i16 {
         self.bytes += count * 8;
-        -(self.bytes.min(0x7000) as i16)
+        match &mut self.above {
+            Some(taken) => {
+                std::mem::replace(taken, (*taken as usize + count * 8).min(0x7000) as i16)
+            }
+            None => -(self.bytes.min(0x7000) as i16),
+        }
     }
 
     /// One of the slots that hold a register for a few instructions.

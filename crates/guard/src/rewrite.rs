@@ -1,6 +1,6 @@
 //! Rewrites one instance of a function.
 
-use ebpf_ir::analysis::{Environment, FRAME_BYTES};
+use ebpf_ir::analysis::{Environment, FRAME_BYTES, stack_reach};
 use ebpf_ir::{
     Block, BlockId, Callee, Cfg, Entity, FuncId, LineId, Object, Op, Reg, SymbolId, Target,
     Terminator, Wide,
@@ -53,7 +53,10 @@ impl Plan<'_> {
     ) -> Result<(Cfg, Guards), Error> {
         let (instance, choice) = (&self.analysis.instances[id], &self.choices[id]);
         let body = &self.bodies[instance.function];
-        let (mut cfg, mut stack) = (body.cfg.clone(), Stack::below(body.stack_bytes));
+        let env = Environment::new(object, &self.bodies.globals, instance.function, self.target);
+        let is_open_below = stack_reach(&body.cfg, &env) > body.stack_bytes.next_multiple_of(8);
+        let place = if is_open_below { Stack::above } else { Stack::below };
+        let (mut cfg, mut stack) = (body.cfg.clone(), place(body.stack_bytes));
         self.redirect(object, &mut cfg, id, functions);
         // An entry of our own, as the function's may be a loop's header.
         let start = cfg.add_block(Block::new(Vec::new(), Terminator::Jump(cfg.entry())));
@@ -77,8 +80,6 @@ impl Plan<'_> {
         if let Some((entry, _)) = &self.heap
             && instance.facts.values().any(|fact| !fact.heap.is_empty())
         {
-            let env =
-                Environment::new(object, &self.bodies.globals, instance.function, self.target);
             counts = guards::place(
                 &mut cfg,
                 &env,
@@ -109,15 +110,18 @@ impl Plan<'_> {
         }
         cursor.end(Terminator::Jump(first));
         cfg.remove_unreachable();
+        let line = body.cfg.insns().find_map(|insn| insn.line);
+        let refuse = |reason: String| Error::refusal(object, instance.function, line, reason);
         if stack.bytes > FRAME_BYTES.into() && body.stack_bytes <= FRAME_BYTES.into() {
             let reason = format!(
                 "with its guards and its fuel it needs {} bytes of stack, and the limit is {FRAME_BYTES}; \
                  move an array to the heap",
                 stack.bytes
             );
-            let line = body.cfg.insns().find_map(|insn| insn.line);
-            return Err(Error::refusal(object, instance.function, line, reason));
+            return Err(refuse(reason));
         }
+        let reason = "it stores or compares r10 itself, so its frame has no room for guards; copy r10 to a register first";
+        stack.settle(&mut cfg).ok_or_else(|| refuse(reason.to_owned()))?;
         Ok((cfg, counts))
     }
 
