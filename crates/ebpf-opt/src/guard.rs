@@ -92,12 +92,23 @@ impl<'a> Guard<'a> {
     pub fn guard(&self, options: &Options) -> Result<Output<Report>> {
         let options =
             options.clone().kernel(options.kernel.unwrap_or(KernelVersion(OLDEST_KERNEL)));
+        let unroll = options.level == Level::Speed;
+        match self.attempt(&options, unroll) {
+            // Unrolled loops give the verifier more paths to follow.
+            Err(error) if unroll && !error.rejected_programs().is_empty() => {
+                self.attempt(&options, false)
+            }
+            result => result,
+        }
+    }
+
+    fn attempt(&self, options: &Options, unroll: bool) -> Result<Output<Report>> {
         let settings = Settings {
             target: options.target(),
             fuel: self.fuel,
             on_cancel: self.on_cancel.clone(),
             heap_address: self.heap_address,
-            unroll: options.level == Level::Speed,
+            unroll,
         };
         let mut object = input::read(self.object, 0)?;
         let guarding =
@@ -107,7 +118,7 @@ impl<'a> Guard<'a> {
                     false => Error::in_input(0)(cause),
                 }
             })?;
-        let Output { bytes, report } = rewrite::finish(object, Origins::Repaired, &options)?;
+        let Output { bytes, report } = rewrite::finish(object, Origins::Repaired, options)?;
         Ok(Output { bytes, report: Report { guarding, optimization: report } })
     }
 }

@@ -35,8 +35,8 @@ pub(crate) fn assemble(
         !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty()
     });
     uses_record.iter_mut().enumerate().for_each(|(id, uses)| *uses |= table.can_cancel(id));
-    let left_alone = left_alone(object, bodies, &mut report.warnings);
     let counted: HashSet<_> = analysis.instances.iter().map(|instance| instance.function).collect();
+    let left_alone = left_alone(object, bodies, &counted, &mut report.warnings);
     report.bounded_loops = counted.iter().map(|&function| bodies[function].loops.0.len()).sum();
     if heap.is_none() && !uses_record.contains(&true) {
         return Ok(report);
@@ -84,8 +84,13 @@ fn reaching(analysis: &Analysis, test: impl Fn(&Fact) -> bool) -> Vec<bool> {
 }
 
 /// The functions that code which is not rewritten may call, and that must therefore stay as they are.
-fn left_alone(object: &Object, bodies: &Bodies, warnings: &mut Vec<String>) -> HashSet<FuncId> {
-    let mut roots = Vec::new();
+fn left_alone(
+    object: &Object,
+    bodies: &Bodies,
+    analysed: &HashSet<FuncId>,
+    warnings: &mut Vec<String>,
+) -> HashSet<FuncId> {
+    let mut roots = Vec::from_iter(object.programs().filter(|id| !analysed.contains(id)));
     for &(id, why) in &bodies.opaque {
         warnings.push(format!("{} was not guarded: {why}", object.function_name(id)));
         roots.push(id);
@@ -115,9 +120,12 @@ fn report_loops(object: &Object, plan: &Plan, report: &mut Guarding) {
         {
             let line = line_of(object, &plan.bodies[instance.function].cfg, target.shape);
             let function = object.function_name(instance.function).into_owned();
-            report
-                .cancellation_points
-                .push(CancellationPoint { function, source: position(object, line) });
+            let source = position(object, line);
+            if target.must_walk {
+                report.warnings.push(format!("{}: this loop steps through the stack, the packet or a map, so the \
+                     verifier must follow it to its end; if it is rejected, give it a constant bound", source.as_ref().unwrap_or(&function)));
+            }
+            report.cancellation_points.push(CancellationPoint { function, source });
         }
     }
     report.bounded_loops -= seen.len();
@@ -169,7 +177,9 @@ impl Assembler {
             || instance.role == Role::Program
             || !plan.uses_record[id] && !instance.defies_prototype;
         let variants = self.variants.entry(original).or_default();
-        if let Some(known) = variants.iter().find(|it| it.0 == cfg && (keeps_linkage || !it.1)) {
+        if let Some(known) = variants.iter().find(|it| it.0 == cfg && (keeps_linkage || !it.1))
+            && instance.role != Role::Program
+        {
             return Ok(known.2);
         }
         self.report.guards += guards;

@@ -21,6 +21,8 @@ pub enum Error {
     NoVerdict { program: String, meaning: &'static str },
     #[error("the object has been guarded already; give the compiler's output")]
     AlreadyGuarded,
+    #[error("guard adds a variable called {0}, and the object has one; rename it")]
+    NameTaken(&'static str),
     #[error("{0}")]
     Heap(String),
     #[error("{place}: {reason}")]

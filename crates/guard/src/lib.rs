@@ -76,7 +76,11 @@ pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error
     let bodies = Bodies::lift(object, settings)?;
     let mut analysis = Analysis::new(object, &bodies, &variables, heap.is_some())?;
     if let Some(heap) = &mut heap {
-        while variables.settle(object, &analysis)? {
+        while variables.settle(
+            object,
+            &analysis,
+            &loops::choose(object, &bodies, &analysis, |_| true),
+        )? {
             analysis = Analysis::new(object, &bodies, &variables, true)?;
         }
         heap.lay_out(object, &variables)?;
@@ -95,6 +99,10 @@ fn check(object: &Object, settings: &Settings) -> Result<(), Error> {
     }
     if object.section_named(layout::CONTROL_SECTION).is_some() {
         return Err(Error::AlreadyGuarded);
+    }
+    let mut ours = layout::Control::NAMES.into_iter().chain([sections::STAMP]);
+    if let Some(name) = ours.find(|name| object.symbol_named(name).is_some()) {
+        return Err(Error::NameTaken(name));
     }
     let programs: Vec<_> = object.programs().map(|id| object.function_name(id)).collect();
     let mut named = settings.on_cancel.iter().filter_map(|(name, _)| name.as_ref());

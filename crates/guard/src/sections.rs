@@ -12,6 +12,9 @@ use crate::heap::{DECLARATION, Heap};
 use crate::layout::{CONTROL_SECTION, Control, HEAP_SECTION, MAGIC, VERSION};
 use crate::variables::Variables;
 
+/// The variable at the start of the heap's map.
+pub(crate) const STAMP: &str = "heap_stamp";
+
 /// Makes a section of 64-bit words. Loaders map only sections that have global variables in BTF.
 struct Words<'a> {
     object: &'a mut Object,
@@ -78,7 +81,7 @@ pub(crate) fn add_control(object: &mut Object, fuel: u32, heap: Option<&Heap>) -
 pub(crate) fn add_heap(object: &mut Object, heap: &Heap, variables: &Variables) -> SymbolId {
     let size = heap.window.map_bytes();
     let mut words = Words::new(object, Section::zeros(HEAP_SECTION, size));
-    let symbol = words.add("heap_stamp", 0);
+    let symbol = words.add(STAMP, 0);
     let mut described = HashSet::new();
     for (&id, &address) in &heap.addresses {
         let (offset, size) = (heap.window.map_offset(address) as u32, variables[id].bytes as u32);

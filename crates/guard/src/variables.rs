@@ -9,9 +9,13 @@ use ebpf_ir::{
 
 use crate::Error;
 use crate::kinds::Analysis;
+use crate::loops::Choice;
 
 /// The variable that `HEAP()` defines.
 pub(crate) const ALLOCATOR: &str = "heap_allocator";
+
+/// A verifier can follow a loop over any array of up to this many bytes.
+const LONGEST_WALKED: u64 = 8192;
 
 /// Where a variable starts.
 pub(crate) type VariableId = (SectionId, u64);
@@ -71,17 +75,25 @@ impl Variables {
     }
 
     /// Takes in what an analysis found, and says whether that calls for another.
-    pub fn settle(&mut self, object: &Object, analysis: &Analysis) -> Result<bool, Error> {
+    pub fn settle(
+        &mut self,
+        object: &Object,
+        analysis: &Analysis,
+        choices: &[Choice],
+    ) -> Result<bool, Error> {
         let before = (self.moved.len(), self.with_kernel_pointers.len());
         self.with_kernel_pointers.extend(analysis.given_kernel_pointers.difference(&self.moved));
         // The roots of the user's structures move too, so that user space finds all in one map.
         let is_root = |id: &VariableId| {
             let variable = &self[*id];
+            // In the heap an array needs no bounds, so the verifier need not count along it.
+            let is_too_long = variable.bytes > LONGEST_WALKED
+                && choices.iter().any(|it| it.indexed_at_length.contains(id));
             variable.name == ALLOCATOR
                 || !self.initial_pointers(object, *id).is_empty() && analysis.used.contains(id)
                 || !self.with_kernel_pointers.contains(id)
                     && !object.sections[id.0].is_in_family(".rodata")
-                    && type_holds(object, variable.btf, is_pointer_or_lock)
+                    && (is_too_long || type_holds(object, variable.btf, is_pointer_or_lock))
                     && !type_holds(object, variable.btf, is_kernels)
         };
         let roots = self.all.keys().copied().filter(is_root);

@@ -10,33 +10,27 @@ use anyhow::{Result, ensure};
 use ebpf_opt::guard::{CONTROL_MAP, HEAP_MAP, Heap};
 use ebpf_opt_verify::attach::generic_xdp;
 
-use crate::network::{INTERFACE, SERVER, count, memcaslap, with_pair};
+use crate::network::{INTERFACE, SERVER, count, memcaslap, run, thread_id, with_pair};
 use crate::{expiry, guarded};
 
-const SECONDS: u64 = 3;
+const SECONDS: u64 = 2;
 const ROUNDS: usize = 3;
 const KEYS: usize = 10_000;
 const FRAME: [u8; 8] = [0, 0, 0, 0, 0, 1, 0, 0];
 
-/// Runs what follows on any processor, as threads in a new namespace are held to one.
-fn anywhere(processors: usize) -> String {
-    format!("taskset -c 0-{}", processors - 1)
+/// Lets this thread, and what it starts, use every processor. A new namespace holds it to one.
+fn spread(processors: usize) {
+    run(&format!("taskset -c -p 0-{} {}", processors - 1, thread_id()));
 }
 
 struct Memcached(Child);
 
 impl Memcached {
     fn start(processors: usize) -> Memcached {
-        let line = format!(
-            "{} memcached -u root -l 10.0.0.1 -p 11211 -U 11211 -t {processors}",
-            anywhere(processors)
-        );
-        let mut words = line.split(' ');
+        spread(processors);
+        let flags = format!("-u root -l 10.0.0.1 -p 11211 -U 11211 -t {processors}");
         Memcached(
-            Command::new(words.next().unwrap_or_default())
-                .args(words)
-                .spawn()
-                .expect("memcached starts"),
+            Command::new("memcached").args(flags.split(' ')).spawn().expect("memcached starts"),
         )
     }
 }
@@ -78,9 +72,20 @@ fn plain_client(window: usize) -> Result<f64> {
 
 /// The hits per second of each client.
 fn clients(processors: usize) -> Result<[f64; 3]> {
-    let plain = [plain_client(1)?, plain_client(32)?];
+    spread(processors);
+    let on_each_processor = |window| {
+        thread::scope(|scope| {
+            let clients =
+                Vec::from_iter((0..processors).map(|_| scope.spawn(move || plain_client(window))));
+            clients
+                .into_iter()
+                .map(|client| client.join().expect("it does not panic"))
+                .sum::<Result<f64>>()
+        })
+    };
+    let plain = [on_each_processor(1)?, on_each_processor(32)?];
     let flags = format!("-T {processors} -c {} -t {SECONDS}s", processors * 8);
-    let report = memcaslap(&anywhere(processors), (32, 32), 0.9, &flags);
+    let report = memcaslap(&flags);
     let hits = count(&report, "cmd_get") - count(&report, "get_misses");
     Ok([hits as f64 / SECONDS as f64, plain[0], plain[1]])
 }

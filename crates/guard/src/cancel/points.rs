@@ -19,7 +19,7 @@ use ebpf_ir::{
 use super::Canceller;
 use crate::edit::{Cursor, Stack, add_block, add_on_edge, address_of, test};
 use crate::layout::Control;
-use crate::loops::Cancellable;
+use crate::loops::{Cancellable, Counter, Home};
 
 /// Registers to work with at a loop's header, and the code that saves and restores them if none is free.
 struct Scratch<const N: usize> {
@@ -102,32 +102,29 @@ impl Canceller {
         }
     }
 
-    /// Adds to each counter a zero that the verifier takes for any number.
+    /// Mixes into each counter a zero that the verifier takes for any number.
     fn hide_counters(&self, stack: &mut Stack, target: &Cancellable, live: RegSet) -> Vec<Op> {
-        let load_zero = |dst: Reg| {
-            [
-                address_of(dst, self.control, 0),
-                Op::load(Size::B8, dst, Address::new(dst, Control::Zero.offset())),
-            ]
-        };
         let mut ops = Vec::new();
-        for reg in target.hidden_registers.iter() {
-            let scratch @ Scratch { regs: [zero], .. } = Scratch::new(live, reg.into(), stack);
-            ops.extend(scratch.around(load_zero(zero).into_iter().chain([Op::alu64(
-                AluOp::Add,
-                reg,
-                zero,
-            )])));
-        }
-        for &(slot, size) in &target.hidden_slots {
-            let scratch @ Scratch { regs: [zero, value], .. } =
-                Scratch::new(live, RegSet::EMPTY, stack);
-            let update = [
-                Op::load(size, value, slot),
-                Op::alu64(AluOp::Add, value, zero),
-                Op::store(size, slot, value),
-            ];
-            ops.extend(scratch.around(load_zero(zero).into_iter().chain(update)));
+        for &Counter { home, size } in &target.hidden {
+            let hide = |counter: Reg, zero: Reg| {
+                let load = Op::load(size, zero, Address::new(zero, Control::Zero.offset()));
+                [address_of(zero, self.control, 0), load, Op::alu64(AluOp::Xor, counter, zero)]
+            };
+            match home {
+                Home::Register(reg) => {
+                    let scratch @ Scratch { regs: [zero], .. } =
+                        Scratch::new(live, reg.into(), stack);
+                    ops.extend(scratch.around(hide(reg, zero)));
+                }
+                Home::Slot(slot, size) => {
+                    let scratch @ Scratch { regs: [zero, value], .. } =
+                        Scratch::new(live, RegSet::EMPTY, stack);
+                    let (load, store) = (Op::load(size, value, slot), Op::store(size, slot, value));
+                    ops.extend(
+                        scratch.around([load].into_iter().chain(hide(value, zero)).chain([store])),
+                    );
+                }
+            }
         }
         ops
     }

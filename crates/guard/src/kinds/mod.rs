@@ -52,6 +52,8 @@ pub(crate) struct Fact {
     pub heap: RegSet,
     /// The numbers for which the verifier wants bounds here.
     pub bounded: RegSet,
+    /// The variables to whose addresses it adds a number that is not a literal.
+    pub indexes: BTreeSet<VariableId>,
     pub callee: Option<InstanceId>,
     /// The register in which a helper takes the argument for its callback.
     pub callback_argument: Option<Reg>,
@@ -124,12 +126,26 @@ impl Instance {
 
     /// The registers and slots that may hold one of the kernel's pointers at the start of a block.
     pub fn pointers_at(&self, block: BlockId) -> Places {
-        let Some(state) = &self.entries[block.index()] else { return Places::EMPTY };
-        let regs = RegSet::WRITABLE.iter().map(|reg| (reg.into(), &state[reg]));
-        let slots = state.frames.last().into_iter().flat_map(|frame| &frame.slots);
-        let slots = slots.map(|(&slot, value)| (Places::slot(in_frame((slot * 8) as i16)), value));
-        let pointers = regs.chain(slots).filter(|(_, value)| value.may_be(Kinds::POINTER));
-        pointers.fold(Places::EMPTY, |all, (place, _): (Places, _)| all | place)
+        let pointers = self.values_at(block).filter(|(_, value)| value.may_be(Kinds::POINTER));
+        pointers.fold(Places::EMPTY, |all, (place, _)| all | place)
+    }
+
+    /// The variables into which `places` may point at the start of a block.
+    pub fn variables_at(
+        &self,
+        block: BlockId,
+        places: Places,
+    ) -> impl Iterator<Item = &VariableId> {
+        self.values_at(block).filter(move |it| places.overlaps(it.0)).flat_map(|it| &it.1.variables)
+    }
+
+    fn values_at(&self, block: BlockId) -> impl Iterator<Item = (Places, &Value)> {
+        self.entries[block.index()].iter().flat_map(|state| {
+            let slots = state.frames.last().into_iter().flat_map(|frame| &frame.slots);
+            let slots = slots
+                .map(|(&slot, value)| (Places::slot(in_frame(slot.wrapping_mul(8) as i16)), value));
+            RegSet::WRITABLE.iter().map(|reg| (reg.into(), &state[reg])).chain(slots)
+        })
     }
 }
 

@@ -100,6 +100,9 @@ impl Analyzer<'_> {
     fn sum(&mut self, state: &State, op: AluOp, dst: Reg, src: Operand, fact: &mut Fact) -> Value {
         let (left, right) = (&state[dst], &operand(state, src));
         let may_point = |value: &Value| value.may_be(Kinds::POINTER | Kinds::UNKNOWN);
+        if left.literal().or(right.literal()).is_none() {
+            fact.indexes = &left.variables | &right.variables;
+        }
         match (left.may_be(Kinds::POINTER), right.may_be(Kinds::POINTER), op) {
             (true, true, AluOp::Sub) => Value::of(Kinds::NUMBER),
             (true, ..) => {

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use ebpf_ir::{
     Address, AluOp, BlockId, Cfg, Condition, Entity, Object, Op, Operand, ProgramType, Reg, RegSet,
-    Relation, Size, Terminator,
+    Relation, Size, Terminator, Width,
 };
 
 use super::Loop;
@@ -16,39 +16,66 @@ use crate::bodies::Body;
 use crate::kinds::{Instance, InstanceId, Role};
 use crate::places::{Places, solve_backward};
 
-/// The registers and slots whose next value is computed from their last.
-pub(super) fn counters(cfg: &Cfg, shape: &Loop) -> (RegSet, Vec<(Address, Size)>) {
-    let mut slots = Vec::new();
+/// A register or a slot whose next value is computed from its last.
+#[derive(Clone, Copy)]
+pub(crate) struct Counter {
+    pub home: Home,
+    /// How much of it the loop works on. The compiler may rely on the rest being zero.
+    pub size: Size,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Home {
+    Register(Reg),
+    Slot(Address, Size),
+}
+
+impl Home {
+    pub fn place(self) -> Places {
+        match self {
+            Home::Register(reg) => reg.into(),
+            Home::Slot(at, _) => Places::slot(at),
+        }
+    }
+}
+
+pub(super) fn counters(cfg: &Cfg, shape: &Loop) -> Vec<Counter> {
+    let mut homes = Vec::from_iter(RegSet::WRITABLE.iter().map(Home::Register));
     for op in shape.ops(cfg) {
         // The verifier tracks only what is stored at the start of a slot.
         if let Op::Store { to, size, .. } = *op
             && to.frame_offset().is_some_and(|offset| offset % 8 == 0)
-            && !slots.contains(&(to, size))
+            && !homes.contains(&Home::Slot(to, size))
         {
-            slots.push((to, size));
+            homes.push(Home::Slot(to, size));
         }
     }
-    slots.retain(|slot| counts(cfg, shape, Places::slot(slot.0)));
-    (RegSet::WRITABLE.iter().filter(|&reg| counts(cfg, shape, reg.into())).collect(), slots)
+    let counter =
+        |home: Home| Some(Counter { home, size: counted_size(cfg, shape, home.place())? });
+    homes.into_iter().filter_map(counter).collect()
 }
 
-fn counts(cfg: &Cfg, shape: &Loop, place: Places) -> bool {
-    // The places that depend on its value at the header, and those that do so through arithmetic.
-    let mut waiting = HashMap::from([(shape.header, (place, Places::EMPTY))]);
+fn counted_size(cfg: &Cfg, shape: &Loop, place: Places) -> Option<Size> {
+    // The places that depend on its value at the header, those that do so through arithmetic, and
+    // those for which the last of that was 64 bits wide.
+    let mut waiting = HashMap::from([(shape.header, [place, Places::EMPTY, Places::EMPTY])]);
     for &block in &shape.blocks {
-        let Some((mut derived, mut computed)) = waiting.remove(&block) else { continue };
+        let Some([mut derived, mut computed, mut wide]) = waiting.remove(&block) else { continue };
         for op in cfg[block].insns.iter().map(|insn| &insn.op) {
             let (from, to) = Places::flow_of(op);
             let computes = matches!(op, Op::Alu { op, .. } if *op != AluOp::Mov);
+            let is_narrow = matches!(op, Op::Alu { width: Width::W32, .. });
+            wide.set(to, !is_narrow && from.overlaps(if computes { derived } else { wide }));
             computed.set(to, from.overlaps(if computes { derived } else { computed }));
             derived.set(to, from.overlaps(derived));
         }
         for next in cfg[block].terminator.successors() {
             let known = waiting.entry(next).or_default();
-            *known = (known.0 | derived, known.1 | computed);
+            *known = [known[0] | derived, known[1] | computed, known[2] | wide];
         }
     }
-    waiting.get(&shape.header).is_some_and(|(_, computed)| computed.overlaps(place))
+    let [_, computed, wide] = *waiting.get(&shape.header)?;
+    computed.overlaps(place).then_some(if wide.overlaps(place) { Size::B8 } else { Size::B4 })
 }
 
 /// At the start of each block, the numbers whose present bounds the verifier may need later.

@@ -4,16 +4,18 @@ mod counters;
 mod rounds;
 mod unroll;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
+pub(crate) use counters::{Counter, Home};
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::{Address, BlockId, Callee, Cfg, Entity, Object, Op, Order, RegSet, Size, Terminator};
+use ebpf_ir::{BlockId, Callee, Cfg, Entity, Object, Op, Order, Terminator};
 pub(crate) use rounds::{entry_states, walk_rounds};
 pub(crate) use unroll::unroll;
 
 use crate::bodies::{Bodies, Body};
 use crate::kinds::{Analysis, Instance, InstanceId};
 use crate::places::Places;
+use crate::variables::VariableId;
 
 /// How many instructions the verifier may spend on walking a loop that ends, before it gets a
 /// cancellation point anyway. A program without a heap may have loaded as it was, and is spared.
@@ -119,8 +121,9 @@ pub(crate) struct Cancellable<'a> {
     /// The rounds of the source's loop that one of its own stands for.
     pub rounds: usize,
     /// The counters that the verifier must not know, or it would count along.
-    pub hidden_registers: RegSet,
-    pub hidden_slots: Vec<(Address, Size)>,
+    pub hidden: Vec<Counter>,
+    /// Whether it must count along all the same, for what the loop indexes.
+    pub must_walk: bool,
 }
 
 /// What becomes of the loops of one instance.
@@ -129,6 +132,8 @@ pub(crate) struct Choice<'a> {
     pub cancellable: Vec<Cancellable<'a>>,
     /// The headers of the loops that the verifier walks to their end.
     pub walked: Vec<BlockId>,
+    /// The variables that are indexed in loops which are long, or not shown to end.
+    pub indexed_at_length: BTreeSet<VariableId>,
     /// The arguments for which the verifier wants bounds.
     bounded_arguments: Places,
     /// A rough count of the instructions that the verifier visits.
@@ -171,22 +176,25 @@ fn choose_for<'a>(
     let mut choice =
         Choice { bounded_arguments: bounded[cfg.entry().index()], ..Choice::default() };
     for (shape, rounds) in loops.0.iter().rev() {
-        let (registers, slots) = counters::counters(cfg, shape);
-        let all =
-            slots.iter().fold(Places::from(registers), |all, slot| all | Places::slot(slot.0));
+        let counters = counters::counters(cfg, shape);
+        let all = counters.iter().fold(Places::EMPTY, |all, counter| all | counter.home.place());
         // What indexes the stack, the packet or a map is only safe as far as the verifier counts it.
         let must_walk =
             all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header));
         let is_cheap =
             |&rounds: &usize| rounds.saturating_mul(total(&costs, &shape.blocks)) <= limit;
         let walked = rounds.filter(|rounds| must_walk || is_cheap(rounds));
+        if must_walk && !rounds.as_ref().is_some_and(is_cheap) {
+            let facts = instance.facts.iter().filter(|(point, _)| shape.contains(point.0));
+            choice.indexed_at_length.extend(facts.flat_map(|(_, fact)| &fact.indexes));
+            choice.indexed_at_length.extend(instance.variables_at(shape.header, all));
+        }
         if walked.is_some() {
             choice.walked.push(shape.header);
         } else if !shape.is_bounded_by_kernel(object, cfg, order) {
-            let (hidden_registers, hidden_slots) =
-                if must_walk { Default::default() } else { (registers, slots) };
+            let hidden = if must_walk { Vec::new() } else { counters };
             let rounds = body.unrolled.get(&shape.header).copied().unwrap_or(1);
-            choice.cancellable.push(Cancellable { shape, rounds, hidden_registers, hidden_slots });
+            choice.cancellable.push(Cancellable { shape, rounds, hidden, must_walk });
         }
         for block in &shape.blocks {
             costs[block.index()] =

@@ -11,6 +11,8 @@ use crate::kinds::Point;
 /// The verifier's limits: on instructions visited, and on branches that wait their turn.
 const MAX_STEPS: usize = 1_000_000;
 const MAX_OPEN_ROUNDS: usize = 8192;
+/// A test of a number that is still unknown after this many rounds stays undecided.
+const SHIFTS_TO_ZERO: usize = 64;
 
 fn join_into(states: &mut HashMap<BlockId, State>, block: BlockId, state: &State) {
     states.entry(block).and_modify(|known| known.join(state)).or_insert_with(|| state.clone());
@@ -45,7 +47,7 @@ pub(crate) fn walk_rounds(
     let (mut start, mut steps, mut open_rounds) = (entry.clone(), 0, 0);
     for round in 1.. {
         let mut waiting = HashMap::from([(shape.header, start.clone())]);
-        let mut is_open = false;
+        let (mut is_open, mut may_end) = (false, false);
         for &block in &shape.blocks {
             let Some(mut state) = waiting.remove(&block) else { continue };
             if let Some(inner) = all.iter().find(|it| it.header == block && block != shape.header) {
@@ -57,6 +59,13 @@ pub(crate) fn walk_rounds(
             }
             steps += cfg[block].insns.len() + 1;
             let terminator = cfg[block].terminator;
+            if let Terminator::Branch { condition, taken, next } = terminator {
+                let sides = [state[condition.left], state.operand(condition.right)]
+                    .map(|side| side.bounds());
+                let is_narrow =
+                    sides.iter().all(|side| side.max() - side.min() <= MAX_OPEN_ROUNDS as u64);
+                may_end |= is_narrow && !(shape.contains(taken) && shape.contains(next));
+            }
             for (next, is_taken) in terminator.successors().zip([false, true]) {
                 let mut state = state.clone();
                 match terminator {
@@ -78,7 +87,8 @@ pub(crate) fn walk_rounds(
         }
         let Some(again) = waiting.remove(&shape.header) else { return Some(round) };
         open_rounds += usize::from(is_open);
-        if again == start || steps > MAX_STEPS || open_rounds > MAX_OPEN_ROUNDS {
+        let is_hopeless = !may_end && round > SHIFTS_TO_ZERO;
+        if is_hopeless || again == start || steps > MAX_STEPS || open_rounds > MAX_OPEN_ROUNDS {
             break;
         }
         start = again;

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use ebpf_ir::{Block, BlockId, Cfg, Entity, Op, Order, Terminator};
 
 use super::{Loop, Loops, predecessors};
+use crate::places::Places;
 
 /// The most instructions that a loop may have afterwards, and the most rounds.
 const MAX_INSNS: usize = 48;
@@ -28,13 +29,30 @@ pub(crate) fn unroll(cfg: &mut Cfg, order: &Order, loops: &Loops) -> HashMap<Blo
                 .iter()
                 .all(|&it| !matches!(cfg[it].terminator, Terminator::MayGoto { .. }))
     };
-    let chosen = loops.0.iter().filter(|(shape, rounds)| rounds.is_none() && is_simple(shape));
+    let chosen = loops.0.iter().filter(|(shape, rounds)| {
+        rounds.is_none() && is_simple(shape) && !leaves_result_on_stack(cfg, shape)
+    });
     let factor =
         |shape: &Loop| (MAX_INSNS / (shape.ops(cfg).count() + shape.blocks.len())).min(MAX_ROUNDS);
     let chosen =
         Vec::from_iter(chosen.map(|(shape, _)| (shape, factor(shape))).filter(|it| it.1 > 1));
     chosen.iter().for_each(|&(shape, rounds)| repeat(cfg, shape, rounds));
     chosen.into_iter().map(|(shape, rounds)| (shape.header, rounds)).collect()
+}
+
+/// Linux 6.12 tells apart the ways in which such results equal each other, as on a skip list's path.
+/// More ways out of each loop then multiply its work.
+fn leaves_result_on_stack(cfg: &Cfg, shape: &Loop) -> bool {
+    let written = shape.ops(cfg).fold(Places::EMPTY, |all, op| all | op.defs());
+    let exits = shape.blocks.iter().flat_map(|&block| cfg[block].terminator.successors());
+    exits.filter(|&to| !shape.contains(to)).any(|exit| {
+        let mut results = written;
+        cfg[exit].insns.iter().any(|insn| {
+            let (from, to) = Places::flow_of(&insn.op);
+            results.set(to, from.overlaps(results));
+            matches!(insn.op, Op::Store { .. }) && to.overlaps(results)
+        })
+    })
 }
 
 fn repeat(cfg: &mut Cfg, shape: &Loop, rounds: usize) {

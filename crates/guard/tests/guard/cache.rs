@@ -71,7 +71,7 @@ fn real_clients_use_the_cache_over_a_veth_pair() {
     let cache = Running::new("memcached");
     let (heap, root) = (cache.heap(), cache.variable("cache"));
     let serve = || generic_xdp(cache.loaded.program("serve").unwrap(), INTERFACE);
-    let slap = || memcaslap("timeout 60", (32, 32), 0.9, "-T 1 -c 4 -x 20000 --verify=1");
+    let slap = || memcaslap("-T 1 -c 4 -x 20000 --verify=1");
     with_pair(serve, || {
         let report = slap();
         assert!(count(&report, "cmd_get") > 15_000 && count(&report, "cmd_set") > 1000, "{report}");

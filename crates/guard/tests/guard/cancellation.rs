@@ -105,6 +105,7 @@ fn kernel_releases_what_a_cancelled_run_holds() {
             let (_server, far) = listener.accept().unwrap();
             let ports = u64::from(client.peer_addr().unwrap().port()) << 16 | u64::from(far.port());
             let (before, deeper) = (socket_references(), |n| 2 * collatz(n) + 1);
+            assert_eq!(holding.call("no_loop", 0, ports), 1);
             for (program, b, result) in [
                 ("sockets", ports, deeper(deeper(6))),
                 ("socket_each_round", ports, 4 + (6..=9).map(collatz).sum::<u64>()),

@@ -19,6 +19,10 @@ pub fn run(line: &str) -> String {
     text
 }
 
+pub fn thread_id() -> String {
+    fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().to_string_lossy().into_owned()
+}
+
 /// Runs `serve` in the server's namespace, and then `ask` in the client's while what `serve` returned lives.
 pub fn with_pair<S, T: Send>(
     serve: impl FnOnce() -> S + Send,
@@ -36,8 +40,7 @@ pub fn with_pair<S, T: Send>(
         _ = from_client.recv();
     };
     let client = move || {
-        let thread = fs::read_link("/proc/thread-self").unwrap();
-        to_server.send(thread.file_name().unwrap().to_string_lossy().into_owned()).unwrap();
+        to_server.send(thread_id()).unwrap();
         from_server.recv().expect("the server starts");
         run("ip address add 10.0.0.2/24 dev client");
         run("ip link set dev client up");
@@ -49,16 +52,11 @@ pub fn with_pair<S, T: Send>(
     })
 }
 
-/// Has memcaslap, started through `prefix`, send requests for keys and values of these sizes. This
-/// share of them are gets. Returns its report.
-pub fn memcaslap(prefix: &str, (key, value): (usize, usize), gets: f64, flags: &str) -> String {
+/// The report of memcaslap on nine gets to each set, with keys and values of 32 bytes.
+pub fn memcaslap(flags: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let mix = format!(
-        "key\n{key} {key} 1\nvalue\n{value} {value} 1\ncmd\n0 {:.3}\n1 {gets}\n",
-        1.0 - gets
-    );
-    fs::write(&file, mix).unwrap();
-    run(&format!("{prefix} memcaslap -s {SERVER} --udp -F {} {flags}", file.path().display()))
+    fs::write(&file, "key\n32 32 1\nvalue\n32 32 1\ncmd\n0 0.1\n1 0.9\n").unwrap();
+    run(&format!("timeout 60 memcaslap -s {SERVER} --udp -F {} {flags}", file.path().display()))
 }
 
 /// One of the counts in memcaslap's report.
