@@ -215,11 +215,11 @@ HEAP__CALLED void heap_free(void *memory)
 /* The map `.data.guard`. The heap's first contents follow it. */
 struct heap_control {
 	heap__word version, cancelled, cancellations, cancelled_line, fuel, zero;
-	heap__word address, bytes, stamp, allocator, image_address, image_bytes;
+	heap__word address, bytes, stamp, offset, allocator, image_address, image_bytes;
 };
 
 #define HEAP__MAGIC 0x6761726400000000ULL
-/* The heap's map starts with this many bytes, of which the first word is its stamp. */
+/* The heap's stamp lies this many bytes before it, at `offset` in its map. */
 #define HEAP__FRONT 65536
 #define HEAP__FILLING 1
 
@@ -235,7 +235,7 @@ HEAP__INLINE int heap__prepare(const struct heap_control *control, heap__word *s
 }
 
 /* Maps a loaded object's heap at its own address, given the maps `.data.guard` and
- * `.bss.heap`. Its pointers, its locks and the functions above then work in this process,
+ * `.bss`. Its pointers, its locks and the functions above then work in this process,
  * which defines `struct heap_allocator *heap_allocator;` in place of HEAP().
  * Returns 0, or -1 and sets errno.
  */
@@ -258,7 +258,7 @@ HEAP__CALLED int heap_attach(int control_map, int heap_map)
 		return -1;
 	wanted = (heap__word *)(copy.address - HEAP__FRONT);
 	stamp = (heap__word *)mmap(wanted, HEAP__FRONT + copy.bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
-				   heap_map, 0);
+				   heap_map, copy.offset);
 	if (stamp != wanted)
 		error = stamp == MAP_FAILED ? errno : EEXIST;
 	else if (heap__prepare(control, stamp))

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use ebpf_ir::Object;
+use ebpf_ir::{Contents, Object};
 
 use crate::Error;
-use crate::layout::{ALLOCATOR_BYTES, CLASSES, MAX_BYTES, MIN_BYTES, VERSION, Window};
+use crate::layout::{
+    ALLOCATOR_BYTES, CLASSES, FRONT_PADDING, HEAP_SECTION, MAX_BYTES, MIN_BYTES, VERSION, Window,
+};
 use crate::report::HeapReport;
 use crate::variables::{ALLOCATOR, VariableId, Variables};
 
@@ -24,6 +26,8 @@ pub(crate) struct Heap {
     pub image: Vec<u8>,
     pub image_address: u64,
     pub stamp: u64,
+    /// Where in its section the stamp lies: after the variables that stay there.
+    pub offset: u64,
     free_bytes: u64,
 }
 
@@ -63,6 +67,7 @@ impl Heap {
             image: Vec::new(),
             image_address: 0,
             stamp: 0,
+            offset: 0,
             free_bytes: 0,
         }))
     }
@@ -116,6 +121,16 @@ impl Heap {
             )));
         }
         self.stamp = self.fingerprint(variables);
+        let section = object.section_named(HEAP_SECTION);
+        let staying = section.map_or(0, |section| variables.end_of_unmoved(section));
+        let is_zeros =
+            section.is_none_or(|id| matches!(object.sections[id].contents, Contents::Zeros(_)));
+        if !is_zeros || staying > MAX_BYTES / 2 {
+            return Err(Error::Heap(format!(
+                "the heap must share {HEAP_SECTION}, which is not up to 128 MiB of zeros"
+            )));
+        }
+        self.offset = staying.next_multiple_of(FRONT_PADDING);
         Ok(())
     }
 

@@ -3,8 +3,8 @@
 //!
 //! ```text
 //! .data.guard   | the words of Control | image of the heap's first contents |
-//! .bss.heap     | stamp, padding | margin | allocator, variables | blocks | margin | padding |
-//!                                ^ the heap's address                              ^ plus its size
+//! .bss          | other globals | stamp, padding | margin | allocator, variables | blocks | margin | padding |
+//!                                                ^ the heap's address                              ^ plus its size
 //! ```
 //!
 //! A guard masks a pointer and may then add an offset within the heap's reach. The padding keeps the
@@ -18,8 +18,8 @@ pub const MAGIC: u64 = (u32::from_be_bytes(*b"gard") as u64) << 32;
 
 /// The section, and so the map, that holds [`Control`].
 pub const CONTROL_SECTION: &str = ".data.guard";
-/// The section, and so the map, that holds the heap.
-pub const HEAP_SECTION: &str = ".bss.heap";
+/// The section, and so the map, that holds the heap. libbpf 1.1 takes no other name for zeros.
+pub const HEAP_SECTION: &str = ".bss";
 
 /// What heap pointers count from by default: small enough for an immediate, and free in most processes.
 pub const DEFAULT_ADDRESS: u64 = 0x6000_0000;
@@ -27,10 +27,10 @@ pub const DEFAULT_ADDRESS: u64 = 0x6000_0000;
 pub const MAX_BYTES: u64 = 256 << 20;
 /// The smallest.
 pub const MIN_BYTES: u64 = 64 << 10;
-/// The bytes of the map before the heap, a whole page on every machine.
+/// The bytes from the stamp to the heap, a whole page on every machine.
 pub const FRONT_PADDING: u64 = 64 << 10;
 
-/// The first word of the map until somebody has copied the image.
+/// The stamp until somebody has copied the image.
 pub const STAMP_FRESH: u64 = 0;
 /// That word while they do. Afterwards it is [`Control::HeapStamp`].
 pub const STAMP_FILLING: u64 = 1;
@@ -45,7 +45,7 @@ pub const CLASSES: u64 = 96;
 /// The size of `struct heap_allocator`.
 pub const ALLOCATOR_BYTES: u64 = (CLASSES + 2) * 8;
 
-/// The size of the map that holds a heap of this size.
+/// The bytes from the stamp to the end of the map, for a heap of this size.
 pub fn map_bytes(heap_bytes: u64) -> u64 {
     Window { address: 0, bytes: heap_bytes }.map_bytes()
 }
@@ -71,6 +71,8 @@ pub enum Control {
     HeapBytes,
     /// Stands for the version, the heap's size and address, and the places of its variables.
     HeapStamp,
+    /// Where in its map the stamp lies, a multiple of [`FRONT_PADDING`].
+    HeapOffset,
     /// The address of the allocator.
     Allocator,
     /// The address to which the image is copied.
@@ -81,7 +83,7 @@ pub enum Control {
 
 impl Control {
     /// The name of each word's variable.
-    pub(crate) const NAMES: [&str; 12] = [
+    pub(crate) const NAMES: [&str; 13] = [
         "guard_version",
         "guard_cancelled",
         "guard_cancellations",
@@ -91,6 +93,7 @@ impl Control {
         "guard_heap_address",
         "guard_heap_bytes",
         "guard_heap_stamp",
+        "guard_heap_offset",
         "guard_allocator",
         "guard_image_address",
         "guard_image_bytes",
@@ -130,7 +133,7 @@ impl Window {
         FRONT_PADDING + self.bytes + self.reach_above() + Window::BUFFER_BYTES
     }
 
-    /// Where in the map a pointer leads.
+    /// How far from the stamp a pointer leads.
     pub fn map_offset(self, pointer: u64) -> u64 {
         FRONT_PADDING + (pointer & self.mask())
     }

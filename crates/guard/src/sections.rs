@@ -10,9 +10,9 @@ use ebpf_ir::{
 
 use crate::heap::{DECLARATION, Heap};
 use crate::layout::{CONTROL_SECTION, Control, HEAP_SECTION, MAGIC, VERSION};
-use crate::variables::Variables;
+use crate::variables::{ALLOCATOR, Variables};
 
-/// The variable at the start of the heap's map.
+/// The variable from which code counts to reach the heap.
 pub(crate) const STAMP: &str = "heap_stamp";
 
 /// Makes a section of 64-bit words. Loaders map only sections that have global variables in BTF.
@@ -24,10 +24,10 @@ struct Words<'a> {
 }
 
 impl<'a> Words<'a> {
-    fn new(object: &'a mut Object, section: Section) -> Words<'a> {
+    fn new(object: &'a mut Object, section: SectionId) -> Words<'a> {
         let kind = Kind::Int { size: 8, encoding: 64 };
         let word = object.btf.get_or_insert_default().add_type("unsigned long long", kind);
-        Words { section: object.sections.push(section), object, word, described: Vec::new() }
+        Words { section, object, word, described: Vec::new() }
     }
 
     fn add(&mut self, name: &str, offset: u64) -> SymbolId {
@@ -48,7 +48,11 @@ impl<'a> Words<'a> {
         self.described.sort_by_key(|entry| entry.offset);
         let kind = Kind::Section { size: size as u32, variables: self.described };
         let name = &self.object.sections[self.section].name;
-        self.object.btf.get_or_insert_default().add_type(name, kind);
+        let btf = self.object.btf.get_or_insert_default();
+        match section_type(btf, name) {
+            Some(id) => btf[id].kind = kind,
+            None => _ = btf.add_type(name, kind),
+        }
     }
 }
 
@@ -64,33 +68,42 @@ pub(crate) fn add_control(object: &mut Object, fuel: u32, heap: Option<&Heap>) -
         set(Control::HeapAddress, heap.window.address);
         set(Control::HeapBytes, heap.window.bytes);
         set(Control::HeapStamp, heap.stamp);
+        set(Control::HeapOffset, heap.offset);
         set(Control::Allocator, heap.allocator);
         set(Control::ImageAddress, heap.image_address);
         set(Control::ImageBytes, heap.image.len() as u64);
         bytes.extend(&heap.image);
     }
     let size = bytes.len() as u64;
-    let mut words = Words::new(object, Section::data(CONTROL_SECTION, bytes));
+    let section = object.sections.push(Section::data(CONTROL_SECTION, bytes));
+    let mut words = Words::new(object, section);
     let named = Control::NAMES.iter().zip((0..).step_by(8));
     let symbols: Vec<_> = named.map(|(name, offset)| words.add(name, offset)).collect();
     words.finish(size);
     symbols[0]
 }
 
-/// Returns the symbol at the start of the section. Variables keep their old symbols for now.
+/// Returns the symbol of the stamp. Variables keep their old symbols for now.
 pub(crate) fn add_heap(object: &mut Object, heap: &Heap, variables: &Variables) -> SymbolId {
-    let size = heap.window.map_bytes();
-    let mut words = Words::new(object, Section::zeros(HEAP_SECTION, size));
-    let symbol = words.add(STAMP, 0);
+    let size = heap.offset + heap.window.map_bytes();
+    let section = object.section_named(HEAP_SECTION);
+    let section = section.unwrap_or_else(|| object.sections.push(Section::zeros(HEAP_SECTION, 0)));
+    object.sections[section].contents = Contents::Zeros(size);
+    let mut words = Words::new(object, section);
+    let symbol = words.add(STAMP, heap.offset);
+    hide_allocator(words.object, variables);
     let mut described = HashSet::new();
-    for (&id, &address) in &heap.addresses {
-        let (offset, size) = (heap.window.map_offset(address) as u32, variables[id].bytes as u32);
-        words.described.extend(variables[id].btf.map(|variable| SectionVariable {
-            variable,
-            offset,
-            size,
-        }));
-        described.extend(variables[id].btf);
+    for (id, variable) in variables.iter() {
+        let moved =
+            heap.addresses.get(&id).map(|&address| heap.offset + heap.window.map_offset(address));
+        if let Some((offset, btf)) = moved.or((id.0 == section).then_some(id.1)).zip(variable.btf) {
+            words.described.push(SectionVariable {
+                variable: btf,
+                offset: offset as u32,
+                size: variable.bytes as u32,
+            });
+            described.insert(btf);
+        }
     }
     for ty in words.object.btf.iter_mut().flat_map(|btf| &mut btf.types) {
         if let Kind::Section { variables, .. } = &mut ty.kind {
@@ -99,6 +112,21 @@ pub(crate) fn add_heap(object: &mut Object, heap: &Heap, variables: &Variables) 
     }
     words.finish(size);
     symbol
+}
+
+/// A skeleton that named the allocator would not compile without `heap.h`.
+fn hide_allocator(object: &mut Object, variables: &Variables) {
+    for (_, variable) in variables.iter().filter(|(_, variable)| variable.name == ALLOCATOR) {
+        variable
+            .symbol
+            .into_iter()
+            .for_each(|symbol| object.symbols[symbol].binding = Binding::Local);
+        if let Some((btf, ty)) = object.btf.as_mut().zip(variable.btf)
+            && let Kind::Variable { linkage, .. } = &mut btf[ty].kind
+        {
+            *linkage = btf::STATIC;
+        }
+    }
 }
 
 /// Moves the variables' symbols, and drops the sections that this leaves idle.
@@ -116,7 +144,7 @@ pub(crate) fn move_variables(
             relocs.retain(|reloc| !(id.1..id.1 + variables[id].bytes).contains(&reloc.offset));
         }
         if let Some(symbol) = variables[id].symbol {
-            let offset = heap.window.map_offset(address);
+            let offset = heap.offset + heap.window.map_offset(address);
             object.symbols[symbol].place = Place::Section { section, offset };
             vacated.push(id.0);
         }
@@ -140,6 +168,7 @@ fn redirect_unguarded_code(
         for index in 0..object.functions[function].code.slots.len() {
             let mut slot = object.functions[function].code.slots[index];
             if let Some(Reloc::Symbol { symbol, kind }) = slot.reloc
+                && symbol != start
                 && let Some((id, within)) = variables.at(object, symbol, slot.raw.imm as u64)
                 && let Some(address) = heap.addresses.get(&id)
             {
@@ -166,11 +195,12 @@ fn is_idle(object: &Object, id: SectionId) -> bool {
 /// Other types keep their ids, which CO-RE relocations hold as placeholders.
 fn forget_section(btf: &mut Btf, name: &str) {
     let variables = Vec::from_iter(btf.section_variables(name).iter().map(|entry| entry.variable));
-    let is_section = |(id, ty): &(TypeId, &Type)| {
-        matches!(ty.kind, Kind::Section { .. }) && btf.name(*id) == name
-    };
-    let section = btf.iter().find(is_section).map(|(id, _)| id);
-    for id in variables.into_iter().chain(section) {
+    for id in variables.into_iter().chain(section_type(btf, name)) {
         btf[id] = Type { name: Default::default(), kind: Kind::Pointer(TypeId(0)), flag: false };
     }
+}
+
+fn section_type(btf: &Btf, name: &str) -> Option<TypeId> {
+    let sections = btf.iter().filter(|(_, ty)| matches!(ty.kind, Kind::Section { .. }));
+    sections.map(|(id, _)| id).find(|&id| btf.name(id) == name)
 }

@@ -46,6 +46,10 @@ impl Variables {
         Variables { all, moved: BTreeSet::new(), with_kernel_pointers }
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (VariableId, &Variable)> {
+        self.all.iter().map(|(&id, variable)| (id, variable))
+    }
+
     /// The variable in which an address lies, and how far into it.
     pub fn at(&self, object: &Object, symbol: SymbolId, addend: u64) -> Option<(VariableId, u64)> {
         let Place::Section { section, offset } = object.symbols.get(symbol)?.place else {
@@ -55,6 +59,12 @@ impl Variables {
         let named = if is_section { offset.wrapping_add(addend) } else { offset };
         let (&id, _) = self.all.range((section, 0)..=(section, named)).next_back()?;
         Some((id, offset.wrapping_add(addend).wrapping_sub(id.1)))
+    }
+
+    /// Where the last variable that stays in a section ends.
+    pub fn end_of_unmoved(&self, section: SectionId) -> u64 {
+        let staying = self.all.iter().filter(|(id, _)| id.0 == section && !self.moved.contains(id));
+        staying.map(|(id, variable)| id.1 + variable.bytes).max().unwrap_or(0)
     }
 
     /// The pointers in a variable's initial value: where each lies in it, and what it points to.

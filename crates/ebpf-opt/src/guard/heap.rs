@@ -39,6 +39,8 @@ const FILL_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Heap {
     control: Control,
     memory: Mapping,
+    /// Where in it the stamp lies, after the globals that are not in the heap.
+    offset: u64,
     address: u64,
     bytes: u64,
 }
@@ -72,11 +74,14 @@ impl Heap {
             return Err(unusable("the object has no heap; Control::map reaches its flag"));
         }
         let map = Map::from_fd(heap.as_fd(), HEAP_MAP).map_err(unusable)?;
-        if u64::from(map.shape().value_size) != layout::map_bytes(bytes) {
+        let offset = control.read(Word::HeapOffset);
+        if u64::from(map.shape().value_size).checked_sub(offset) != Some(layout::map_bytes(bytes)) {
             return Err(unusable(format!("that map is not the {HEAP_MAP} of the same object")));
         }
-        let start = if in_place { address.saturating_sub(FRONT_PADDING) as usize } else { 0 };
-        let heap = Heap { control, memory: map.mmap_at(start).map_err(unusable)?, address, bytes };
+        let start =
+            if in_place { address.saturating_sub(FRONT_PADDING + offset) as usize } else { 0 };
+        let memory = map.mmap_at(start).map_err(unusable)?;
+        let heap = Heap { control, memory, offset, address, bytes };
         if heap.stamp().compare_exchange(STAMP_FRESH, STAMP_FILLING, SeqCst, SeqCst).is_ok() {
             heap.fill()?;
         }
@@ -92,8 +97,12 @@ impl Heap {
         Ok(heap)
     }
 
+    fn own_words(&self) -> &[AtomicU64] {
+        &self.memory.words()[self.offset as usize / 8..]
+    }
+
     fn stamp(&self) -> &AtomicU64 {
-        &self.memory.words()[0]
+        &self.own_words()[0]
     }
 
     fn fill(&self) -> Result<()> {
@@ -112,7 +121,7 @@ impl Heap {
     /// Puts the heap back as it was when loaded, locks included, and clears the flag. This is the
     /// simplest repair after a cancellation. No run may be under way, and no thread may use the heap.
     pub fn reset(&self) -> Result<()> {
-        self.memory.words()[1..].iter().for_each(|word| word.store(0, Relaxed));
+        self.own_words()[1..].iter().for_each(|word| word.store(0, Relaxed));
         self.fill()?;
         self.control.clear();
         Ok(())
@@ -123,9 +132,10 @@ impl Heap {
         let object = input::read(object, 0)?;
         let heap = object.section_named(HEAP_MAP);
         let variables = object.symbols.values().filter_map(|symbol| match symbol.place {
-            Place::Section { section, offset } if Some(section) == heap => {
-                Some((&symbol.name, self.address.wrapping_add(offset.checked_sub(FRONT_PADDING)?)))
-            }
+            Place::Section { section, offset } if Some(section) == heap => Some((
+                &symbol.name,
+                self.address.wrapping_add(offset.checked_sub(self.offset + FRONT_PADDING)?),
+            )),
             _ => None,
         });
         let variables = Vec::from_iter(variables);
@@ -147,7 +157,7 @@ impl Heap {
         let end = end.ok_or_else(|| {
             unusable(format!("{length} bytes at {pointer:#x} are not in the heap"))
         })?;
-        let words = &self.memory.words()[FRONT_PADDING as usize / 8..];
+        let words = &self.own_words()[FRONT_PADDING as usize / 8..];
         Ok(&words[offset as usize / 8..end.div_ceil(8) as usize])
     }
 

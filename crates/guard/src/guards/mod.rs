@@ -34,7 +34,7 @@ use crate::report::Guards;
 #[derive(Clone, Copy)]
 pub(crate) struct HeapMap {
     pub window: Window,
-    /// The start of its section.
+    /// Its stamp.
     pub symbol: SymbolId,
 }
 

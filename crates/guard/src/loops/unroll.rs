@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use ebpf_ir::{Block, BlockId, Cfg, Entity, Op, Order, Terminator};
+use ebpf_ir::{Block, BlockId, Cfg, Entity, Op, Order, Size, Terminator};
 
 use super::{Loop, Loops, predecessors};
 use crate::places::Places;
@@ -30,7 +30,7 @@ pub(crate) fn unroll(cfg: &mut Cfg, order: &Order, loops: &Loops) -> HashMap<Blo
                 .all(|&it| !matches!(cfg[it].terminator, Terminator::MayGoto { .. }))
     };
     let chosen = loops.0.iter().filter(|(shape, rounds)| {
-        rounds.is_none() && is_simple(shape) && !leaves_result_on_stack(cfg, shape)
+        rounds.is_none() && is_simple(shape) && !stores_its_result(cfg, shape)
     });
     let factor =
         |shape: &Loop| (MAX_INSNS / (shape.ops(cfg).count() + shape.blocks.len())).min(MAX_ROUNDS);
@@ -40,9 +40,9 @@ pub(crate) fn unroll(cfg: &mut Cfg, order: &Order, loops: &Loops) -> HashMap<Blo
     chosen.into_iter().map(|(shape, rounds)| (shape.header, rounds)).collect()
 }
 
-/// Linux 6.12 tells apart the ways in which such results equal each other, as on a skip list's path.
-/// More ways out of each loop then multiply its work.
-fn leaves_result_on_stack(cfg: &Cfg, shape: &Loop) -> bool {
+/// Linux 6.12 tells apart the ways in which results on the stack equal each other, as on
+/// a skip list's path. More ways out of each loop then multiply its work.
+fn stores_its_result(cfg: &Cfg, shape: &Loop) -> bool {
     let written = shape.ops(cfg).fold(Places::EMPTY, |all, op| all | op.defs());
     let exits = shape.blocks.iter().flat_map(|&block| cfg[block].terminator.successors());
     exits.filter(|&to| !shape.contains(to)).any(|exit| {
@@ -50,7 +50,7 @@ fn leaves_result_on_stack(cfg: &Cfg, shape: &Loop) -> bool {
         cfg[exit].insns.iter().any(|insn| {
             let (from, to) = Places::flow_of(&insn.op);
             results.set(to, from.overlaps(results));
-            matches!(insn.op, Op::Store { .. }) && to.overlaps(results)
+            matches!(insn.op, Op::Store { size: Size::B8, .. }) && from.overlaps(results)
         })
     })
 }

@@ -75,7 +75,10 @@ fn kernel_keeps_wild_pointers_inside_the_heap() {
     assert_eq!(program.call("peek", 0, 0), 0);
     let maps = || {
         let others = program.loaded.maps().iter().filter(|map| map.name() != HEAP_MAP);
-        Vec::from_iter(others.map(|map| map.entries().unwrap()))
+        (
+            Vec::from_iter(others.map(|map| map.entries().unwrap())),
+            program.loaded.variable("lengths").unwrap(),
+        )
     };
     let before = maps();
     let edges = [0, 1, u64::MAX, ADDRESS - 1, ADDRESS + BYTES - 1, 0xffff_ffff_8100_0000];
@@ -179,7 +182,7 @@ fn pointers_are_addresses_in_a_heap_that_is_mapped_in_place() {
     heap.write_u64(pointer, 42).unwrap();
     assert_eq!(program.call("kinds", pointer, 1), 51 + 43 + 51);
     assert_eq!(pointer >> 28, 0x2345_0000_0000 >> 28);
-    let start = format!("{:x}-", 0x2345_0000_0000u64 - (64 << 10));
+    let start = format!("{:x}-", 0x2345_0000_0000u64 - (128 << 10));
     let mappings = std::fs::read_to_string("/proc/self/maps").unwrap();
     assert!(mappings.lines().any(|line| line.starts_with(&start) && line.contains("bpf-map")));
     assert!(map().is_err(), "the address is taken");
@@ -189,7 +192,7 @@ fn pointers_are_addresses_in_a_heap_that_is_mapped_in_place() {
 fn maps_of_other_objects_are_refused() {
     need_kernel!();
     let (tree, loops) = (Running::new("red_black_tree"), Running::new("loops"));
-    let map = |program: &Running, name| program.loaded.map(name).unwrap().mmap().unwrap();
+    let map = |program: &Running, name: &str| program.loaded.map(name).unwrap().mmap().unwrap();
     let refusal = |control: &Running, heap: &Running| {
         let (control, heap) = (control.loaded.map(CONTROL_MAP), heap.loaded.map(HEAP_MAP));
         Heap::map(control.unwrap(), heap.unwrap()).unwrap_err().to_string()
@@ -202,11 +205,9 @@ fn maps_of_other_objects_are_refused() {
     assert!(error.to_string().contains("version 2 of the layout"));
     assert!(tree.heap().read_u64(8).unwrap_err().to_string().contains("not in the heap"));
 
-    // A loader reuses the tree's map for a skip list.
-    let bytes = guarded("skip_list").bytes;
-    let shared = [tree.loaded.map(HEAP_MAP).unwrap()];
-    let loaded = ebpf_opt_verify::load_sharing(&bytes, &Default::default(), &shared).unwrap();
-    let skip_list = Running { bytes, loaded };
+    // As if a loader had reused the tree's map for a skip list.
+    let skip_list = Running::new("skip_list");
+    map(&skip_list, HEAP_MAP).write(0, &map(&tree, HEAP_MAP).read(0, 8).unwrap()).unwrap();
     let run = skip_list.loaded.program("serve").unwrap().run(&datagram(1, &[0; 24])).unwrap();
     assert_eq!(
         (run.verdict, skip_list.control().cancelled()),
