@@ -219,7 +219,7 @@ impl Driver<'_> {
         };
         let (mut tally, mut previous) =
             (Tally::default(), self.observer.map(|_| unit.cfg().clone()));
-        self.pipeline.run(&mut unit, &mut tally, &mut |passes, after| {
+        let mut watcher = |passes: &[&'static str], after: &Cfg| {
             if self.options.check {
                 check(passes, after)?;
             }
@@ -228,7 +228,15 @@ impl Driver<'_> {
                 before.clone_from(after);
             }
             Ok(self.fuel.fetch_sub(1, Ordering::Relaxed) > 1)
-        })?;
+        };
+        self.pipeline.run(&mut unit, &mut tally, &mut watcher)?;
+        // The last index may have gone, and with it the need for care.
+        let carefree = Environment { speculates: false, ..env };
+        let has_fuel = self.fuel.load(Ordering::Relaxed) > 0;
+        if env.speculates && has_fuel && !speculates(unit.cfg(), unit.order(), &carefree) {
+            unit = Unit::new(unit.cfg().clone(), Context { env: carefree, ..unit.cx });
+            self.pipeline.run(&mut unit, &mut tally, &mut watcher)?;
+        }
         if tally.rewrites() == 0 {
             return Ok(Outcome::Unchanged);
         }
