@@ -94,7 +94,10 @@ impl Bodies {
         }
         let mut cfg = match object.functions[id].lift() {
             Ok(cfg) => cfg,
-            Err(why) => return Ok(self.opaque.push((id, why))),
+            Err(why) => {
+                self.opaque.push((id, why));
+                return Ok(());
+            }
         };
         callers.push(id);
         for callee in object.functions[id].code.referenced_functions() {

@@ -136,6 +136,6 @@ pub(crate) fn live_registers(cfg: &Cfg, order: &Order) -> Vec<RegSet> {
             .insns
             .iter()
             .rev()
-            .fold(after, |live, insn| live - insn.op.defs() | insn.op.uses())
+            .fold(after, |live, insn| (live - insn.op.defs()) | insn.op.uses())
     })
 }

@@ -134,7 +134,7 @@ impl<'a> Survey<'a> {
         // The verifier rejects arithmetic on a register that a path has not set.
         let at_entry = RegSet::WRITABLE - RegSet::ARGUMENTS;
         let mut as_numbers = spread_forward(cfg, order, at_entry.into(), |unset, op| {
-            *unset = *unset - op.defs() | op.implicit_regs().1 - Reg::R0;
+            *unset = (*unset - op.defs()) | (op.implicit_regs().1 - Reg::R0);
         });
         // A pointer that each round loads anew takes one mask inside the loop, or two outside.
         for shape in &loops {

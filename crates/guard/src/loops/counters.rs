@@ -108,7 +108,7 @@ pub(super) fn wanted_bounds(
             let (from, to) = Places::flow_of(&insn.op);
             let masks = matches!(insn.op, Op::Alu { op: AluOp::And, src: Operand::Imm(0..), .. });
             let is_wanted = set.overlaps(to) && !masks;
-            set = set - to | if is_wanted { from } else { Places::EMPTY };
+            set = (set - to) | if is_wanted { from } else { Places::EMPTY };
             if let Some(fact) = instance.facts.get(&(id, index)) {
                 set |= fact.bounded;
                 set |=

@@ -141,7 +141,7 @@ fn interpret(cfg: &Cfg, base: u64, arena: &mut [u8], arguments: [u64; 2]) -> Opt
             {
                 taken
             }
-            other if other == Terminator::Exit => return Some(regs[0]),
+            Terminator::Exit => return Some(regs[0]),
             other => other.fall_through().unwrap(),
         };
     }
