@@ -24,7 +24,7 @@ pub enum Verdict {
 
 /// A running z3.
 pub struct Solver {
-    context: Context,
+    context: Box<Context>,
     /// How many questions it has been asked.
     pub questions: usize,
     /// From then on every question is undecided, without being asked.
@@ -35,7 +35,7 @@ impl Solver {
     /// Starts `z3`, which must be on the path.
     pub fn start() -> io::Result<Self> {
         Ok(Self {
-            context: ContextBuilder::new().with_z3_defaults().build()?,
+            context: ContextBuilder::new().with_z3_defaults().build()?.into(),
             questions: 0,
             deadline: None,
         })
