@@ -44,8 +44,11 @@ pub(crate) fn assemble(
 
     let control = sections::add_control(object, settings.fuel, heap.map(|heap| heap.0));
     let heap = heap.map(|(heap, variables)| {
-        let map =
-            HeapMap { window: heap.window, symbol: sections::add_heap(object, heap, variables) };
+        let map = HeapMap {
+            window: heap.window,
+            offset: heap.offset,
+            symbol: sections::add_heap(object, heap, variables),
+        };
         (HeapEntry { heap, map, control }, variables)
     });
     let target = settings.target;
@@ -66,7 +69,13 @@ pub(crate) fn assemble(
     let mut report = assembler.report;
     report.programs.reverse();
     if let Some((entry, variables)) = &plan.heap {
-        sections::move_variables(object, entry.map.symbol, entry.heap, variables);
+        sections::move_variables(
+            object,
+            entry.map.symbol,
+            entry.heap,
+            variables,
+            &functions.into_iter().collect(),
+        );
         report.heap = Some(entry.heap.report(variables));
     }
     Ok(report)

@@ -4,15 +4,15 @@ use std::collections::HashSet;
 
 use ebpf_ir::btf::{self, Btf, Kind, SectionVariable, Type};
 use ebpf_ir::{
-    Binding, Contents, Object, Place, Reloc, Section, SectionId, Symbol, SymbolId, SymbolKind,
-    TypeId,
+    Binding, Contents, FuncId, Object, Place, Reloc, Section, SectionId, Symbol, SymbolId,
+    SymbolKind, TypeId,
 };
 
 use crate::heap::{DECLARATION, Heap};
 use crate::layout::{CONTROL_SECTION, Control, HEAP_SECTION, MAGIC, VERSION};
 use crate::variables::{ALLOCATOR, Variables};
 
-/// The variable from which code counts to reach the heap.
+/// The variable before the heap.
 pub(crate) const STAMP: &str = "heap_stamp";
 
 /// Makes a section of 64-bit words. Loaders map only sections that have global variables in BTF.
@@ -83,14 +83,14 @@ pub(crate) fn add_control(object: &mut Object, fuel: u32, heap: Option<&Heap>) -
     symbols[0]
 }
 
-/// Returns the symbol of the stamp. Variables keep their old symbols for now.
+/// Returns the symbol of the section. Variables keep their old symbols for now.
 pub(crate) fn add_heap(object: &mut Object, heap: &Heap, variables: &Variables) -> SymbolId {
     let size = heap.offset + heap.window.map_bytes();
     let section = object.section_named(HEAP_SECTION);
     let section = section.unwrap_or_else(|| object.sections.push(Section::zeros(HEAP_SECTION, 0)));
     object.sections[section].contents = Contents::Zeros(size);
     let mut words = Words::new(object, section);
-    let symbol = words.add(STAMP, heap.offset);
+    words.add(STAMP, heap.offset);
     hide_allocator(words.object, variables);
     let mut described = HashSet::new();
     for (id, variable) in variables.iter() {
@@ -111,7 +111,13 @@ pub(crate) fn add_heap(object: &mut Object, heap: &Heap, variables: &Variables) 
         }
     }
     words.finish(size);
-    symbol
+    let place = Place::Section { section, offset: 0 };
+    let own =
+        object.symbols.iter().find(|(_, it)| it.kind == SymbolKind::Section && it.place == place);
+    own.map(|(id, _)| id).unwrap_or_else(|| {
+        let (name, kind, binding) = (String::new(), SymbolKind::Section, Binding::Local);
+        object.symbols.push(Symbol { name, kind, binding, visibility: 0, place, size: 0 })
+    })
 }
 
 /// A skeleton that named the allocator would not compile without `heap.h`.
@@ -135,9 +141,10 @@ pub(crate) fn move_variables(
     start: SymbolId,
     heap: &Heap,
     variables: &Variables,
+    rewritten: &HashSet<FuncId>,
 ) {
     let Place::Section { section, .. } = object.symbols[start].place else { return };
-    redirect_unguarded_code(object, start, heap, variables);
+    redirect_unguarded_code(object, start, heap, variables, rewritten);
     let mut vacated = Vec::from_iter(object.section_named(DECLARATION));
     for (&id, &address) in &heap.addresses {
         if let Contents::Data { relocs, .. } = &mut object.sections[id.0].contents {
@@ -163,17 +170,19 @@ fn redirect_unguarded_code(
     start: SymbolId,
     heap: &Heap,
     variables: &Variables,
+    rewritten: &HashSet<FuncId>,
 ) {
-    for function in Vec::from_iter(object.functions.iter().map(|(id, _)| id)) {
+    let functions = object.functions.iter().map(|(id, _)| id);
+    for function in Vec::from_iter(functions.filter(|id| !rewritten.contains(id))) {
         for index in 0..object.functions[function].code.slots.len() {
             let mut slot = object.functions[function].code.slots[index];
             if let Some(Reloc::Symbol { symbol, kind }) = slot.reloc
-                && symbol != start
                 && let Some((id, within)) = variables.at(object, symbol, slot.raw.imm as u64)
                 && let Some(address) = heap.addresses.get(&id)
             {
                 slot.reloc = Some(Reloc::Symbol { symbol: start, kind });
-                slot.raw.imm = heap.window.map_offset(address.wrapping_add(within)) as i32;
+                slot.raw.imm =
+                    (heap.offset + heap.window.map_offset(address.wrapping_add(within))) as i32;
                 object.functions[function].code.slots[index] = slot;
             }
         }

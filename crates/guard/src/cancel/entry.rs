@@ -27,10 +27,7 @@ impl HeapEntry<'_> {
             Op::load(Size::B8, Reg::R0, Address::new(a, Control::Cancelled.offset())),
         ]);
         cursor.branch(test(Reg::R0, Relation::Ne, 0), refuse);
-        cursor.ops([
-            address_of(b, self.map.symbol, 0),
-            Op::load(Size::B8, Reg::R0, Address::new(b, 0)),
-        ]);
+        cursor.ops([self.map.point(b, 0), Op::load(Size::B8, Reg::R0, Address::new(b, 0))]);
         cursor.branch(test(Reg::R0, Relation::Ne, self.heap.stamp as i32), prepare);
         let ready = cursor.block;
 
@@ -79,10 +76,7 @@ impl HeapEntry<'_> {
 
         cursor.block = fill;
         let target = self.heap.window.map_offset(self.heap.image_address);
-        cursor.ops([
-            address_of(stamp, self.map.symbol, target),
-            Op::mov(work, self.heap.image.len() as i32),
-        ]);
+        cursor.ops([self.map.point(stamp, target), Op::mov(work, self.heap.image.len() as i32)]);
         cursor.go_on(Terminator::Jump);
         let copy = cursor.block;
         cursor.ops([
@@ -94,7 +88,7 @@ impl HeapEntry<'_> {
         ]);
         cursor.branch(test(work, Relation::Ne, 0), copy);
         cursor.ops([
-            address_of(stamp, self.map.symbol, 0),
+            self.map.point(stamp, 0),
             Op::mov(work, self.heap.stamp as i32),
             atomic(AtomicOp::Exchange, work),
         ]);

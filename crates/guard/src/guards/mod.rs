@@ -19,11 +19,11 @@ mod writer;
 use std::ops::Range;
 
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::{BlockId, Cfg, Entity, Insn, Order, Reg, RegSet, SymbolId};
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Op, Order, Reg, RegSet, SymbolId};
 use needs::{Survey, step_computed};
 use writer::{Position, Translations, Writer};
 
-use crate::edit::{Stack, add_on_edge};
+use crate::edit::{Stack, add_on_edge, address_of};
 use crate::kinds::Instance;
 use crate::layout::Window;
 use crate::loops::predecessors;
@@ -34,8 +34,17 @@ use crate::report::Guards;
 #[derive(Clone, Copy)]
 pub(crate) struct HeapMap {
     pub window: Window,
-    /// Its stamp.
+    /// The symbol of its section. To any other, cilium/ebpf adds no offset.
     pub symbol: SymbolId,
+    /// Where in the section the stamp lies.
+    pub offset: u64,
+}
+
+impl HeapMap {
+    /// Points `dst` this far past the stamp.
+    pub fn point(self, dst: Reg, offset: u64) -> Op {
+        address_of(dst, self.symbol, self.offset + offset)
+    }
 }
 
 /// Guards the accesses of an instance. The entry block is empty, and calls keep their order within their blocks.
@@ -51,7 +60,7 @@ pub(crate) fn place(
     let (original, order) = (cfg.clone(), Order::new(cfg));
     let survey = Survey::new(&original, &order, env, instance, walked, heap.window);
     let predecessors = predecessors(&original, &order);
-    let mut writer = Writer::new(&survey, heap.symbol, stack);
+    let mut writer = Writer::new(&survey, heap, stack);
     let mut exits: Vec<Option<(Translations, Places)>> = vec![None; cfg.block_bound()];
     let mut agreed = vec![RegSet::EMPTY; cfg.block_bound()];
     // Brings one edge to the form that was agreed for the block that it leads to.

@@ -1,9 +1,10 @@
 //! Writes the masks for one instruction or edge, and finds the registers for them.
 
-use ebpf_ir::{Address, AluOp, Insn, Offset, Op, Operand, Reg, RegSet, Size, SymbolId, Width};
+use ebpf_ir::{Address, AluOp, Insn, Offset, Op, Operand, Reg, RegSet, Size, Width};
 
+use super::HeapMap;
 use super::needs::{Need, Needs, Survey, Use};
-use crate::edit::{Stack, address_of};
+use crate::edit::Stack;
 use crate::kinds::Point;
 use crate::layout::FRONT_PADDING;
 use crate::places::Places;
@@ -62,7 +63,7 @@ pub(super) struct Position<'a> {
 
 pub(super) struct Writer<'a> {
     survey: &'a Survey<'a>,
-    heap: SymbolId,
+    heap: HeapMap,
     stack: &'a mut Stack,
     pub translations: Translations,
     counts: Guards,
@@ -75,7 +76,7 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(survey: &'a Survey<'a>, heap: SymbolId, stack: &'a mut Stack) -> Writer<'a> {
+    pub fn new(survey: &'a Survey<'a>, heap: HeapMap, stack: &'a mut Stack) -> Writer<'a> {
         Writer {
             survey,
             heap,
@@ -245,7 +246,7 @@ impl<'a> Writer<'a> {
     }
 
     fn load_known(&mut self, dst: Reg, pointer: u64) {
-        self.ops.push(address_of(dst, self.heap, self.survey.window.map_offset(pointer)));
+        self.ops.push(self.heap.point(dst, self.survey.window.map_offset(pointer)));
     }
 
     /// Leaves the translation of `src` in `dst`.
@@ -260,7 +261,7 @@ impl<'a> Writer<'a> {
         ));
         let start = self.translations.start.unwrap_or_else(|| {
             let start = self.scratch(at, true);
-            self.ops.push(address_of(start, self.heap, FRONT_PADDING));
+            self.ops.push(self.heap.point(start, FRONT_PADDING));
             start
         });
         self.ops.push(Op::alu64(AluOp::Add, dst, start));

@@ -1,6 +1,6 @@
 //! What is reported and what is refused, with no kernel.
 
-use ebpf_ir::{Contents, Object};
+use ebpf_ir::{Contents, Object, Reloc, SymbolKind};
 use ebpf_opt::guard::{Guard, OnCancel};
 use ebpf_opt::{ErrorKind, KernelVersion, Options};
 
@@ -136,5 +136,19 @@ fn ranges_drop_guards() {
 fn output_is_deterministic() {
     for name in ["memcached", "pointers", "holding"] {
         assert!(guarded(name).bytes == guarded(name).bytes, "{name}");
+    }
+}
+
+/// cilium/ebpf ignores the addend of any other.
+#[test]
+fn offsets_count_from_the_symbols_of_sections() {
+    let object = Object::read(&guarded("pointers").bytes).unwrap();
+    for slot in object.functions.values().flat_map(|function| &function.code.slots) {
+        if let Some(Reloc::Symbol { symbol, .. }) = slot.reloc
+            && slot.raw.is_wide()
+        {
+            let symbol = &object.symbols[symbol];
+            assert!(slot.raw.imm == 0 || symbol.kind == SymbolKind::Section, "{}", symbol.name);
+        }
     }
 }
