@@ -13,7 +13,8 @@ use crate::Error;
 use crate::variables::{is_kptr, type_holds};
 
 const MIXED: &str = "this pointer is into the heap on one path, and into the stack, the packet or \
-    a map on another; copy the data, or handle each case in a function of its own";
+    a map on another; copy the data, or handle each case in a function of its own. If the compiler merged \
+    two accesses, put asm volatile(\"\" ::: \"memory\") after one";
 const STORED: &str = "a kernel pointer is stored in the heap, where the verifier loses track of it; \
     store a copy of the data, or a key to look it up by";
 

@@ -4,8 +4,10 @@
 //! covers. A counter that starts at a known number never gives such a state. One that starts at an
 //! unknown number does at once, but can no longer index anything except the heap.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
+use ebpf_ir::analysis::{Globals, Kind};
 use ebpf_ir::{
     Address, AluOp, BlockId, Cfg, Condition, Entity, Object, Op, Operand, ProgramType, Reg, RegSet,
     Relation, Size, Terminator, Width,
@@ -78,16 +80,62 @@ fn counted_size(cfg: &Cfg, shape: &Loop, place: Places) -> Option<Size> {
     computed.overlaps(place).then_some(if wide.overlaps(place) { Size::B8 } else { Size::B4 })
 }
 
+/// Whether the loop may end at a limit that the verifier knows and we do not: a read-only
+/// variable, or a static function's argument.
+pub(super) fn may_have_known_limit(
+    body: &Body,
+    instance: &Instance,
+    shape: &Loop,
+    globals: &Globals,
+) -> bool {
+    let mut is_read_only = false;
+    let tested = solve_backward(&body.cfg, &body.order, |id: BlockId, tested: &[Places]| {
+        let (block, mut set) = (&body.cfg[id], Places::EMPTY);
+        for next in block.terminator.successors() {
+            set |= tested[next.index()];
+            set |= if shape.contains(id) && !shape.contains(next) {
+                block.terminator.uses()
+            } else {
+                RegSet::EMPTY
+            };
+        }
+        for op in block.insns.iter().rev().map(|insn| &insn.op) {
+            let (from, to) = Places::flow_of(op);
+            if set.overlaps(to) {
+                set = (set - to)
+                    | from
+                    | if matches!(op, Op::Load { .. }) { op.uses() } else { RegSet::EMPTY };
+                is_read_only |= matches!(*op, Op::Wide { value, .. }
+                    if matches!(globals.value_of(value).kind, Kind::Data(section) if globals.is_read_only(section)));
+            }
+        }
+        set
+    });
+    is_read_only
+        || matches!(instance.role, Role::Called)
+            && tested[body.cfg.entry().index()].overlaps(body.arguments)
+}
+
+/// What [`wanted_bounds`] takes for granted.
+#[derive(Clone, Copy)]
+pub(super) struct Assumptions<'a> {
+    /// Whether a mask is all the bound that an index needs.
+    pub masks_suffice: bool,
+    /// For each instance, whether a caller wants bounds for its result. Those found are added.
+    pub bounded_results: &'a [Cell<bool>],
+}
+
 /// At the start of each block, the numbers whose present bounds the verifier may need later.
 pub(super) fn wanted_bounds(
     object: &Object,
     body: &Body,
-    instance: &Instance,
+    (id, instance): (InstanceId, &Instance),
+    Assumptions { masks_suffice, bounded_results }: Assumptions,
     of_callee: impl Fn(InstanceId) -> Places,
 ) -> Vec<Places> {
     use ProgramType::*;
     let result_is_checked = match instance.role {
-        Role::Called => false,
+        Role::Called => bounded_results[id].get(),
         Role::Callback(_) | Role::Detached => true,
         Role::Program => !object.program_type(instance.function).is_some_and(|ty| {
             matches!(ty, Xdp | SchedCls | SchedAct | SocketFilter | Syscall)
@@ -107,9 +155,15 @@ pub(super) fn wanted_bounds(
         for (index, insn) in block.insns.iter().enumerate().rev() {
             let (from, to) = Places::flow_of(&insn.op);
             let masks = matches!(insn.op, Op::Alu { op: AluOp::And, src: Operand::Imm(0..), .. });
-            let is_wanted = set.overlaps(to) && !masks;
+            let is_wanted = set.overlaps(to) && !(masks && masks_suffice);
+            let fact = instance.facts.get(&(id, index));
+            if let Some(callee) =
+                fact.and_then(|fact| fact.callee).filter(|_| set.overlaps(Reg::R0))
+            {
+                bounded_results[callee].set(true);
+            }
             set = (set - to) | if is_wanted { from } else { Places::EMPTY };
-            if let Some(fact) = instance.facts.get(&(id, index)) {
+            if let Some(fact) = fact {
                 set |= fact.bounded;
                 set |=
                     fact.callee.map_or(RegSet::EMPTY, |id| of_callee(id).regs() & insn.op.uses());

@@ -4,6 +4,7 @@ mod counters;
 mod rounds;
 mod unroll;
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 
 pub(crate) use counters::{Counter, Home};
@@ -148,23 +149,40 @@ pub(crate) fn choose<'a>(
     uses_heap: impl Fn(InstanceId) -> bool,
 ) -> Vec<Choice<'a>> {
     let mut choices = Vec::from_iter(analysis.instances.iter().map(|_| Choice::default()));
-    for (id, instance) in analysis.instances.iter().enumerate().rev() {
-        let limit = if uses_heap(id) { WALK_LIMIT_WITH_HEAP } else { WALK_LIMIT };
-        choices[id] = choose_for(object, &bodies[instance.function], instance, &choices, limit);
+    let bounded_results = vec![Cell::new(false); choices.len()];
+    // Callees come first, so what their callers want of them takes another round.
+    loop {
+        let known = bounded_results.clone();
+        for instance in analysis.instances.iter().enumerate().rev() {
+            // Only a program without a heap can have loaded as it was, and it must still load.
+            let results = (!uses_heap(instance.0)).then_some(&bounded_results[..]);
+            choices[instance.0] = choose_for(object, bodies, instance, &choices, results);
+        }
+        if known == bounded_results {
+            return choices;
+        }
     }
-    choices
 }
 
 fn choose_for<'a>(
     object: &Object,
-    body: &'a Body,
-    instance: &Instance,
+    bodies: &'a Bodies,
+    (id, instance): (InstanceId, &Instance),
     callees: &[Choice],
-    limit: usize,
+    bounded_results: Option<&[Cell<bool>]>,
 ) -> Choice<'a> {
-    let Body { cfg, order, loops, .. } = body;
-    let bounded =
-        counters::wanted_bounds(object, body, instance, |id| callees[id].bounded_arguments);
+    let body @ Body { cfg, order, loops, .. } = &bodies[instance.function];
+    let limit = if bounded_results.is_some() { WALK_LIMIT } else { WALK_LIMIT_WITH_HEAP };
+    let unheeded = vec![Cell::new(false); callees.len()];
+    let wanted = |masks_suffice, bounded_results| {
+        let assumptions = counters::Assumptions { masks_suffice, bounded_results };
+        counters::wanted_bounds(object, body, (id, instance), assumptions, |id| {
+            callees[id].bounded_arguments
+        })
+    };
+    let bounded = wanted(true, bounded_results.unwrap_or(&unheeded));
+    let scratch = bounded_results.map(<[_]>::to_vec);
+    let through_masks = scratch.as_deref().map(|results| wanted(false, results));
     let mut costs = vec![0usize; cfg.block_bound()];
     cfg.blocks().for_each(|(id, block)| costs[id.index()] = block.insns.len() + 1);
     for (point, callee) in instance.facts.iter().filter_map(|(at, fact)| Some((at, fact.callee?))) {
@@ -179,8 +197,10 @@ fn choose_for<'a>(
         let counters = counters::counters(cfg, shape);
         let all = counters.iter().fold(Places::EMPTY, |all, counter| all | counter.home.place());
         // What indexes the stack, the packet or a map is only safe as far as the verifier counts it.
-        let must_walk =
-            all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header));
+        let must_walk = all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header))
+ // A mask may be too wide, where it is the loop's limit that keeps an index in bounds.
+ || through_masks.as_ref().is_some_and(|wanted| all.overlaps(wanted[shape.header.index()]))
+ && counters::may_have_known_limit(body, instance, shape, &bodies.globals);
         let is_cheap =
             |&rounds: &usize| rounds.saturating_mul(total(&costs, &shape.blocks)) <= limit;
         let walked = rounds.filter(|rounds| must_walk || is_cheap(rounds));

@@ -27,6 +27,8 @@ fn kernel_runs_unbounded_loops_without_a_heap() {
         assert_eq!(loops.call("five_arguments", 27, 4), 2 + 3 * 4 + 1 + 111);
         assert_eq!(loops.call("global", 27, 6), 111 + 8);
         assert_eq!(loops.call("from_the_end", 27, 5), 111 + 5);
+        assert_eq!(loops.call("configured", 3, 0), 7 * 3);
+        assert_eq!(loops.call("searched", 0, 5), 5 + 5);
         assert_eq!(loops.call("callback", 9, 100), 100 + (6..=9).map(collatz).sum::<u64>());
         assert_eq!(
             loops.call("indexed", 5, 200),
