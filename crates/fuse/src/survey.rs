@@ -108,3 +108,9 @@ impl<'a> Survey<'a> {
         self.tail_calls || self.loads.contains(&word)
     }
 }
+
+/// Whether the code has a `may_goto`. Its budget belongs to the frame, so it cannot share one.
+pub(crate) fn has_may_goto(code: &ebpf_ir::Code) -> bool {
+    const MAY_GOTO: u8 = 0xe5;
+    code.slots.iter().any(|slot| slot.raw.opcode == MAY_GOTO)
+}

@@ -15,6 +15,8 @@ pub(super) struct Attachment {
     pub point: String,
     /// The members that take fragments, if others do not.
     pub lose_fragments: Vec<usize>,
+    /// The members whose attach type is not the fused program's.
+    pub change_type: Vec<usize>,
 }
 
 /// What one section says.
@@ -149,7 +151,12 @@ impl Attachment {
         } else {
             section = section.replace("xdp.frags", "xdp");
         }
-        Ok(Attachment { hook, section, point: best.point.clone(), lose_fragments })
+        // Ingress is what a cgroup's program gets that states no attach type.
+        let has_own_type = matches!(best.hook, Hook::Tcx | Hook::Netkit | Hook::Cgroup)
+            && best.point != "skb/ingress";
+        let differing = claims.iter().filter(|claim| has_own_type && claim.point != best.point);
+        let change_type = differing.map(|claim| claim.member.input).collect();
+        Ok(Attachment { hook, section, point: best.point.clone(), lose_fragments, change_type })
     }
 
     /// For members whose loaders choose their type.
@@ -171,6 +178,7 @@ impl Attachment {
             section: section.to_owned(),
             point: String::new(),
             lose_fragments: Vec::new(),
+            change_type: Vec::new(),
         })
     }
 
@@ -198,6 +206,14 @@ impl Attachment {
         self.hook == Hook::Cgroup
             && !self.point.is_empty()
             && !without.iter().any(|name| self.point.starts_with(name))
+    }
+
+    /// Whether the verifier takes no verdict but 1.
+    pub fn cannot_deny(&self) -> bool {
+        let only_observe = ["recvmsg", "getpeername", "getsockname"];
+        self.hook == Hook::Cgroup
+            && (only_observe.iter().any(|name| self.point.starts_with(name))
+                || self.point.strip_prefix("lsm_cgroup/").is_some_and(is_void_lsm_hook))
     }
 
     pub fn program_type(&self) -> Option<ProgramType> {

@@ -198,6 +198,7 @@ impl Glue<'_> {
         match self.rule {
             Rule::UntilVerdict { end, .. } => return code.ops([Op::mov(VERDICT, end)]),
             Rule::Ignored => return,
+            Rule::All if self.mends.cannot_deny => return code.ops([Op::mov(VERDICT, 1)]),
             Rule::All => code.ops([Op::mov(VERDICT, AGREEMENT)]),
         }
         code.ops([Op::alu64(AluOp::Xor, VERDICT, COMPARED_WITH_ONE)]);

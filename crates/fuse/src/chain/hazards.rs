@@ -26,6 +26,8 @@ pub(super) struct Mends {
     pub cleared: Vec<Vec<i16>>,
     /// Whether a denial must be written to the shared retval at once.
     pub keeps_retval: bool,
+    /// Whether the verdict must be a plain 1.
+    pub cannot_deny: bool,
     /// Whether a chosen socket overrules a drop.
     pub chooses_socket: bool,
     /// The member whose choice of a socket must be undone if it drops.
@@ -48,6 +50,7 @@ impl Chain<'_> {
     pub fn mends(&self, warnings: &mut Vec<String>) -> Result<Mends> {
         self.check_exceptions()?;
         self.check_storage()?;
+        self.check_attach_types()?;
         self.check_cookies(warnings)?;
         self.check_fragments(warnings)?;
         let callers: Vec<_> =
@@ -64,7 +67,9 @@ impl Chain<'_> {
         };
         let keeps_retval =
             self.attachment.hook == Hook::Cgroup && self.surveys.iter().any(uses_retval);
-        let mut mends = Mends { cleared: self.cleared_words(), keeps_retval, ..Mends::default() };
+        let cannot_deny = self.attachment.cannot_deny();
+        let mut mends =
+            Mends { cleared: self.cleared_words(), keeps_retval, cannot_deny, ..Mends::default() };
         if self.attachment.hook == Hook::SkLookup {
             self.mend_socket_choice(&mut mends)?;
         }
@@ -77,6 +82,21 @@ impl Chain<'_> {
                 member.input,
                 "{} calls bpf_throw, which would end the whole fused program and not just this member; attach it on its own",
                 member.program,
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The kernel wants one attach type for a program array's programs and its callers.
+    fn check_attach_types(&self) -> Result<()> {
+        let changes_type = |member: &Selected| self.attachment.change_type.contains(&member.input);
+        match self.each().find(|(member, survey)| survey.tail_calls && changes_type(member)) {
+            Some((member, _)) => Err(refuse!(
+                member.input,
+                "{} is in section {:?} and the fused program would be in {:?}, so its tail calls could no longer reach their targets; give all one section, or use --inline-tail-calls",
+                member.program,
+                member.section(),
+                self.attachment.section,
             )),
             None => Ok(()),
         }

@@ -12,7 +12,7 @@ use super::glue::CONTEXT;
 use crate::body::Body;
 use crate::describe;
 use crate::limits::{Gauge, STACK_BYTES, Stack, TAIL_CALLER_BYTES};
-use crate::survey::is_packet_load;
+use crate::survey::{has_may_goto, is_packet_load};
 
 pub(super) enum Placement {
     Flat(Body),
@@ -29,6 +29,8 @@ pub(super) fn place(
     may_leave: bool,
     (gauge, globals, target): (&mut Gauge, &Globals, Target),
 ) -> Vec<Placement> {
+    let first_with_budget =
+        links.iter().position(|link| has_may_goto(&object.functions[link.function].code));
     let place = |(index, link): (usize, &Link)| {
         let function = &object.functions[link.function];
         if !(may_leave && index + 1 == links.len()) {
@@ -38,6 +40,9 @@ pub(super) fn place(
             if function.code.slots.iter().any(|slot| is_packet_load(slot.raw)) {
                 return Err("it uses LD_ABS or LD_IND".to_owned());
             }
+        }
+        if has_may_goto(&function.code) && first_with_budget != Some(index) {
+            return Err("it uses may_goto, whose budget belongs to a frame".to_owned());
         }
         let cfg = function.lift().map_err(|why| why.to_string())?;
         let body = Body::new(cfg, &Environment::new(object, globals, link.function, target));

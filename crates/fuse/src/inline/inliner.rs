@@ -13,7 +13,7 @@ use crate::body::Body;
 use crate::error::list;
 use crate::limits::Gauge;
 use crate::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls};
-use crate::survey::{Maps, Survey};
+use crate::survey::{Maps, Survey, has_may_goto};
 use crate::{Result, Settings, seams};
 
 /// What was inlined.
@@ -93,6 +93,9 @@ pub(super) fn run(
             && Survey::new(object, &maps, id).calls("bpf_throw")
         {
             obstacles.insert(id, format!("{name} may call bpf_throw"));
+        }
+        if has_may_goto(&function.code) {
+            obstacles.insert(id, format!("{name} uses may_goto, whose budget belongs to a frame"));
         }
     }
     let graph = Graph::new(object, &callers);

@@ -173,10 +173,14 @@ impl Linker<'_> {
             part.object.btf.as_ref().is_some_and(|btf| variables.any(|v| is_managed(btf, v)));
         let mut name = section.name.clone();
         while self.sections.contains_key(&name) && (has_managed || managed.contains(&name)) {
-            name += &format!(".{}", part.input + 1);
+            // cilium/ebpf and older skeletons know no `.bss.*`.
+            let stem = if name == ".bss" { ".data.bss" } else { &name };
+            name = format!("{stem}.{}", part.input + 1);
         }
+        let as_data = Section { align: section.align, ..Section::data(&name, Vec::new()) };
+        let like = if section.name == ".bss" && name != ".bss" { &as_data } else { section };
         self.report_rename(part, NameKind::Section, &section.name, &name);
-        let (home, base) = self.append(number, section, &name, section.bytes(), size(section))?;
+        let (home, base) = self.append(number, like, &name, section.bytes(), size(section))?;
         managed.extend(has_managed.then_some(name));
         self.bases.insert((number, id), (home, base));
         for (offset, item) in part.index.in_section(id) {

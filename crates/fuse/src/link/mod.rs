@@ -125,6 +125,13 @@ pub(crate) fn link(files: &[Source], roots: &[Root], settings: Settings) -> Resu
     linker.add_functions()?;
     linker.add_pointers();
     linker.add_run_configs()?;
+    if let Some((file, name)) = linker.types.ambiguous_node() {
+        let input = parts.iter().find(|part| part.file == file).map_or(0, |part| part.input);
+        return Err(refuse!(
+            input,
+            "struct {name} is the node of a list or a tree, and another input has a different struct {name}; the kernel finds nodes by name, so rename one"
+        ));
+    }
     license.iter().for_each(|text| linker.add_license(text));
 
     let roots =

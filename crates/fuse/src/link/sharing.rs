@@ -35,7 +35,9 @@ impl Sharing {
                 let request =
                     requested.iter().find(asks).inspect(|name| _ = unused.remove(name.as_str()));
                 let definition = ((number, location), part, item);
-                if (request.is_some() || item.is_pinned()) && !is_rebuilt(section) {
+                // libbpf fills these by name.
+                let is_loaders = item.map.is_some() && item.name.starts_with("__bpf_usdt_");
+                if (request.is_some() || item.is_pinned() || is_loaders) && !is_rebuilt(section) {
                     namesakes.entry(item.name).or_default().push(definition);
                 }
                 if item.map.as_ref().is_some_and(|map| map.is(map_type::BPF_MAP_TYPE_ARENA)) {

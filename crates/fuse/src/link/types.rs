@@ -187,16 +187,37 @@ impl Types {
             };
             let name = self.btf.name(id).into_owned();
             let is_first = *owners.entry((is_typedef, name.clone())).or_insert(file) == file;
-            let is_fixed = name.starts_with("bpf_") || known_by_name.contains(&name);
+            let is_fixed =
+                name.starts_with("bpf_") || name.ends_with('_') || known_by_name.contains(&name);
             if is_first || is_fixed || name.is_empty() || !declared.contains(&id) {
                 continue;
             }
-            let mut flavors = (file + 1..).map(|number| format!("{name}___{number}"));
+            // CO-RE ignores only the last suffix.
+            let joint = if name.contains("___") { "_" } else { "___" };
+            let mut flavors = (file + 1..).map(|number| format!("{name}{joint}{number}"));
             let new = flavors.find(|new| taken.insert(new.clone())).unwrap_or_default();
             self.btf[id].name = self.btf.add_string(&new);
             renames.push((file, name, new));
         }
         renames
+    }
+
+    /// A name that stands for the nodes of a list or a tree and for two structures, with the later
+    /// one's file. The kernel would take the first for both.
+    pub fn ambiguous_node(&self) -> Option<(usize, String)> {
+        let tags = self.btf.iter().filter(|(_, ty)| matches!(ty.kind, Kind::DeclTag { .. }));
+        let node = |(id, _)| {
+            Some(self.btf.name(id).strip_prefix("contains:")?.split(':').next()?.to_owned())
+        };
+        let (nodes, mut owners): (HashSet<String>, _) =
+            (tags.filter_map(node).collect(), HashMap::new());
+        self.files.iter().enumerate().find_map(|(index, &file)| {
+            let (id, name) = (TypeId::new(index), self.btf.name(TypeId::new(index)));
+            let is_node =
+                nodes.contains(&*name) && matches!(self.btf[id].kind, Kind::Struct { .. });
+            (is_node && *owners.entry(name.to_string()).or_insert(file) != file)
+                .then(|| (file, name.into_owned()))
+        })
     }
 
     /// The types that variables, keys and values are made of.

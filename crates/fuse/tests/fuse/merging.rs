@@ -2,7 +2,7 @@
 
 use ebpf_ir::{Contents, Object};
 use ebpf_opt::fuse::{Chain, Member, NameKind, Report};
-use ebpf_opt::{ErrorKind, Options, compare};
+use ebpf_opt::{ErrorKind, Options, Output, compare};
 use ebpf_opt_verify::testing;
 
 use crate::support::*;
@@ -230,4 +230,18 @@ fn the_output_is_always_the_same() {
     let bytes = fixture("functions.o");
     let output = || fuse(chain_of(&bytes, &["by_port", "by_protocol", "by_port"]));
     assert!(output().bytes == output().bytes && output().report == output().report);
+}
+
+#[test]
+fn names_that_loaders_and_the_kernel_go_by() {
+    let [one, two] = ["chains/namesakes_1.o", "chains/namesakes_2.o"].map(fixture);
+    let Output { bytes, report, .. } = fuse(chain_of_files(&[&one, &two]));
+    assert_eq!(renames(&report, NameKind::Section), [(".bss", ".data.bss.2")]);
+    assert_eq!(renames(&report, NameKind::Type), [("task_struct___mine", "task_struct___mine_2")]);
+    assert_eq!(maps(&bytes), [("__bpf_usdt_specs".into(), false)]);
+    if testing::has_kernel() {
+        assert_eq!(verdict(&load(&bytes), "fused", &datagram(1)), PASS);
+    }
+    let [one, two] = ["chains/nodes_1.o", "chains/nodes_2.o"].map(fixture);
+    assert_refused(chain_of_files(&[&one, &two]), &["struct node", "rename one"]);
 }

@@ -165,3 +165,32 @@ fn stock_a_verdict_that_varies_stays_in_range() {
         }
     }
 }
+
+const TAIL_CALLER: &str = "r2 = sym6 ll; r3 = 0; call 12; r0 = 1; exit";
+
+#[test]
+fn stock_a_hook_that_cannot_deny_gets_a_plain_verdict() {
+    for section in ["cgroup/recvmsg4", "cgroup/getsockname6"] {
+        let bytes = assembled(&[(section, "a", TAIL_CALLER), (section, "b", "r0 = 1; exit")]);
+        let output = fuse(chain_of(&bytes, &["a", "b"]));
+        if testing::has_kernel() {
+            assert!(load(&output.bytes).program("fused").is_ok());
+        }
+    }
+}
+
+#[test]
+fn a_tail_caller_keeps_its_attach_type() {
+    let chain =
+        |other| assembled(&[("cgroup/skb", "a", TAIL_CALLER), (other, "b", "r0 = 1; exit")]);
+    assert_refused(chain_of(&chain("cgroup_skb/egress"), &["a", "b"]), &["give all one section"]);
+    assert_eq!(fuse(chain_of(&chain("cgroup_skb/ingress"), &["a", "b"])).report.hook, Hook::Cgroup);
+}
+
+#[test]
+fn each_may_goto_keeps_a_budget_of_its_own() {
+    let text = "top:; may_goto out; call 7; goto top; out:; r0 = 2; exit";
+    let bytes = assembled(&[("xdp", "a", text), ("xdp", "b", text)]);
+    let members = fuse(chain_of(&bytes, &["a", "b"])).report.members;
+    assert_eq!([members[0].layout, members[1].layout], [Layout::Flat, Layout::Subprogram]);
+}

@@ -182,3 +182,12 @@ fn slots_that_cannot_be() {
         error(&["on_ipv4", "on_ipv6"].map(|name| Slot::new("handlers", 2, name))).contains("twice")
     );
 }
+
+#[test]
+fn a_target_with_may_goto_keeps_its_frame() {
+    let looping = "top:; may_goto out; call 7; goto top; out:; r0 = 2; exit";
+    let entry = format!("{}; r0 = 1; exit", call(0));
+    let bytes = assembled(&[("xdp", "entry", &entry), ("xdp", "looping", looping)]);
+    let calls = inline(&bytes, &["looping"]).unwrap().report.tail_calls;
+    assert!(calls.inlined.is_empty() && calls.kept[0].reason.contains("may_goto"));
+}
