@@ -7,11 +7,12 @@ use ebpf_ir::{Binding, Section};
 
 use crate::support::Folder;
 
-const COMMANDS: [&str; 10] = [
+const COMMANDS: [&str; 11] = [
     "optimize bad.o -o out.o",
     "optimize good.o bad.o --out-dir .",
     "fuse good.o bad.o -o out.o",
     "inline bad.o -o out.o",
+    "guard bad.o -o out.o",
     "verify good.o bad.o",
     "stats good.o bad.o",
     "check good.o bad.o --baseline out.o --update",

@@ -150,7 +150,13 @@ impl<'a> Chain<'a> {
             });
         }
         attempt.map_err(|error| {
-            if is_rejected(&error) { self.with_costs(error, &files, options) } else { error }
+            let is_too_costly =
+                ["too large", "too complex"].iter().any(|words| error.to_string().contains(words));
+            if is_rejected(&error) && is_too_costly {
+                self.with_costs(error, &files, options)
+            } else {
+                error
+            }
         })
     }
 

@@ -17,7 +17,6 @@ pub(crate) struct Rewrite<'a> {
 }
 
 /// What an object was made from, which decides whether a kernel's refusal is our fault.
-#[allow(dead_code, reason = "its users are on their way")]
 pub(crate) enum Origins<'a> {
     /// It is this file, as read.
     Unchanged(&'a [u8]),
