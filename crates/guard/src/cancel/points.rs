@@ -61,7 +61,7 @@ impl Canceller {
     ) {
         let (header, latches) = (target.shape.header, &target.shape.latches);
         let Some(fuel) = self.fuel else { return };
-        let hiding = self.hide_counters(stack, target, live);
+        let hiding = self.hide_counters(stack, target.hidden.iter(), live);
         entrances.iter().for_each(|&from| add_on_edge(cfg, from, header, hiding.clone()));
 
         let last = cfg.layout.iter().copied().rfind(|block| latches.contains(block));
@@ -81,6 +81,7 @@ impl Canceller {
             add_block(cfg, None, Block::new(name_line, Terminator::Jump(self.out_of_fuel)));
         let Scratch { regs: [left], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
         let mut cursor = Cursor { cfg, block: point, line };
+        cursor.ops(self.hide_counters(stack, target.hidden.iter().filter(|it| it.is_split), live));
         cursor.go_on(|next| Terminator::MayGoto { taken: cancel, next });
         cursor.ops(save);
         cursor.ops([
@@ -103,9 +104,14 @@ impl Canceller {
     }
 
     /// Mixes into each counter a zero that the verifier takes for any number.
-    fn hide_counters(&self, stack: &mut Stack, target: &Cancellable, live: RegSet) -> Vec<Op> {
+    fn hide_counters<'a>(
+        &self,
+        stack: &mut Stack,
+        counters: impl Iterator<Item = &'a Counter>,
+        live: RegSet,
+    ) -> Vec<Op> {
         let mut ops = Vec::new();
-        for &Counter { home, size } in &target.hidden {
+        for &Counter { home, size, .. } in counters {
             let hide = |counter: Reg, zero: Reg| {
                 let load = Op::load(size, zero, Address::new(zero, Control::Zero.offset()));
                 [address_of(zero, self.control, 0), load, Op::alu64(AluOp::Xor, counter, zero)]

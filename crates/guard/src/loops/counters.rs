@@ -24,6 +24,8 @@ pub(crate) struct Counter {
     pub home: Home,
     /// How much of it the loop works on. The compiler may rely on the rest being zero.
     pub size: Size,
+    /// Whether a test within the loop can narrow it to one number, from which the verifier counts on.
+    pub is_split: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,12 +54,11 @@ pub(super) fn counters(cfg: &Cfg, shape: &Loop) -> Vec<Counter> {
             homes.push(Home::Slot(to, size));
         }
     }
-    let counter =
-        |home: Home| Some(Counter { home, size: counted_size(cfg, shape, home.place())? });
-    homes.into_iter().filter_map(counter).collect()
+    homes.into_iter().filter_map(|home| counter(cfg, shape, home)).collect()
 }
 
-fn counted_size(cfg: &Cfg, shape: &Loop, place: Places) -> Option<Size> {
+fn counter(cfg: &Cfg, shape: &Loop, home: Home) -> Option<Counter> {
+    let (place, mut is_split) = (home.place(), false);
     // The places that depend on its value at the header, those that do so through arithmetic, and
     // those for which the last of that was 64 bits wide.
     let mut waiting = HashMap::from([(shape.header, [place, Places::EMPTY, Places::EMPTY])]);
@@ -71,13 +72,20 @@ fn counted_size(cfg: &Cfg, shape: &Loop, place: Places) -> Option<Size> {
             computed.set(to, from.overlaps(if computes { derived } else { computed }));
             derived.set(to, from.overlaps(derived));
         }
+        if let Terminator::Branch { condition, taken, next } = cfg[block].terminator {
+            is_split |= derived.overlaps(condition.left)
+                && condition.right.imm().is_some()
+                && shape.contains(taken)
+                && shape.contains(next);
+        }
         for next in cfg[block].terminator.successors() {
             let known = waiting.entry(next).or_default();
             *known = [known[0] | derived, known[1] | computed, known[2] | wide];
         }
     }
     let [_, computed, wide] = *waiting.get(&shape.header)?;
-    computed.overlaps(place).then_some(if wide.overlaps(place) { Size::B8 } else { Size::B4 })
+    let size = if wide.overlaps(place) { Size::B8 } else { Size::B4 };
+    computed.overlaps(place).then_some(Counter { home, size, is_split })
 }
 
 /// Whether the loop may end at a limit that the verifier knows and we do not: a read-only

@@ -23,6 +23,7 @@ fn kernel_runs_unbounded_loops_without_a_heap() {
     for options in each_way() {
         let loops = Running::with("loops", &options);
         assert_eq!(loops.call("plain", 27, 0), 111);
+        assert_eq!(loops.call("first_few", 27, 0), 41 + 111);
         assert_eq!(loops.call("nested", 5, 9), nested(5, 9));
         assert_eq!(loops.call("five_arguments", 27, 4), 2 + 3 * 4 + 1 + 111);
         assert_eq!(loops.call("global", 27, 6), 111 + 8);
