@@ -172,9 +172,9 @@ impl Needs {
                     _ => wide.min(Reliance::on(width)),
                 };
                 let (dst_bits, mut src_bits) = operand_bits(op, width, src, bits);
-                // A 32-bit move of what fits may be dropped, and then the source's zeros are read.
-                if op == AluOp::Mov && note.src.fits_32_bits {
-                    src_bits = bits;
+                // A 32-bit move that clears only zeros may be dropped, and then the source's are read.
+                if op == AluOp::Mov {
+                    src_bits |= bits & !note.src.possible_ones;
                 }
                 self.read_operand(src, src_bits, reliance);
                 if op != AluOp::Mov {
