@@ -80,7 +80,7 @@ pub(crate) fn sort(bits: u32) -> String {
 }
 
 pub(crate) fn number(value: u64, bits: u32) -> String {
-    format!("(_ bv{} {bits})", value & crate::isa::low_mask(bits))
+    format!("(_ bv{} {bits})", value & crate::isa::low_mask(bits.min(64)))
 }
 
 pub(crate) fn extract(term: &str, low: u32, bits: u32) -> String {
