@@ -66,7 +66,7 @@ type Position = (SectionId, usize);
 impl Unsplit {
     pub fn split(mut self) -> Result<Object> {
         self.apply_ext()?;
-        self.start_at_symbols();
+        self.start_at_symbols()?;
         let references = self.start_at_references()?;
         let starts = self.code.values_mut().flat_map(|section| section.starts.values_mut());
         starts.enumerate().for_each(|(index, id)| *id = FuncId::new(index));
@@ -139,18 +139,26 @@ impl Unsplit {
         )
     }
 
-    fn start_at_symbols(&mut self) {
+    fn start_at_symbols(&mut self) -> Result<()> {
         for symbol in self.object.symbols.values() {
             let Place::Section { section, offset } = symbol.place else { continue };
             let Some(code) = self.code.get_mut(&section) else { continue };
             if symbol.kind == SymbolKind::Function {
-                code.start_function(offset.saturating_add(symbol.size));
+                let end = offset.saturating_add(symbol.size);
+                if offset % 8 != 0 || end > (code.slots.len() * RawInsn::SIZE) as u64 {
+                    return Err(malformed!(
+                        "the function {:?} does not lie on the instructions of its section",
+                        symbol.name
+                    ));
+                }
+                code.start_function(end);
             }
             // Old compilers give functions no symbol type.
             if symbol.kind == SymbolKind::Function || symbol.binding != Binding::Local {
                 code.start_function(offset);
             }
         }
+        Ok(())
     }
 
     /// The code section that `symbol` lies in, with its offset.

@@ -37,8 +37,9 @@ fn a_damaged_file_is_refused_or_written_readably() {
     proptest!(seeded(3000), |(which in any::<Index>(), damage in damage)| {
         let mut bytes = which.get(&fixtures).1.clone();
         damage.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
-        if let Ok(written) = Object::read(&bytes).and_then(|object| object.write()) {
-            prop_assert_eq!(Object::read(&written).err(), None);
+        match Object::read(&bytes).and_then(|object| object.write()) {
+            Ok(written) => prop_assert_eq!(Object::read(&written).err(), None),
+            Err(error) => prop_assert!(!matches!(error, Error::Audit(_)), "{error}"),
         }
     });
 }
