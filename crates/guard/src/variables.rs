@@ -221,14 +221,5 @@ fn is_pointer_or_lock(btf: &Btf, ty: TypeId) -> bool {
 }
 
 fn is_kernels(btf: &Btf, ty: TypeId) -> bool {
-    const MANAGED: [&str; 7] = [
-        "bpf_spin_lock",
-        "bpf_res_spin_lock",
-        "bpf_timer",
-        "bpf_wq",
-        "bpf_task_work",
-        "bpf_list_head",
-        "bpf_rb_root",
-    ];
-    is_kptr(btf, ty) || MANAGED.contains(&&*btf.name(ty))
+    is_kptr(btf, ty) || ebpf_ir::btf::MANAGED_FIELDS.contains(&&*btf.name(ty))
 }

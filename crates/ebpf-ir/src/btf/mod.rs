@@ -7,6 +7,17 @@ use std::ffi::CStr;
 
 use crate::{Entity, TypeId};
 
+/// Fields that the kernel manages, and of which it allows few in one map.
+pub const MANAGED_FIELDS: [&str; 7] = [
+    "bpf_spin_lock",
+    "bpf_res_spin_lock",
+    "bpf_timer",
+    "bpf_wq",
+    "bpf_task_work",
+    "bpf_list_head",
+    "bpf_rb_root",
+];
+
 /// Chains of typedefs, qualifiers and arrays are followed this far, as in libbpf. A cycle ends there too.
 const MAX_DEPTH: usize = 32;
 

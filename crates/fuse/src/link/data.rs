@@ -18,17 +18,6 @@ const MAX_SECTION_BYTES: u64 = i32::MAX as u64;
 /// Nothing that a loader maps is aligned to more than a page.
 const MAX_ALIGN: u64 = 4096;
 
-/// Fields that the kernel manages, and of which it allows few in one map.
-const MANAGED_FIELDS: [&str; 7] = [
-    "bpf_spin_lock",
-    "bpf_res_spin_lock",
-    "bpf_timer",
-    "bpf_wq",
-    "bpf_task_work",
-    "bpf_list_head",
-    "bpf_rb_root",
-];
-
 pub(super) fn size(section: &Section) -> u64 {
     if let Contents::Zeros(size) = section.contents { size } else { section.bytes().len() as u64 }
 }
@@ -50,7 +39,9 @@ fn is_managed(btf: &Btf, variable: TypeId) -> bool {
                 return true;
             }
             Kind::Pointer(_) => {}
-            Kind::Struct { .. } if MANAGED_FIELDS.contains(&&*btf.name(id)) => return true,
+            Kind::Struct { .. } if ebpf_ir::btf::MANAGED_FIELDS.contains(&&*btf.name(id)) => {
+                return true;
+            }
             _ => btf[id].clone().visit_types(|inner| pending.push(*inner)),
         }
     }
