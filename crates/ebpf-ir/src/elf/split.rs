@@ -11,7 +11,7 @@ use crate::btf::ext::{Ext, Group};
 use crate::error::malformed;
 use crate::{
     Binding, Code, Contents, CoreReloc, DataTarget, Entity, FuncId, Function, Line, Object, Place,
-    RawInsn, Reloc, Result, SectionId, Slot, SymbolId, SymbolKind, TypeId,
+    RawInsn, Reloc, Result, Section, SectionId, Slot, SymbolId, SymbolKind, TypeId,
 };
 
 /// Sections that hold offsets into code without relocations to say so.
@@ -82,6 +82,7 @@ impl Unsplit {
         for (_, function) in self.object.functions.iter_mut() {
             function.pinned = has_offset_table || self.code[&function.section].pinned;
         }
+        gather_subprograms(&mut self.object);
         Ok(self.object)
     }
 
@@ -278,6 +279,25 @@ impl Unsplit {
             }
         }
     }
+}
+
+/// Moves the called functions of sections such as `.text.unlikely` into `.text`.
+///
+/// aya tells callees apart by their offset alone, so two that came to lie at the same offset of
+/// different sections would be linked as one.
+fn gather_subprograms(object: &mut Object) {
+    let text = object.section_named(Section::TEXT);
+    let called = object.functions.values().flat_map(|f| f.code.referenced_functions());
+    let strays: Vec<FuncId> = called
+        .filter(|&id| !object.is_program(id) && Some(object.functions[id].section) != text)
+        .collect();
+    let is_fixed = |(id, function): (FuncId, &Function)| function.pinned && !object.is_program(id);
+    let holds_data = text.is_some_and(|id| object.sections[id].contents != Contents::Code);
+    if strays.is_empty() || holds_data || object.functions.iter().any(is_fixed) {
+        return;
+    }
+    let text = text.unwrap_or_else(|| object.sections.push(Section::code(Section::TEXT)));
+    strays.into_iter().for_each(|id| object.functions[id].section = text);
 }
 
 /// Loaders skip the records of a section that is not there, and so does this.

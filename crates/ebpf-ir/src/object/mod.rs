@@ -342,9 +342,9 @@ impl Object {
         id
     }
 
-    /// Whether a loader may load the function as a program: it lies outside `.text`.
+    /// Whether a loader may load the function as a program: it lies outside `.text` and `.text.*`.
     pub fn is_program(&self, id: FuncId) -> bool {
-        self.sections[self.functions[id].section].name != Section::TEXT
+        !self.sections[self.functions[id].section].is_in_family(Section::TEXT)
     }
 
     /// The programs, in order.

@@ -1,6 +1,6 @@
 //! Objects survive reading and writing, and what points into code moves with it.
 
-use ebpf_ir::{Endian, Insn, Object, Op, ProgramType, Reg, Reloc, text};
+use ebpf_ir::{Endian, Insn, Object, Op, ProgramType, Reg, Reloc, Section, text};
 
 use crate::{fixture, fixtures};
 
@@ -94,6 +94,26 @@ fn aya_parses_what_it_parsed_before() {
         parsed += 1;
     }
     assert!(parsed >= 10);
+}
+
+#[test]
+fn aya_links_each_callee_of_any_text_section() {
+    let linked = |object: &Object| {
+        let mut parsed = aya_obj::Object::parse(&object.write().unwrap()).unwrap();
+        let sections = parsed.functions.keys().map(|&(section, _)| section).collect();
+        parsed.relocate_calls(&sections).unwrap();
+        parsed.functions[&parsed.programs["by_port"].function_key()].instructions.len()
+    };
+    let original = Object::read(&fixture("functions.o")).unwrap();
+    // Each subprogram now lies at offset 0, as after `-ffunction-sections`.
+    let mut scattered = original.clone();
+    for (id, _) in original.functions.iter().filter(|&(id, _)| !original.is_program(id)) {
+        let section = Section::code(&format!(".text.{}", original.function_name(id)));
+        scattered.functions[id].section = scattered.sections.push(section);
+    }
+    assert_eq!(scattered.programs().count(), 2);
+    assert_ne!(linked(&scattered), linked(&original));
+    assert_eq!(linked(&rewritten(&scattered)), linked(&original));
 }
 
 #[test]

@@ -135,7 +135,8 @@ fn mark_programs(elf: &mut Elf) -> (Vec<Entry>, bool) {
             if symbol.entry.st_size.get(endian) == 0 {
                 symbol.entry.st_size.set(endian, end.saturating_sub(start));
             }
-            if !is_library {
+            // libbpf takes `.text.unlikely` for a section of programs, but it holds subprograms.
+            if !is_library && !name.starts_with(".text.") {
                 changed |= before != (symbol.entry.st_info, symbol.entry.st_size);
                 programs.push(Entry { name: symbol.name.clone(), section: name.clone() });
             }
