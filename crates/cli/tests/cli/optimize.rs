@@ -117,3 +117,19 @@ fn output_survives_stripping() {
     folder.shell("llvm-strip -g out.o -o stripped.o").exits(0);
     assert_eq!(folder.run("dump stripped.o").exits(0).stdout, folder.run("dump out.o").stdout);
 }
+
+#[test]
+fn a_compilers_table_of_stack_sizes_is_dropped() {
+    let folder = Folder::new();
+    let source = r#".section xdp,"ax"
+        .globl pass; .type pass,@function
+        pass: r1 = 2; r0 = r1; exit
+        .size pass, . - pass
+        .section .stack_sizes,"o",@progbits,xdp
+        .quad pass; .byte 0"#;
+    folder.write("in.s", source.replace("; ", "\n") + "\n");
+    folder.shell("llvm-mc -triple bpfel -filetype obj in.s -o in.o").exits(0);
+    folder.run("optimize in.o -o out.o").exits(0);
+    let output = Object::read(&folder.read("out.o")).unwrap();
+    assert_eq!((output.slots(), output.section_named(".stack_sizes")), (2, None));
+}

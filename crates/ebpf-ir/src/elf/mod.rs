@@ -1,8 +1,8 @@
 //! ELF files to objects and back.
 //!
 //! The tables of strings, symbols and relocations are made anew. These are left out, since no loader
-//! reads them and moved code makes them wrong: DWARF, `.eh_frame`, `.llvm_addrsig`, and the
-//! relocations of the two BTF sections.
+//! reads them and moved code makes them wrong: DWARF, `.eh_frame`, `.llvm_addrsig`, tables such as
+//! `.stack_sizes`, and the relocations of the two BTF sections.
 
 mod audit;
 mod lay_out;

@@ -1,7 +1,7 @@
 //! Reads the container: headers, sections, symbols and relocations.
 
-use object::read::elf::{FileHeader as _, Rel as _, Rela as _, SectionHeader as _, Sym as _};
-use object::{Endianness, SectionIndex, SymbolIndex, elf};
+use object::read::elf::{FileHeader as _, Rela as _, SectionHeader as _, Sym as _};
+use object::{Endianness, SectionIndex, elf};
 
 use super::split::{CodeSection, Unsplit};
 use super::{BTF, BTF_EXT};
@@ -160,6 +160,7 @@ impl<'a> Reader<'a> {
                 *ext = Ext::read(data, object.endian)?;
                 return Ok(None);
             }
+            _ if describes_code(header, self.order) => return Ok(None),
             _ if header.sh_link(self.order) != 0 => {
                 return Err(Error::Unsupported(format!(
                     "section {name:?}, which is linked to another"
@@ -234,38 +235,19 @@ impl<'a> Reader<'a> {
                 continue;
             }
             let Some(section) = self.section_id(header.info_link(order))? else { continue };
-            for rel in header.rel(order, self.bytes)?.map_or(&[][..], |table| table.0) {
-                self.add_relocation(
-                    section,
-                    rel.r_offset(order),
-                    rel.r_type(order),
-                    rel.symbol(order),
-                    0,
-                )?;
-            }
-            for rela in header.rela(order, self.bytes)?.map_or(&[][..], |table| table.0) {
-                self.unsplit.object.header.rela = true;
-                let (kind, symbol) = (rela.r_type(order, false), rela.symbol(order, false));
-                self.add_relocation(
-                    section,
-                    rela.r_offset(order),
-                    kind,
-                    symbol,
-                    rela.r_addend(order),
-                )?;
+            let rels = header.rel(order, self.bytes)?.map_or(&[][..], |table| table.0);
+            let relas = header.rela(order, self.bytes)?.map_or(&[][..], |table| table.0);
+            self.unsplit.object.header.rela |= !relas.is_empty();
+            for record in rels.iter().map(|&rel| rel.into()).chain(relas.iter().copied()) {
+                self.add_relocation(section, record)?;
             }
         }
         Ok(())
     }
 
-    fn add_relocation(
-        &mut self,
-        id: SectionId,
-        offset: u64,
-        kind: u32,
-        symbol: Option<SymbolIndex>,
-        addend: i64,
-    ) -> Result<()> {
+    fn add_relocation(&mut self, id: SectionId, record: elf::Rela64<Endianness>) -> Result<()> {
+        let (offset, addend) = (record.r_offset(self.order), record.r_addend(self.order));
+        let (kind, symbol) = (record.r_type(self.order, false), record.symbol(self.order, false));
         let Section { name, contents, .. } = &mut self.unsplit.object.sections[id];
         let fault = |fault: &str| malformed!("the relocation at {offset:#x} in {name:?} {fault}");
         let symbol = symbol.and_then(|index| *self.symbol_ids.get(index.0)?);
@@ -278,9 +260,11 @@ impl<'a> Reader<'a> {
                 return Err(fault("has an addend, which loaders ignore"));
             }
             (_, Some(code)) => {
-                let slot = code.slot_at(offset).filter(|slot| slot.reloc.is_none());
                 let kind = u16::try_from(kind).map_err(|_| fault("has an unknown type"))?;
-                let slot = slot.ok_or_else(|| fault("is not the only one on an instruction"))?;
+                let slot = code.slot_at(offset).ok_or_else(|| fault("is not on an instruction"))?;
+                if slot.reloc.is_some() {
+                    return Err(fault("is not the only one on its instruction"));
+                }
                 slot.reloc = Some(crate::Reloc::Symbol { symbol, kind });
             }
             _ => return Err(fault("lies outside the section")),
@@ -292,4 +276,10 @@ impl<'a> Reader<'a> {
 fn is_code(header: &SectionHeader, order: Endianness) -> bool {
     header.sh_type(order) == elf::SHT_PROGBITS
         && header.sh_flags(order) & u64::from(elf::SHF_EXECINSTR) != 0
+}
+
+/// Whether it is a compiler's table about another section, as `.stack_sizes` is, that is never loaded.
+fn describes_code(header: &SectionHeader, order: Endianness) -> bool {
+    let flags = header.sh_flags(order) as u32;
+    flags & (elf::SHF_LINK_ORDER | elf::SHF_ALLOC) == elf::SHF_LINK_ORDER
 }

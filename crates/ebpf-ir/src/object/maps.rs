@@ -91,8 +91,7 @@ impl MapDefinition {
 impl Section {
     /// Whether the section holds legacy map definitions, under any of the names that loaders know.
     pub fn holds_legacy_maps(&self) -> bool {
-        let named =
-            self.name == "maps" || self.name.starts_with("maps/") || self.name.ends_with("/maps");
+        let named = self.name.starts_with("maps") || self.name.ends_with("/maps");
         named && self.contents != Contents::Code
     }
 }

@@ -132,6 +132,18 @@ fn both_byte_orders_read_alike() {
 }
 
 #[test]
+fn legacy_maps_are_found_in_any_section_that_aya_takes() {
+    let mut object = Object::read(&fixture("legacy.o")).unwrap();
+    let [program, section] = ["socket1", "maps"].map(|name| object.section_named(name).unwrap());
+    object.sections[program].name = "socket".to_owned();
+    for name in ["maps/counts", "maps_counts"] {
+        object.sections[section].name = name.to_owned();
+        let theirs = aya_obj::Object::parse(&object.write().unwrap()).unwrap().maps;
+        assert_eq!((object.maps().len(), theirs.len()), (1, 1), "{name}");
+    }
+}
+
+#[test]
 fn dwarf_is_dropped_and_noted() {
     let object = Object::read(&fixture("functions.dwarf.o")).unwrap();
     assert!(object.had_dwarf && !rewritten(&object).had_dwarf);

@@ -85,7 +85,7 @@ fn take_definitions(elf: &mut Elf) -> Vec<Definition> {
     let mut definitions = Vec::new();
     for section in 0..elf.sections.len() {
         let name = &elf.sections[section].name;
-        let is_legacy = name == "maps" || name.starts_with("maps/") || name.ends_with("/maps");
+        let is_legacy = name.starts_with("maps") || name.ends_with("/maps");
         if !is_legacy || elf.is_code(section) || matches!(elf.kind(section), SHT_REL | SHT_RELA) {
             continue;
         }
