@@ -94,18 +94,25 @@ impl Assembly {
         self.placed().map(length).max().unwrap_or(0)
     }
 
-    fn add_islands(&mut self, offsets: &[usize], spacing: usize, long_jumps: bool) -> Result<()> {
+    /// Empty islands, about `spacing` slots apart.
+    fn plan_islands(&self, spacing: usize) -> Vec<Island> {
         let mut islands: Vec<Island> = Vec::new();
-        let mut jumps = Vec::new();
         for (index, (offset, item)) in self.placed().enumerate() {
             let due = offset >= islands.last().map_or(0, |last| last.offset) + spacing;
             if due && !matches!(item, Item::Slot { glued: true, .. }) {
                 islands.push(Island { item: index, offset, relays: BTreeMap::new() });
             }
-            if !matches!(item, Item::Jump { control: Control::Exit, .. }) {
-                jumps.extend(matches!(item, Item::Jump { .. }).then_some((index, offset)));
-            }
         }
+        islands
+    }
+
+    fn add_islands(&mut self, offsets: &[usize], spacing: usize, long_jumps: bool) -> Result<()> {
+        let mut islands = self.plan_islands(spacing);
+        let jump = |(index, (offset, item))| match item {
+            Item::Jump { control, .. } if control != Control::Exit => Some((index, offset)),
+            _ => None,
+        };
+        let jumps: Vec<(usize, usize)> = self.placed().enumerate().filter_map(jump).collect();
         for (index, offset) in jumps {
             let Item::Jump { control, target, .. } = &mut self.items[index] else { continue };
             let (goal, goal_offset) = (*target, offsets[*target]);
