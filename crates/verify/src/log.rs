@@ -38,6 +38,12 @@ pub(crate) struct Answer {
     pub(crate) missing_map: Option<usize>,
 }
 
+impl From<Verdict> for Answer {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, fd: None, stopped_at: None, missing_map: None }
+    }
+}
+
 /// Judges the program that `load` offers with the options it is given.
 ///
 /// # Safety
@@ -57,28 +63,25 @@ pub(crate) unsafe fn ask(load: impl Fn(&mut sys::bpf_prog_load_opts) -> c_int) -
         // SAFETY: the caller promises that the descriptor is new.
         (unsafe { own(status) }, String::from_utf8_lossy(&log[..length]).into_owned(), warnings)
     };
-    let failed = |verdict| Answer { verdict, fd: None, stopped_at: None, missing_map: None };
 
     let (result, totals, warnings) = offer(TOTALS, TOTALS_BYTES);
     let error = match result {
         Ok(fd) => {
             let verdict = Verdict::Accepted(cost(&totals, &fd));
-            return Answer { fd: Some(fd), ..failed(verdict) };
+            return Answer { fd: Some(fd), ..verdict.into() };
         }
         Err(error) => error,
     };
     if let Some(warning) = warnings.into_iter().next() {
-        return failed(Verdict::unverifiable(warning));
+        return Verdict::unverifiable(warning).into();
     }
     if messages(&totals).next().is_none() && processed(&totals) == 0 {
-        return failed(refused_unread(&error));
+        return refused_unread(&error).into();
     }
 
     let poison = number_after(&totals, "invalid func unknown#");
     if poison == Some(POISONED_BY_LINKER) {
-        return failed(Verdict::unverifiable(
-            "it calls a function that the object does not define",
-        ));
+        return Verdict::unverifiable("it calls a function that the object does not define").into();
     }
     let (_, trace, _) = offer(TRACE, TRACE_BYTES);
     let log = if trace.len() + 1 < TRACE_BYTES { &trace } else { &totals };
@@ -119,7 +122,8 @@ fn refused_unread(error: &io::Error) -> Verdict {
 fn is_about_attachment(log: &str) -> bool {
     const SUBJECTS: [&str; 6] =
         ["btf_id", "attach", "Tracing programs", "not modifiable", "not sleepable", "The function"];
-    processed(log) == 0 && SUBJECTS.iter().any(|subject| log.contains(subject))
+    let has_subject = |line: &str| SUBJECTS.iter().any(|subject| line.contains(subject));
+    processed(log) == 0 && messages(log).any(has_subject)
 }
 
 fn cost(log: &str, program: &OwnedFd) -> Cost {
@@ -197,4 +201,16 @@ fn tail(log: &str) -> String {
 /// How many instructions the verifier had walked when it wrote `log`.
 pub(crate) fn processed(log: &str) -> u32 {
     log.lines().rev().find_map(|line| leading_number(line.strip_prefix("processed ")?)).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quoted_source_line_is_not_the_verifiers_complaint() {
+        assert!(is_about_attachment("Tracing programs must provide btf_id\nprocessed 0 insns"));
+        let quoting = "; while (!attached)\nback-edge from insn 4 to 2\nprocessed 0 insns";
+        assert!(!is_about_attachment(quoting));
+    }
 }

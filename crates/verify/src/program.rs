@@ -153,20 +153,8 @@ pub(crate) fn offer_raw(code: &[u8], kind: ProgramType, maps: &[&Map]) -> Result
     // SAFETY: an instruction is 8 bytes of plain data.
     let mut code: Vec<sys::bpf_insn> =
         slots.iter().map(|slot| unsafe { std::mem::transmute_copy(slot) }).collect();
-    for instruction in &mut code {
-        let source = u32::from(instruction.src_reg());
-        if instruction.code == WIDE_LOAD
-            && matches!(source, sys::BPF_PSEUDO_MAP_FD | sys::BPF_PSEUDO_MAP_VALUE)
-        {
-            // Left as it is, the number would name whatever this process has open there.
-            let Some(map) = maps.get(instruction.imm as usize) else {
-                let reason =
-                    format!("it uses map {}, whose definition is unknown", instruction.imm);
-                let verdict = Verdict::unverifiable(reason);
-                return Ok(Answer { verdict, fd: None, stopped_at: None, missing_map: None });
-            };
-            instruction.imm = map.as_fd().as_raw_fd();
-        }
+    if let Err(reason) = code.iter_mut().try_for_each(|instruction| resolve(instruction, maps)) {
+        return Ok(Verdict::unverifiable(reason).into());
     }
     // SAFETY: the strings are terminated, the count is the code's, and the descriptor is new.
     Ok(unsafe {
@@ -181,4 +169,20 @@ pub(crate) fn offer_raw(code: &[u8], kind: ProgramType, maps: &[&Map]) -> Result
             )
         })
     })
+}
+
+/// Gives a load of a map its descriptor, or says what the instruction needs that bytecode lacks.
+fn resolve(instruction: &mut sys::bpf_insn, maps: &[&Map]) -> Result<(), String> {
+    let by_descriptor = match u32::from(instruction.src_reg()) {
+        _ if instruction.code != WIDE_LOAD => return Ok(()),
+        sys::BPF_PSEUDO_MAP_FD | sys::BPF_PSEUDO_MAP_IDX => sys::BPF_PSEUDO_MAP_FD,
+        sys::BPF_PSEUDO_MAP_VALUE | sys::BPF_PSEUDO_MAP_IDX_VALUE => sys::BPF_PSEUDO_MAP_VALUE,
+        sys::BPF_PSEUDO_FUNC => return Err("it has a callback, which needs BTF".to_owned()),
+        _ => return Ok(()),
+    };
+    // Left as it is, the number would name whatever this process has open there.
+    let unknown = || format!("it uses map {}, whose definition is unknown", instruction.imm);
+    instruction.imm = maps.get(instruction.imm as usize).ok_or_else(unknown)?.as_fd().as_raw_fd();
+    instruction.set_src_reg(by_descriptor as u8);
+    Ok(())
 }

@@ -39,7 +39,7 @@ pub fn verify(object: &[u8], options: &Options) -> Result<Report, Error> {
 
 /// Asks the running kernel's verifier about bare bytecode, reported as one program called `raw`.
 ///
-/// Bytecode that uses maps is unverifiable, because it does not say what they are.
+/// Bytecode that uses maps or callbacks is unverifiable, because it does not describe them.
 pub fn verify_raw(
     code: &[u8],
     program_type: ProgramType,

@@ -144,8 +144,8 @@ impl Verifier {
         unknown.first().map_or_else(|| self.ask(&questions), |name| Err(input::no_variable(name)))
     }
 
-    /// As [`verify`](Self::verify), for bare bytecode. Code that uses maps is unverifiable, as it
-    /// does not say what they are.
+    /// As [`verify`](Self::verify), for bare bytecode. Code that uses maps or callbacks is
+    /// unverifiable, as it does not describe them.
     pub fn verify_raw(&self, code: &[u8], program_type: ProgramType) -> Result<Vec<Verification>> {
         input::read_raw(code, program_type)?;
         if let Some((name, _)) = self.values.first() {

@@ -14,7 +14,7 @@ const PIN_BY_NAME: u32 = 1;
 pub(super) struct Types(*mut sys::btf);
 
 fn kind(of: &sys::btf_type) -> u32 {
-    of.info >> 24 & 0x1f
+    of.info >> 24 & 0x7f
 }
 
 impl Types {
@@ -63,7 +63,7 @@ impl Types {
         structures.flat_map(|(pointer, structure)| {
             // SAFETY: a structure is followed by as many members as its `info` says.
             let members = unsafe {
-                slice::from_raw_parts(pointer.add(1).cast(), (structure.info & 0xffff) as usize)
+                slice::from_raw_parts(pointer.add(1).cast(), (structure.info & 0xff_ffff) as usize)
             };
             members.iter().map(move |member| (structure, member))
         })

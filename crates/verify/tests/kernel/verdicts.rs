@@ -110,8 +110,12 @@ fn a_fault_in_the_graph_is_a_rejection() {
         verdict(&judge(&[zero, exit, exit]), "raw").to_string(),
         "rejected: unreachable insn 2"
     );
-    let map = [0x18, 0x11, 0, 0, 1, 0, 0, 0];
-    assert!(matches!(verdict(&judge(&[map, [0; 8], zero, exit]), "raw"), Verdict::Unverifiable(_)));
+    // A map and its value, by descriptor and by index, and a callback.
+    for source in [1, 2, 5, 6, 4] {
+        let load = [0x18, source << 4 | 1, 0, 0, 3, 0, 0, 0];
+        let report = judge(&[load, [0; 8], zero, exit, zero, exit]);
+        assert!(matches!(verdict(&report, "raw"), Verdict::Unverifiable(_)), "{report:?}");
+    }
 }
 
 #[test]
