@@ -34,8 +34,8 @@ pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result
     let purpose = Purpose::Running(options.hash_capacity);
     let adapted = adapt(object, options, purpose, shared)?;
     check_kernel()?;
-    if let Some(name) = adapted.unknown_variables.into_iter().next() {
-        return Err(Error::NotFound { kind: "initialised variable", name });
+    if let Some(name) = adapted.unset.unknown.into_iter().next() {
+        return Err(Error::NotFound { kind: "variable", name });
     }
     let elf = adapted.elf.map_err(Error::Object)?;
     let prepare = || Prepared::new(&elf, options, purpose, shared).map_err(Error::Object);
@@ -70,6 +70,9 @@ pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result
     let mut loaded =
         Loaded { programs: Vec::new(), maps: adapted.legacy_maps, variables: adapted.variables };
     loaded.take_from(&prepared)?;
+    for (name, value) in &adapted.unset.zeroed {
+        loaded.set_variable(name, value)?;
+    }
     Ok(loaded)
 }
 

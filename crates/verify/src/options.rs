@@ -37,7 +37,7 @@ impl Options {
         self
     }
 
-    /// Gives an initialised global variable, usually a read-only one, its load-time value.
+    /// Gives a global variable, usually a read-only one, its load-time value.
     #[must_use]
     pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Self {
         self.values.push((variable.into(), Value::Integer(value.into())));

@@ -33,7 +33,7 @@ pub fn verify(object: &[u8], options: &Options) -> Result<Report, Error> {
         kernel: kernel_release(),
         programs,
         assumptions,
-        unknown_variables: adapted.unknown_variables,
+        unknown_variables: adapted.unset.unknown,
     })
 }
 

@@ -168,7 +168,9 @@ fn misspelled_names() {
     );
     refuses(&folder, "optimize good.o -o out.o --keep nothing", &["no function \"nothing\""]);
     refuses(&folder, "optimize good.o -o out.o --set nothing=1", &["no variable \"nothing\""]);
-    refuses(&folder, "verify good.o --set nothing=1", &["no variable \"nothing\""]);
+    for name in ["nothing", "port_filter", "blocked_ports"] {
+        refuses(&folder, &format!("verify good.o --set {name}=1"), &["no variable", name]);
+    }
     refuses(
         &folder,
         "optimize good.o -o out.o --set closed_port=65536",

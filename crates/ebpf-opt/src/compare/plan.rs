@@ -166,7 +166,7 @@ impl Plan<'_> {
             let renames =
                 (0..self.loads()).filter(|_| is_new).map(|load| self.new_name(load, name));
             for name in
-                renames.chain([name.as_str()]).filter(|name| object.symbol_named(name).is_some())
+                renames.chain([name.as_str()]).filter(|name| input::has_variable(object, name))
             {
                 options = options.set(name, *value);
             }
@@ -197,13 +197,9 @@ impl Plan<'_> {
 
 /// Refuses a value that no object has a variable for.
 pub(super) fn check_values(inputs: &[Input<'_>], options: &Options) -> Result<()> {
-    let is_known = |name| inputs.iter().any(|input| input.object.symbol_named(name).is_some());
-    match options.values.iter().find(|(name, _)| !is_known(name)) {
-        Some((name, _)) => {
-            Err(Error::new(ErrorKind::Usage, format!("no object has a variable called {name:?}")))
-        }
-        None => Ok(()),
-    }
+    let is_known = |name| inputs.iter().any(|one| input::has_variable(&one.object, name));
+    let unknown = options.values.iter().find(|(name, _)| !is_known(name));
+    unknown.map_or(Ok(()), |(name, _)| Err(input::no_variable(name)))
 }
 
 /// `chain` against the last input. Fusing it afresh gives its order, its rule and its renames.

@@ -41,7 +41,6 @@ pub(super) type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 pub(super) struct Session<'a> {
     plan: &'a Plan<'a>,
     loads: Vec<Loaded>,
-
     new: Loaded,
     links: Vec<Link>,
     pub not_compared: Vec<String>,

@@ -138,7 +138,7 @@ impl Verifier {
         let mut questions = Vec::new();
         for (position, &bytes) in objects.iter().enumerate() {
             let object = input::read(bytes, position)?;
-            unknown.retain(|name| object.symbol_named(name).is_none());
+            unknown.retain(|name| !input::has_variable(&object, name));
             questions.push(Question { bytes, input: Some(position), raw: None, only: &[] });
         }
         unknown.first().map_or_else(|| self.ask(&questions), |name| Err(input::no_variable(name)))

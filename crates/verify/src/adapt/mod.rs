@@ -27,7 +27,16 @@ pub(crate) struct Adapted {
     /// The maps of legacy definitions, whose descriptors the code now holds.
     pub(crate) legacy_maps: Vec<Map>,
     pub(crate) assumptions: Vec<String>,
-    pub(crate) unknown_variables: Vec<String>,
+    pub(crate) unset: Unset,
+}
+
+/// The load-time values that have no place in the file.
+#[derive(Default)]
+pub(crate) struct Unset {
+    /// Those of variables in `.bss`, to set once it is a map. The verifier assumes nothing of them.
+    pub(crate) zeroed: Vec<(String, Vec<u8>)>,
+    /// The names that are no variable.
+    pub(crate) unknown: Vec<String>,
 }
 
 /// An entry point.
@@ -65,7 +74,7 @@ pub(crate) fn adapt(
         assumptions.push("the loader takes programs that are not global functions".to_owned());
     }
     let variables = variables(&elf);
-    let unknown_variables = set_values(&mut elf, &variables, options)?;
+    let unset = set_values(&mut elf, &variables, options)?;
 
     let legacy = if elf.is_native() {
         legacy_maps::create(&mut elf, purpose, shared, &mut assumptions)
@@ -95,7 +104,7 @@ pub(crate) fn adapt(
         }
         Err(reason) => (Err(reason), Vec::new()),
     };
-    Ok(Adapted { elf, programs, variables, legacy_maps, assumptions, unknown_variables })
+    Ok(Adapted { elf, programs, variables, legacy_maps, assumptions, unset })
 }
 
 /// Gives each program the global, sized function symbol that libbpf finds it by, and tells
@@ -182,26 +191,24 @@ fn variables(elf: &Elf) -> BTreeMap<String, Variable> {
     found.collect()
 }
 
-/// Writes the load-time values into the file, and returns the names that have no place there.
+/// Writes the load-time values into the file.
 fn set_values(
     elf: &mut Elf,
     variables: &BTreeMap<String, Variable>,
     options: &Options,
-) -> Result<Vec<String>, Error> {
-    let mut unknown = Vec::new();
+) -> Result<Unset, Error> {
+    let mut unset = Unset::default();
     for (name, value) in &options.values {
-        let place = variables.get(name).and_then(|variable| {
-            elf.data_mut(variable.index, variable.offset as u64, variable.size)
-        });
-        let Some(place) = place else {
-            unknown.push(name.clone());
+        let Some(&Variable { index, offset, size, .. }) = variables.get(name) else {
+            unset.unknown.push(name.clone());
             continue;
         };
-        let size = place.len();
-        let bytes = value
-            .encode(size)
-            .ok_or_else(|| Error::Size { what: format!("variable {name}"), size })?;
-        place.copy_from_slice(&bytes);
+        let misfit = || Error::Size { what: format!("variable {name}"), size };
+        let bytes = value.encode(size).ok_or_else(misfit)?;
+        match elf.data_mut(index, offset as u64, size) {
+            Some(place) => place.copy_from_slice(&bytes),
+            None => unset.zeroed.push((name.clone(), bytes)),
+        }
     }
-    Ok(unknown)
+    Ok(unset)
 }

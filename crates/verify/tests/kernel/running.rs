@@ -77,6 +77,16 @@ fn variables_are_found_by_name_and_in_memory() {
 }
 
 #[test]
+fn a_variable_that_starts_as_zero_takes_a_value() {
+    if !has_kernel() {
+        return;
+    }
+    let loaded = load(&fixture("externs.o"), &Options::new().set("ticks", 7)).unwrap();
+    assert!(loaded.variables().any(|variable| variable == ("ticks", ".bss")));
+    assert_eq!(loaded.variable("ticks").unwrap(), 7u64.to_ne_bytes());
+}
+
+#[test]
 fn kernel_configuration_reaches_externs() {
     if !has_kernel() {
         return;
