@@ -131,6 +131,23 @@ impl RewriteFlags {
     }
 }
 
+// The flags of the commands that do a job of their own before they optimize.
+#[derive(Args)]
+pub struct TransformFlags {
+    /// Run none of the optimizer's passes
+    #[arg(long, conflicts_with = "set", help_heading = "Optimizer")]
+    no_optimize: bool,
+    #[command(flatten)]
+    rewrite: RewriteFlags,
+}
+
+impl TransformFlags {
+    pub fn options(&self) -> Options {
+        let options = self.rewrite.options();
+        if self.no_optimize { options.level(Level::Off) } else { options }
+    }
+}
+
 #[derive(Args)]
 pub struct VerifyFlags {
     /// Ask the running kernel's verifier; needs root, or CAP_BPF and CAP_NET_ADMIN

@@ -2,12 +2,12 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use ebpf_opt::fuse::{Chain, Hook, Layout, Member, Merge, Report};
-use ebpf_opt::{Level, printable};
+use ebpf_opt::printable;
 
 use super::inline::{self, SlotFlags};
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
-use crate::flags::{Format, FormatFlag, RewriteFlags};
+use crate::flags::{Format, FormatFlag, TransformFlags};
 use crate::table::{Cell, Table};
 use crate::{console, summary};
 
@@ -43,13 +43,10 @@ pub struct Args {
     inline_tail_calls: bool,
     #[command(flatten)]
     slots: SlotFlags,
-    /// Only join the members
-    #[arg(long)]
-    no_optimize: bool,
     #[command(flatten)]
     format: FormatFlag,
     #[command(flatten)]
-    rewrite: RewriteFlags,
+    rewrite: TransformFlags,
 }
 
 // The flags that say which members of a chain run.
@@ -130,7 +127,6 @@ pub fn run(args: Args) -> Outcome {
     chain =
         args.slots.slots(&inputs[count..], &names[count..]).into_iter().fold(chain, Chain::slot);
     let options = args.rewrite.options();
-    let options = if args.no_optimize { options.level(Level::Off) } else { options };
 
     let output = chain.fuse(&options).map_err(Failure::among(&inputs))?;
     files::write(&args.output, &output.bytes)?;

@@ -1,11 +1,11 @@
 use std::path::PathBuf;
 
 use ebpf_opt::guard::{DEFAULT_FUEL, Guard, Guarding, HEADER, OnCancel};
-use ebpf_opt::{Level, printable};
+use ebpf_opt::printable;
 
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
-use crate::flags::{Format, FormatFlag, RewriteFlags};
+use crate::flags::{Format, FormatFlag, TransformFlags};
 use crate::table::{Cell, Table};
 use crate::{console, summary};
 
@@ -38,13 +38,10 @@ pub struct Args {
     /// What heap pointers count from, a multiple of 256 MiB [default: 0x60000000]
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     heap_address: Option<u64>,
-    /// Only guard
-    #[arg(long)]
-    no_optimize: bool,
     #[command(flatten)]
     format: FormatFlag,
     #[command(flatten)]
-    rewrite: RewriteFlags,
+    rewrite: TransformFlags,
 }
 
 fn address(text: &str) -> Result<u64, std::num::ParseIntError> {
@@ -77,7 +74,6 @@ pub fn run(args: Args) -> Outcome {
         None => guard.on_cancel(verdict),
     });
     let options = args.rewrite.options();
-    let options = if args.no_optimize { options.level(Level::Off) } else { options };
 
     let output = guard.guard(&options).map_err(Failure::among(&inputs))?;
     files::write(&output_path, &output.bytes)?;

@@ -1,12 +1,11 @@
 use std::path::PathBuf;
 
-use ebpf_opt::Level;
 use ebpf_opt::inline::{Inliner, Slot, TailCalls};
 
 use super::fuse;
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
-use crate::flags::{Format, FormatFlag, RewriteFlags};
+use crate::flags::{Format, FormatFlag, TransformFlags};
 use crate::table::{Cell, Table};
 use crate::{console, summary};
 
@@ -33,13 +32,10 @@ pub struct Args {
     /// The output's licence, where those of IN.o and the slots' files differ
     #[arg(long, value_name = "TEXT")]
     license: Option<String>,
-    /// Only inline
-    #[arg(long)]
-    no_optimize: bool,
     #[command(flatten)]
     format: FormatFlag,
     #[command(flatten)]
-    rewrite: RewriteFlags,
+    rewrite: TransformFlags,
 }
 
 #[derive(clap::Args)]
@@ -98,7 +94,6 @@ pub fn run(args: Args) -> Outcome {
     inliner = args.share.into_iter().fold(inliner, Inliner::share);
     inliner = args.license.into_iter().fold(inliner, Inliner::license);
     let options = args.rewrite.options();
-    let options = if args.no_optimize { options.level(Level::Off) } else { options };
 
     let output = inliner.inline(&options).map_err(Failure::among(&inputs))?;
     files::write(&args.output, &output.bytes)?;

@@ -179,6 +179,15 @@ fn misspelled_names() {
 }
 
 #[test]
+fn a_value_is_not_dropped_in_silence_with_the_passes() {
+    let folder = Folder::with(&["xdp_ports.o"]);
+    for command in ["fuse", "inline", "guard"] {
+        let line = format!("{command} xdp_ports.o -o out.o --no-optimize --set closed_port=53");
+        folder.run(&line).exits(2).says(&["--no-optimize", "--set"]);
+    }
+}
+
+#[test]
 fn outputs_that_would_collide() {
     let folder = Folder::new();
     folder.copy("packed.o", "other/good.o");
