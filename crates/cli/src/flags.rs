@@ -195,11 +195,30 @@ impl KernelFlags {
 pub fn assignment(text: &str) -> Result<(String, i128), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as VAR=VALUE")?;
     let value = match value.trim().to_lowercase().as_str() {
-        "true" => Ok(1),
-        "false" => Ok(0),
-        hex if hex.starts_with("0x") => i128::from_str_radix(&hex[2..], 16),
-        decimal => decimal.parse(),
+        "true" => Some(1),
+        "false" => Some(0),
+        number => integer(number),
     };
-    let value = value.map_err(|_| "the value is an integer such as 80 or 0x50, true or false")?;
+    let value = value.ok_or("the value is an integer such as 80 or 0x50, true or false")?;
     Ok((name.trim().to_owned(), value))
+}
+
+/// Parses a decimal or `0x` hexadecimal number, if it fits.
+pub fn integer<T: TryFrom<i128>>(text: &str) -> Option<T> {
+    let value = match text.split_once("0x") {
+        Some((sign @ ("" | "-"), hex)) => i128::from_str_radix(&format!("{sign}{hex}"), 16),
+        _ => text.parse(),
+    };
+    value.ok()?.try_into().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_have_a_sign_in_either_base() {
+        assert_eq!(["16", "0x10", "-16", "-0x10"].map(integer), [16, 16, -16, -16].map(Some));
+        assert_eq!(["", "0x", "10x1", "-1", "0x100"].map(integer::<u8>), [None; 5]);
+    }
 }

@@ -5,7 +5,7 @@ use ebpf_opt::printable;
 
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
-use crate::flags::{Format, FormatFlag, TransformFlags};
+use crate::flags::{Format, FormatFlag, TransformFlags, integer};
 use crate::table::{Cell, Table};
 use crate::{console, summary};
 
@@ -44,8 +44,8 @@ pub struct Args {
     rewrite: TransformFlags,
 }
 
-fn address(text: &str) -> Result<u64, std::num::ParseIntError> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16))
+fn address(text: &str) -> Result<u64, &'static str> {
+    integer(text).ok_or("write it as in 0x60000000")
 }
 
 fn verdict(text: &str) -> Result<(Option<String>, OnCancel), &'static str> {

@@ -5,7 +5,7 @@ use ebpf_opt::inline::{Inliner, Slot, TailCalls};
 use super::fuse;
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
-use crate::flags::{Format, FormatFlag, TransformFlags};
+use crate::flags::{Format, FormatFlag, TransformFlags, integer};
 use crate::table::{Cell, Table};
 use crate::{console, summary};
 
@@ -58,9 +58,7 @@ fn assignment(text: &str) -> Result<Assignment, &'static str> {
     const FORM: &str = "write it as in stages:2=parse, or stages:2=other.o:parse";
     let (slot, target) = text.split_once('=').ok_or(FORM)?;
     let (map, index) = slot.rsplit_once(':').ok_or(FORM)?;
-    let index =
-        index.strip_prefix("0x").map_or_else(|| index.parse(), |hex| u32::from_str_radix(hex, 16));
-    let index = index.map_err(|_| "the index must be a number from 0 to 4294967295")?;
+    let index = integer(index).ok_or("the index must be a number from 0 to 4294967295")?;
     let (file, program) = target
         .rsplit_once(':')
         .map_or((None, target), |(file, program)| (Some(file.into()), program));
