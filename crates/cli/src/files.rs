@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
+use ebpf_opt::fuse::Member;
 use ebpf_opt::{MAX_INPUT_BYTES, printable};
 
 use crate::failure::Failure;
@@ -41,6 +42,12 @@ impl Input {
             }
             _ => Input::read(argument),
         }
+    }
+
+    /// The file or its selected program, which reports call `name`.
+    pub fn member<'a>(&'a self, name: &'a str) -> Member<'a> {
+        let whole = Member::new(name, &self.bytes);
+        self.program.as_ref().map_or(whole, |program| whole.program(program))
     }
 }
 

@@ -1,7 +1,6 @@
 use std::path::PathBuf;
 
 use ebpf_opt::compare::{self, Comparison, Difference, Options};
-use ebpf_opt::fuse::Member;
 
 use super::fuse::{self, RuleFlags};
 use crate::console::{self, BAD, DOUBTFUL, GOOD};
@@ -59,17 +58,12 @@ pub fn run(args: Args) -> Outcome {
         options = options.set(variable, value);
     }
     let names = fuse::names(&inputs);
-    let member = |position: usize| {
-        let whole = Member::new(&names[position], &inputs[position].bytes);
-        inputs[position].program.iter().fold(whole, |member, program| member.program(program))
-    };
-    let report = match args.old.len() {
-        1 => compare::compare(member(0), member(1), &options),
-        count => compare::compare_chain(
-            &args.rule.chain(&inputs[..count], &names),
-            member(count),
-            &options,
-        ),
+    let count = args.old.len();
+    let new = inputs[count].member(&names[count]);
+    let report = if count > 1 || args.rule.are_given() {
+        compare::compare_chain(&args.rule.chain(&inputs[..count], &names), new, &options)
+    } else {
+        compare::compare(inputs[0].member(&names[0]), new, &options)
     };
     let report = report.map_err(Failure::among(&paths))?;
 

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use ebpf_opt::fuse::{Chain, Hook, Layout, Member, Merge, Report};
+use ebpf_opt::fuse::{Chain, Hook, Layout, Merge, Report};
 use ebpf_opt::printable;
 
 use super::inline::{self, SlotFlags};
@@ -66,14 +66,15 @@ pub struct RuleFlags {
 }
 
 impl RuleFlags {
+    /// Whether any was given, which makes even one program a chain.
+    #[cfg(feature = "verify")]
+    pub fn are_given(&self) -> bool {
+        self.hook.is_some() || !self.continue_on.is_empty() || self.by_priority
+    }
+
     /// `names` are those that [`names`] gives the inputs.
     pub fn chain<'a>(&self, inputs: &'a [Input], names: &'a [String]) -> Chain<'a> {
-        let members = inputs.iter().zip(names).map(|(input, name)| {
-            input
-                .program
-                .iter()
-                .fold(Member::new(name, &input.bytes), |member, program| member.program(program))
-        });
+        let members = inputs.iter().zip(names).map(|(input, name)| input.member(name));
         let chain = self
             .hook
             .into_iter()

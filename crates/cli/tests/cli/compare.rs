@@ -159,6 +159,7 @@ fn a_chain_is_run_by_its_rule() {
     };
     for (chain, other) in [
         ("xdp_blocklist.o xdp_ports.o", "xdp_ports.o xdp_blocklist.o"),
+        ("xdp_ports.o --continue-on 1=PASS,DROP", "xdp_ports.o"),
         ("xdp_ports.o xdp_ports.o --continue-on 1=PASS,DROP", "xdp_ports.o xdp_ports.o"),
         (
             "functions.o:by_port functions.o:by_protocol functions.o:by_port",
