@@ -83,7 +83,7 @@ pub fn create_folder(path: &Path) -> Result<(), Failure> {
 
 /// Replaces the file at `path`, which may be an input, or leaves it as it was.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
-    if ["-", "/dev/stdout"].map(Path::new).contains(&path) {
+    if ["-", "/dev/stdout", "/dev/fd/1"].map(Path::new).contains(&path) {
         return Err(Failure::in_file(path, "standard output carries the report; name a file"));
     }
     replace(path, bytes)
@@ -94,9 +94,13 @@ fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let path = match fs::metadata(path) {
         // /dev/null and pipes must stay what they are.
         Ok(existing) if !existing.is_file() => return fs::write(path, bytes),
-        // So must a symbolic link.
+        // So must a symbolic link, also one whose target is yet to be made.
         Ok(_) => fs::canonicalize(path)?,
-        Err(_) => path.to_owned(),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Err(_) => match fs::read_link(path) {
+            Ok(target) => return replace(&path.with_file_name(target), bytes),
+            Err(_) => path.to_owned(),
+        },
     };
     let mut file = AtomicWriteFile::open(path)?;
     file.write_all(bytes)?;

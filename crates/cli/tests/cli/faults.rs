@@ -85,6 +85,16 @@ fn output_onto_the_input_keeps_links_and_permissions() {
 }
 
 #[test]
+fn a_link_that_leads_to_no_file_stays_a_link() {
+    let folder = Folder::with(&["packed.o"]);
+    folder.shell("mkdir links; ln -s ../new.o links/out.o; ln -s loop.o loop.o").exits(0);
+    folder.run("optimize packed.o -o links/out.o").exits(0);
+    folder.run("optimize packed.o -o loop.o").exits(2).says(&["symbolic links"]);
+    assert!(folder.path("links/out.o").is_symlink() && folder.path("loop.o").is_symlink());
+    assert_eq!(folder.path("new.o").metadata().unwrap().permissions().mode() & 0o111, 0);
+}
+
+#[test]
 fn pipes_stay_pipes() {
     let folder = Folder::with(&["packed.o"]);
     folder.run("optimize packed.o -o expected.o").exits(0);
@@ -102,7 +112,7 @@ fn a_report_that_cannot_be_written_is_an_error() {
 
 #[test]
 fn an_output_is_never_mixed_with_the_report() {
-    for name in ["-", "/dev/stdout"] {
+    for name in ["-", "/dev/stdout", "/dev/fd/1"] {
         let run = leaves_all_alone(&format!(r#""$0" optimize packed.o -o {name}"#));
         assert_eq!(run.exits(2).says(&["standard output carries the report"]).stdout, "");
     }
