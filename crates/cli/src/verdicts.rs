@@ -64,6 +64,11 @@ pub fn print(answers: &[Verification]) -> Result<(), Failure> {
 /// Tells on standard error what could not be judged, what was assumed, and what was retried.
 /// `prefix` names the file.
 pub fn warn(prefix: &str, answers: &[Verification]) {
+    if !answers.is_empty() && each(answers).next().is_none() {
+        console::warn(format_args!(
+            "{prefix}nothing was verified: there is no program outside .text"
+        ));
+    }
     let mut told = std::collections::HashSet::new();
     for assumption in answers.iter().flat_map(|answer| &answer.assumptions) {
         if told.insert(assumption) {

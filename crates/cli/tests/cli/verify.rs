@@ -43,6 +43,22 @@ fn reports_each_verdict_with_its_cost_or_its_source_line() {
 }
 
 #[test]
+fn an_object_without_programs_does_not_pass_in_silence() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["gcc.o"]);
+    for name in [".text", ".text.unlikely"] {
+        folder.copy("gcc.o", "library.o");
+        folder.edit("library.o", |object| {
+            let section = object.section_named("xdp").unwrap();
+            object.sections[section].name = name.to_owned();
+        });
+        folder.run("verify library.o").exits(0).says(&["nothing was verified"]);
+    }
+}
+
+#[test]
 fn values_and_capabilities_reach_the_verifier() {
     if !has_kernel() {
         return;
