@@ -1,6 +1,8 @@
 //! Showing two builds side by side, for `check` and `diff`.
 
-use ebpf_opt::check::{Comparison, Figure, Metric, Presence, ProgramComparison, Violation};
+use ebpf_opt::check::{
+    Comparison, Figure, Metric, Presence, ProgramComparison, VerdictChange, Violation,
+};
 use ebpf_opt::{Stats, printable};
 
 use crate::console::{self, BAD};
@@ -86,52 +88,46 @@ fn changes(comparison: &Comparison) -> Table {
     let mut table =
         Table::new(["Object", "Program", "Figure", "Before", "After", "Change", "Note"]);
     for program in &comparison.programs {
-        let is_one_sided = matches!(program.status, Presence::Added | Presence::Removed);
-        let mut row = |label: String, cells: [Cell; 3], note: Option<Cell>| {
-            let names = [Cell::text(&program.object), Cell::text(&program.name), Cell::text(label)];
-            table.row(names.into_iter().chain(cells).chain(note));
-        };
-        for figure in &program.figures {
-            let presence = (is_one_sided && figure.metric == Metric::Slots)
-                .then(|| Cell::word(status_word(program.status)));
-            let note =
-                fault(program, figure).map(|fault| Cell::word(fault).styled(BAD)).or(presence);
-            if figure.differs() || note.is_some() {
-                let change = figure
-                    .before
-                    .zip(figure.after)
-                    .map(|(before, after)| Cell::change(before, after));
-                let on = figure
-                    .kernel
-                    .as_ref()
-                    .map(|kernel| format!(" on {kernel}"))
-                    .unwrap_or_default();
-                let cells = [
-                    Cell::optional(figure.before),
-                    Cell::optional(figure.after),
-                    change.unwrap_or_default(),
-                ];
-                row(format!("{}{on}", figure.metric), cells, note);
-            }
-        }
-        for change in &program.verdicts {
-            let is_here = |violation: &Violation| matches!(violation, Violation::NewlyRejected { kernel, .. } if *kernel == change.kernel);
-            let note = program
-                .violations
-                .iter()
-                .any(is_here)
-                .then(|| Cell::word("newly rejected").styled(BAD));
-            if note.is_some() || change.before.is_some_and(|before| before != change.after) {
-                let cells = [
-                    change.before.map(verdicts::cell).unwrap_or_default(),
-                    verdicts::cell(change.after),
-                    Cell::default(),
-                ];
-                row(format!("verdict on {}", change.kernel), cells, note);
-            }
+        let figures = program.figures.iter().filter_map(|figure| figure_row(program, figure));
+        let verdicts = program.verdicts.iter().filter_map(|change| verdict_row(program, change));
+        for cells in figures.chain(verdicts) {
+            table.row([&program.object, &program.name].map(Cell::text).into_iter().chain(cells));
         }
     }
     table
+}
+
+fn figure_row(program: &ProgramComparison, figure: &Figure) -> Option<[Cell; 5]> {
+    let is_one_sided = matches!(program.status, Presence::Added | Presence::Removed);
+    let presence = (is_one_sided && figure.metric == Metric::Slots)
+        .then(|| Cell::word(status_word(program.status)));
+    let note = fault(program, figure).map(|fault| Cell::word(fault).styled(BAD)).or(presence);
+    let on = figure.kernel.as_ref().map(|kernel| format!(" on {kernel}")).unwrap_or_default();
+    let change = figure.before.zip(figure.after).map(|(before, after)| Cell::change(before, after));
+    (figure.differs() || note.is_some()).then(|| {
+        [
+            Cell::text(format_args!("{}{on}", figure.metric)),
+            Cell::optional(figure.before),
+            Cell::optional(figure.after),
+            change.unwrap_or_default(),
+            note.unwrap_or_default(),
+        ]
+    })
+}
+
+fn verdict_row(program: &ProgramComparison, change: &VerdictChange) -> Option<[Cell; 5]> {
+    let fails = program.violations.iter().any(|violation| {
+        matches!(violation, Violation::NewlyRejected { kernel, .. } if *kernel == change.kernel)
+    });
+    (fails || change.before.is_some_and(|before| before != change.after)).then(|| {
+        [
+            Cell::text(format_args!("verdict on {}", change.kernel)),
+            change.before.map(verdicts::cell).unwrap_or_default(),
+            verdicts::cell(change.after),
+            Cell::default(),
+            if fails { Cell::word("newly rejected").styled(BAD) } else { Cell::default() },
+        ]
+    })
 }
 
 fn fault(program: &ProgramComparison, wanted: &Figure) -> Option<String> {
