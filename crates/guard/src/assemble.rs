@@ -31,10 +31,7 @@ pub(crate) fn assemble(
     let in_heap_run = |id| analysis.callers(id).any(|caller| uses_heap[caller]);
     let choices = loops::choose(object, bodies, analysis, in_heap_run);
     let table = Table::new(object, analysis, &choices)?;
-    let mut uses_record = reaching(analysis, |fact| {
-        !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty()
-    });
-    uses_record.iter_mut().enumerate().for_each(|(id, uses)| *uses |= table.can_cancel(id));
+    let uses_record = users_of_record(analysis, &table);
     let counted: HashSet<_> = analysis.instances.iter().map(|instance| instance.function).collect();
     let left_alone = left_alone(object, bodies, &counted, &mut report.warnings);
     report.bounded_loops = counted.iter().map(|&function| bodies[function].loops.0.len()).sum();
@@ -90,6 +87,25 @@ fn reaching(analysis: &Analysis, test: impl Fn(&Fact) -> bool) -> Vec<bool> {
         }
     }
     found
+}
+
+/// By instance, whether it is given the record of the run, or keeps it.
+fn users_of_record(analysis: &Analysis, table: &Table) -> Vec<bool> {
+    let mut users = reaching(analysis, |fact| {
+        !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty()
+    });
+    users.iter_mut().enumerate().for_each(|(id, uses)| *uses |= table.can_cancel(id));
+    // The callbacks of one call get the same argument, so all of them take the record or none.
+    let facts = analysis.instances.iter().flat_map(|instance| instance.facts.values());
+    let shared =
+        Vec::from_iter(facts.map(|fact| &fact.callees).filter(|callees| callees.len() > 1));
+    let disagree = |users: &[bool], callees: &BTreeSet<InstanceId>| {
+        [true, false].iter().all(|&uses| callees.iter().any(|&id| users[id] == uses))
+    };
+    while let Some(callees) = shared.iter().find(|it| disagree(&users, it)) {
+        callees.iter().for_each(|&id| users[id] = true);
+    }
+    users
 }
 
 /// The functions that code which is not rewritten may call, and that must therefore stay as they are.

@@ -1,5 +1,7 @@
 //! Rewrites one instance of a function.
 
+use std::collections::BTreeSet;
+
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, stack_reach};
 use ebpf_ir::{
     Block, BlockId, Callee, Cfg, Entity, FuncId, LineId, Object, Op, Reg, SymbolId, Target,
@@ -51,6 +53,7 @@ impl Plan<'_> {
         functions: &[FuncId],
         verdict: i32,
     ) -> Result<(Cfg, Guards), Error> {
+        self.check_callbacks(object, id, functions)?;
         let (instance, choice) = (&self.analysis.instances[id], &self.choices[id]);
         let body = &self.bodies[instance.function];
         let env = Environment::new(object, &self.bodies.globals, instance.function, self.target);
@@ -110,19 +113,52 @@ impl Plan<'_> {
         }
         cursor.end(Terminator::Jump(first));
         cfg.remove_unreachable();
-        let line = body.cfg.insns().find_map(|insn| insn.line);
-        let refuse = |reason: String| Error::refusal(object, instance.function, line, reason);
-        if stack.bytes > FRAME_BYTES.into() && body.stack_bytes <= FRAME_BYTES.into() {
+        self.settle_frame(object, instance.function, &mut cfg, &stack)?;
+        Ok((cfg, counts))
+    }
+
+    /// One address cannot stand for two forms of a function.
+    fn check_callbacks(
+        &self,
+        object: &Object,
+        id: InstanceId,
+        functions: &[FuncId],
+    ) -> Result<(), Error> {
+        let mut addressed = self.analysis.instances[id].addressed.iter();
+        let differ = |uses: &BTreeSet<InstanceId>| {
+            uses.iter().zip(uses.iter().skip(1)).any(|(&a, &b)| functions[a] != functions[b])
+        };
+        let Some((&callback, _)) = addressed.find(|(_, uses)| differ(uses)) else { return Ok(()) };
+        let reason = "one function hands out this callback for uses that need different guards; \
+                      give each use a callback of its own";
+        Err(self.refusal(object, callback, reason))
+    }
+
+    fn settle_frame(
+        &self,
+        object: &Object,
+        function: FuncId,
+        cfg: &mut Cfg,
+        stack: &Stack,
+    ) -> Result<(), Error> {
+        let limit = usize::from(FRAME_BYTES);
+        if stack.bytes > limit && self.bodies[function].stack_bytes <= limit {
             let reason = format!(
-                "with its guards and its fuel it needs {} bytes of stack, and the limit is {FRAME_BYTES}; \
+                "with its guards and its fuel it needs {} bytes of stack, and the limit is {limit}; \
                  move an array to the heap",
                 stack.bytes
             );
-            return Err(refuse(reason));
+            return Err(self.refusal(object, function, &reason));
         }
-        let reason = "it stores or compares r10 itself, so its frame has no room for guards; copy r10 to a register first";
-        stack.settle(&mut cfg).ok_or_else(|| refuse(reason.to_owned()))?;
-        Ok((cfg, counts))
+        let reason = "it stores or compares r10 itself, so its frame has no room for guards; \
+                      copy r10 to a register first";
+        stack.settle(cfg).ok_or_else(|| self.refusal(object, function, reason))
+    }
+
+    /// Names the first line of a function.
+    fn refusal(&self, object: &Object, function: FuncId, reason: &str) -> Error {
+        let line = self.bodies[function].cfg.insns().find_map(|insn| insn.line);
+        Error::refusal(object, function, line, reason)
     }
 
     fn channel(&self, id: InstanceId) -> Channel {
@@ -141,16 +177,17 @@ impl Plan<'_> {
             let (variable, within) = variables.at(object, symbol, addend)?;
             Some(entry.heap.addresses.get(&variable)?.wrapping_add(within))
         };
+        let became =
+            |instances: Option<&BTreeSet<InstanceId>>| Some(functions[*instances?.first()?]);
         cfg.for_each_block(|block, contents| {
             for (index, insn) in contents.insns.iter_mut().enumerate() {
-                let callee = instance.facts.get(&(block, index)).and_then(|fact| fact.callee);
+                let callees = instance.facts.get(&(block, index)).map(|fact| &fact.callees);
                 match &mut insn.op {
                     Op::Call { callee: Callee::Function(function), .. } => {
-                        *function = callee.map_or(*function, |callee| functions[callee]);
+                        *function = became(callees).unwrap_or(*function);
                     }
                     Op::Wide { value: Wide::Function(function), .. } => {
-                        *function =
-                            instance.callbacks.get(function).map_or(*function, |&it| functions[it]);
+                        *function = became(instance.addressed.get(function)).unwrap_or(*function);
                     }
                     &mut Op::Wide { dst, value: Wide::Symbol { symbol, addend } } => {
                         insn.op =
@@ -211,7 +248,7 @@ impl Plan<'_> {
                 cursor.cfg[cursor.block].insns.push(insn);
                 continue;
             };
-            let callee = fact.callee.filter(|&callee| self.uses_record[callee]);
+            let callee = fact.callees.first().copied().filter(|&callee| self.uses_record[callee]);
             let channel = callee
                 .map(|callee| fact.callback_argument.map_or(self.channel(callee), Channel::Boxed));
             cursor.line = insn.line;

@@ -69,7 +69,7 @@ impl<'a> CallDuty<'a> {
     pub fn of(fact: &Fact, table: &'a Table, channel: Option<Channel>) -> CallDuty<'a> {
         CallDuty {
             channel,
-            can_cancel: fact.callee.is_some_and(|callee| table.can_cancel(callee)),
+            can_cancel: fact.callees.iter().any(|&callee| table.can_cancel(callee)),
             acquires: table.resources(&fact.acquires).pop(),
             releases: table.resources(&fact.releases),
         }

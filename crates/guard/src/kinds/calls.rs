@@ -12,15 +12,6 @@ use crate::resources::{self, Handle, Release};
 
 const GIVEN: &str = "a pointer into the heap is given to a function that cannot be guarded";
 
-/// The register in which a helper's callback gets the argument that the helper was given for it.
-fn callback_parameter(helper: &Helper) -> Reg {
-    match helper.name {
-        "for_each_map_elem" => Reg::R4,
-        "find_vma" => Reg::R3,
-        _ => Reg::R2,
-    }
-}
-
 /// The buffers of helpers whose signatures do not show them.
 fn unlisted_buffers(helper: &Helper) -> RegSet {
     match helper.name {
@@ -63,9 +54,7 @@ impl Analyzer<'_> {
             Some(helper) => self.call_helper(helper, state, fact),
             None => self.call_kfunc(callee, args, state, fact),
         };
-        for function in Vec::from_iter(args.iter().filter_map(|reg| state[reg].function)) {
-            self.call_back(id, function, callee.helper(), state, fact)?;
-        }
+        self.call_back(id, callee, args, state, fact)?;
         let name = name_of(self.object, callee);
         self.release(&name, callee, state, fact);
         let gives_object = result.may_be(Kinds::OBJECT) && !result.is_cast;
@@ -114,10 +103,11 @@ impl Analyzer<'_> {
             let reason = "this call is recursive, which guard cannot follow; write a loop instead";
             return Err(Error::refusal(self.object, instances[id].function, line, reason));
         }
-        let callee = match fact.callee {
-            Some(callee) => callee,
-            None => *fact.callee.insert(self.add_instance(function, Role::Called, Some(id))?),
+        let callee = match fact.callees.first() {
+            Some(&callee) => callee,
+            None => self.add_instance(function, Role::Called, Some(id))?,
         };
+        fact.callees.insert(callee);
         let mut entry = state.entered();
         self.bodies[function].arguments.iter().for_each(|reg| entry[reg] = state[reg].clone());
         let exit = self.run(callee, &entry)?;
@@ -208,62 +198,6 @@ impl Analyzer<'_> {
             }
             Some(_) => Value::of(Kinds::OBJECT),
             None => Value::of(Kinds::NUMBER),
-        }
-    }
-
-    /// Follows a function that is given to the kernel.
-    fn call_back(
-        &mut self,
-        id: InstanceId,
-        function: FuncId,
-        helper: Option<&Helper>,
-        state: &mut State,
-        fact: &mut Fact,
-    ) -> Result<(), Error> {
-        let instances = &self.found.instances;
-        let mut lineage = std::iter::successors(Some(id), |&id| instances[id].parent);
-        if self.bodies.get(function).is_none()
-            || lineage.any(|it| instances[it].function == function)
-        {
-            return Ok(());
-        }
-        let passed = helper.and_then(|helper| {
-            let (reg, _) = helper.parameters().find(|it| it.1 == Argument::CallbackArgument)?;
-            Some((reg, callback_parameter(helper)))
-        });
-        let callback = match self.found.instances[id].callbacks.get(&function) {
-            Some(&callback) => callback,
-            None => {
-                let role = passed.map_or(Role::Detached, |passed| Role::Callback(passed.1));
-                self.add_instance(function, role, Some(id))?
-            }
-        };
-        self.found.instances[id].callbacks.insert(function, callback);
-        let enter = |state: &State| {
-            let mut entry = state.entered();
-            let name = helper.map_or("", |helper| helper.name);
-            let gets_elements = matches!(name, "for_each_map_elem" | "timer_set_callback");
-            let kinds = if gets_elements { Kinds::MEMORY } else { Kinds::OBJECT };
-            RegSet::ARGUMENTS.iter().for_each(|reg| entry[reg] = Value::of(kinds));
-            if name == "loop" {
-                entry[Reg::R1] = Value::of(Kinds::NUMBER);
-            }
-            entry
-        };
-        let Some((argument, parameter)) = passed else {
-            return self.run(callback, &enter(&State::default())).map(drop);
-        };
-        (fact.callee, fact.callback_argument) = (Some(callback), Some(argument));
-        loop {
-            let mut entry = enter(state);
-            entry[parameter] = state[argument].clone();
-            let Some(exit) = self.run(callback, &entry)? else { return Ok(()) };
-            let (before, mut after) = (state.clone(), state.clone());
-            (after.frames, after.holdings) = (exit.frames, exit.holdings);
-            state.join(&after);
-            if *state == before {
-                return Ok(());
-            }
         }
     }
 

@@ -4,6 +4,7 @@
 //! follows each call on its own and sees the frames of all callers, so one function may have
 //! several [`Instance`]s. Where it cannot tell, it leaves an access to the verifier.
 
+mod callbacks;
 mod calls;
 mod transfer;
 mod value;
@@ -54,7 +55,8 @@ pub(crate) struct Fact {
     pub bounded: RegSet,
     /// The variables to whose addresses it adds a number that is not a literal.
     pub indexes: BTreeSet<VariableId>,
-    pub callee: Option<InstanceId>,
+    /// The function that it calls, or the callbacks among which a helper is given one.
+    pub callees: BTreeSet<InstanceId>,
     /// The register in which a helper takes the argument for its callback.
     pub callback_argument: Option<Reg>,
     pub acquires: Option<SiteId>,
@@ -68,12 +70,14 @@ pub(crate) struct Instance {
     pub role: Role,
     pub parent: Option<InstanceId>,
     pub facts: BTreeMap<Point, Fact>,
-    /// What stands for each function whose address it takes.
-    pub callbacks: BTreeMap<FuncId, InstanceId>,
+    /// What stands for each function whose address it takes, wherever the kernel is given that.
+    pub addressed: BTreeMap<FuncId, BTreeSet<InstanceId>>,
     /// What may be held at the end of each block.
     pub holdings: BTreeMap<BlockId, Holdings>,
     /// Whether a heap pointer is passed or returned where BTF tells the verifier of a pointer.
     pub defies_prototype: bool,
+    /// What stands for each function that it gives to the kernel.
+    callbacks: BTreeMap<FuncId, InstanceId>,
     lines: BTreeMap<Point, Option<LineId>>,
     entries: Vec<Option<State>>,
     exit: Option<State>,
@@ -217,9 +221,10 @@ impl Analyzer<'_> {
             role,
             parent,
             facts: BTreeMap::new(),
-            callbacks: BTreeMap::new(),
+            addressed: BTreeMap::new(),
             holdings: BTreeMap::new(),
             defies_prototype: false,
+            callbacks: BTreeMap::new(),
             lines: BTreeMap::new(),
             entries: vec![None; self.bodies[function].cfg.block_bound()],
             exit: None,
@@ -271,7 +276,7 @@ impl Analyzer<'_> {
         for (index, insn) in insns.iter().enumerate() {
             let known = self.found.instances[id].facts.remove(&(block, index)).unwrap_or_default();
             let mut fact =
-                Fact { callee: known.callee, acquires: known.acquires, ..Fact::default() };
+                Fact { callees: known.callees, acquires: known.acquires, ..Fact::default() };
             self.step(id, insn, &mut state, &mut fact)?;
             let instance = &mut self.found.instances[id];
             if fact.fault.is_some() {

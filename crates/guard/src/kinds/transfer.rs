@@ -66,7 +66,7 @@ impl Analyzer<'_> {
                 state[dst] = Value::of(Kinds::NUMBER);
             }
             Op::Cast { dst, .. } => state[dst] = Value::of(Kinds::UNKNOWN),
-            Op::Wide { dst, value } => state[dst] = self.wide(value),
+            Op::Wide { dst, value } => state[dst] = self.wide(id, value),
             Op::Load { size, dst, from, .. } => state[dst] = self.loaded(state, from, size),
             Op::Store { size, to, src } => self.store(state, to, size, operand(state, src), fact),
             Op::Atomic { size, at, src, .. } => {
@@ -134,11 +134,13 @@ impl Analyzer<'_> {
         }
     }
 
-    fn wide(&mut self, wide: Wide) -> Value {
+    fn wide(&mut self, id: InstanceId, wide: Wide) -> Value {
         match wide {
             Wide::Int(value) => Value::at(Kinds::LITERAL, value as i64),
             Wide::Core(_) => Value::of(Kinds::LITERAL),
-            Wide::Function(id) => Value { function: Some(id), ..Value::of(Kinds::FUNCTION) },
+            Wide::Function(function) => {
+                Value { functions: [(id, function)].into(), ..Value::of(Kinds::FUNCTION) }
+            }
             Wide::Pseudo { .. } => Value::of(Kinds::UNKNOWN),
             Wide::Symbol { symbol, addend } => self.address(symbol, addend),
         }

@@ -5,7 +5,7 @@ use std::ops::{BitOr, Index, IndexMut};
 
 use ebpf_ir::{FuncId, Reg};
 
-use super::SiteId;
+use super::{InstanceId, SiteId};
 use crate::variables::VariableId;
 
 /// A set of kinds of value. The empty set stands for a value that no path has set.
@@ -56,7 +56,8 @@ pub(super) struct Value {
     pub sites: BTreeSet<SiteId>,
     /// Whether it may be null although what was acquired is not, as the result of a cast may.
     pub is_cast: bool,
-    pub function: Option<FuncId>,
+    /// The functions that it may point to, each with the instance that took the address.
+    pub functions: BTreeSet<(InstanceId, FuncId)>,
 }
 
 impl Value {
@@ -107,10 +108,10 @@ impl Value {
         }
         self.kinds = self.kinds | other.kinds;
         self.stack = self.stack.or(other.stack);
-        self.function = self.function.or(other.function);
         self.is_cast |= other.is_cast;
         self.variables.extend(&other.variables);
         self.sites.extend(&other.sites);
+        self.functions.extend(&other.functions);
     }
 }
 

@@ -164,17 +164,13 @@ pub(super) fn wanted_bounds(
             let (from, to) = Places::flow_of(&insn.op);
             let masks = matches!(insn.op, Op::Alu { op: AluOp::And, src: Operand::Imm(0..), .. });
             let is_wanted = set.overlaps(to) && !(masks && masks_suffice);
-            let fact = instance.facts.get(&(id, index));
-            if let Some(callee) =
-                fact.and_then(|fact| fact.callee).filter(|_| set.overlaps(Reg::R0))
-            {
-                bounded_results[callee].set(true);
-            }
+            let result_is_wanted = set.overlaps(Reg::R0);
             set = (set - to) | if is_wanted { from } else { Places::EMPTY };
-            if let Some(fact) = fact {
-                set |= fact.bounded;
-                set |=
-                    fact.callee.map_or(RegSet::EMPTY, |id| of_callee(id).regs() & insn.op.uses());
+            let Some(fact) = instance.facts.get(&(id, index)) else { continue };
+            set |= fact.bounded;
+            for &callee in &fact.callees {
+                bounded_results[callee].update(|known| known || result_is_wanted);
+                set |= of_callee(callee).regs() & insn.op.uses();
             }
         }
         set

@@ -185,8 +185,10 @@ fn choose_for<'a>(
     let through_masks = scratch.as_deref().map(|results| wanted(false, results));
     let mut costs = vec![0usize; cfg.block_bound()];
     cfg.blocks().for_each(|(id, block)| costs[id.index()] = block.insns.len() + 1);
-    for (point, callee) in instance.facts.iter().filter_map(|(at, fact)| Some((at, fact.callee?))) {
-        costs[point.0.index()] = costs[point.0.index()].saturating_add(callees[callee].cost);
+    for (&(block, _), fact) in &instance.facts {
+        for &callee in &fact.callees {
+            costs[block.index()] = costs[block.index()].saturating_add(callees[callee].cost);
+        }
     }
     let total = |costs: &[usize], blocks: &[BlockId]| {
         blocks.iter().fold(0usize, |sum, block| sum.saturating_add(costs[block.index()]))
@@ -197,10 +199,13 @@ fn choose_for<'a>(
         let counters = counters::counters(cfg, shape);
         let all = counters.iter().fold(Places::EMPTY, |all, counter| all | counter.home.place());
         // What indexes the stack, the packet or a map is only safe as far as the verifier counts it.
-        let must_walk = all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header))
- // A mask may be too wide, where it is the loop's limit that keeps an index in bounds.
- || through_masks.as_ref().is_some_and(|wanted| all.overlaps(wanted[shape.header.index()]))
- && counters::may_have_known_limit(body, instance, shape, &bodies.globals);
+        let indexes =
+            all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header));
+        // A mask may be too wide, where it is the loop's limit that keeps an index in bounds.
+        let is_masked =
+            through_masks.as_ref().is_some_and(|wanted| all.overlaps(wanted[shape.header.index()]));
+        let must_walk = indexes
+            || is_masked && counters::may_have_known_limit(body, instance, shape, &bodies.globals);
         let is_cheap =
             |&rounds: &usize| rounds.saturating_mul(total(&costs, &shape.blocks)) <= limit;
         let walked = rounds.filter(|rounds| must_walk || is_cheap(rounds));

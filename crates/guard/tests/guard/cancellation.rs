@@ -31,6 +31,8 @@ fn kernel_runs_unbounded_loops_without_a_heap() {
         assert_eq!(loops.call("configured", 3, 0), 7 * 3);
         assert_eq!(loops.call("searched", 0, 5), 5 + 5);
         assert_eq!(loops.call("callback", 9, 100), 100 + (6..=9).map(collatz).sum::<u64>());
+        assert_eq!(loops.call("either_callback", 9, 1), (6..=9).map(collatz).sum::<u64>());
+        assert_eq!(loops.call("either_callback", 9, 0), 1 + 2 + 3);
         assert_eq!(
             loops.call("indexed", 5, 200),
             (0..200).map(|i| collatz(5 + i % 64)).sum::<u64>()
@@ -40,8 +42,14 @@ fn kernel_runs_unbounded_loops_without_a_heap() {
         assert_eq!(loops.control().cancelled(), None);
 
         loops.control().set_fuel(1000).unwrap();
-        let endless =
-            [("plain", 0), ("nested", 0), ("five_arguments", 0), ("global", 0), ("callback", 2)];
+        let endless = [
+            ("plain", 0),
+            ("nested", 0),
+            ("five_arguments", 0),
+            ("global", 0),
+            ("callback", 2),
+            ("either_callback", 2),
+        ];
         for (count, (program, a)) in (1..).zip(endless) {
             assert_eq!(loops.try_call(program, a, 1), Err(XDP_PASS), "{program}");
             assert_eq!(loops.control().cancellations(), count, "{program}");

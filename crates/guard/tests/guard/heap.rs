@@ -45,6 +45,8 @@ fn kernel_follows_every_kind_of_pointer() {
         assert_eq!(program.call("mixed", 0, 3), 5);
         assert_eq!(program.call("mixed", block(&heap, &[8, 9]), 1), 9);
         assert_eq!(program.call("through_callback", block(&heap, &[1, 2, 3, 4]), 0), 10);
+        assert_eq!(program.call("handed_on", block(&heap, &[10]), 0), 16);
+        assert_eq!(program.call("handed_on_with_stack", 10, 9), 16 * 3);
         assert_eq!(program.call("long_array", 3, 16383), 3 * 16383);
         assert_eq!(program.call("length", block(&heap, &[block(&heap, &[0])]), 0), 201);
         let pair = block(&heap, &[77, 0]);

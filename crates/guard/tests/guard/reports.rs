@@ -28,6 +28,7 @@ fn what_cannot_be_made_safe_is_refused_with_its_line() {
         ("holds_two_from_one_call", ["refused.c:43 ", "bpf_ringbuf_reserve", "hold one at a time"]),
         ("recurses", ["refused.c:56 ", "(depth)", "recursive"]),
         ("fills_the_stack", ["refused.c:64 ", "bytes of stack", "move an array to the heap"]),
+        ("shares_a_callback", ["refused.c:74 ", "(clear)", "a callback of its own"]),
     ] {
         let message = refusal(Guard::new(&only("refused", program)), ErrorKind::Input);
         assert!(parts.iter().all(|part| message.contains(part)), "{message}");
