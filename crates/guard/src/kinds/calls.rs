@@ -12,29 +12,6 @@ use crate::resources::{self, Handle, Release};
 
 const GIVEN: &str = "a pointer into the heap is given to a function that cannot be guarded";
 
-/// The buffers of helpers whose signatures do not show them.
-fn unlisted_buffers(helper: &Helper) -> RegSet {
-    match helper.name {
-        "dynptr_read"
-        | "snprintf_btf"
-        | "get_branch_snapshot"
-        | "kallsyms_lookup_name"
-        | "copy_from_user_task"
-        | "tcp_raw_check_syncookie_ipv4" => Reg::R1.into(),
-        "map_pop_elem"
-        | "map_peek_elem"
-        | "sysctl_get_name"
-        | "sysctl_get_current_value"
-        | "sysctl_get_new_value"
-        | "sysctl_set_new_value"
-        | "load_hdr_opt"
-        | "store_hdr_opt" => Reg::R2.into(),
-        "dynptr_write" => Reg::R3.into(),
-        "strtol" | "strtoul" => RegSet::from(Reg::R1) | Reg::R4,
-        _ => RegSet::EMPTY,
-    }
-}
-
 impl Analyzer<'_> {
     pub(super) fn call(
         &mut self,
@@ -133,23 +110,10 @@ impl Analyzer<'_> {
     }
 
     fn call_helper(&mut self, helper: &Helper, state: &mut State, fact: &mut Fact) -> Value {
-        use Argument::*;
         for (reg, argument) in helper.parameters() {
-            let is_buffer = matches!(argument, Element | Reads | Writes | Fills);
-            if (is_buffer || unlisted_buffers(helper).contains(reg))
-                && state[reg].may_be(Kinds::NUMBER)
-            {
-                self.follow(state, reg, fact);
-            }
-            if matches!(argument, Bounded | Other) {
+            self.pass_buffer(helper, (reg, argument), state, fact);
+            if matches!(argument, Argument::Bounded | Argument::Other) {
                 fact.bounded.insert(reg);
-            }
-            if matches!(argument, Writes | Fills) {
-                let (pointer, length) =
-                    (state[reg].clone(), state[Reg::ALL[reg.index() + 1]].literal());
-                for offset in (0..length.unwrap_or(1).min(512)).step_by(8) {
-                    state.write_stack(&pointer.moved(Some(offset)), Value::of(Kinds::NUMBER));
-                }
             }
         }
         let first = &state[Reg::R1];
@@ -182,7 +146,7 @@ impl Analyzer<'_> {
             return Value::of(Kinds::UNKNOWN);
         };
         for (parameter, reg) in parameters.iter().zip(args.iter()) {
-            if self.is_pointer(parameter.ty) && state[reg].may_be(Kinds::NUMBER) {
+            if self.is_pointer(parameter.ty) && state[reg].may_be_heap_buffer() {
                 match callee {
                     Callee::Function(_) => fact.fault = self.has_heap.then_some(GIVEN),
                     // The one kfunc that takes a number for a pointer.

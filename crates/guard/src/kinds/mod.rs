@@ -4,6 +4,7 @@
 //! follows each call on its own and sees the frames of all callers, so one function may have
 //! several [`Instance`]s. Where it cannot tell, it leaves an access to the verifier.
 
+mod buffers;
 mod callbacks;
 mod calls;
 mod transfer;
@@ -112,7 +113,7 @@ struct Analyzer<'a> {
     bodies: &'a Bodies,
     variables: &'a Variables,
     has_heap: bool,
-    maps: HashMap<(SectionId, u64), Kinds>,
+    maps: HashMap<(SectionId, u64), Value>,
     program_type: Option<ProgramType>,
     steps: usize,
     found: Analysis,
@@ -165,7 +166,7 @@ impl Analysis {
             bodies,
             variables,
             has_heap,
-            maps: transfer::map_kinds(object),
+            maps: transfer::maps(object),
             program_type: None,
             steps: 0,
             found: Analysis::default(),

@@ -25,17 +25,18 @@ const SKB_POINTERS: [i64; 3] = [76, 80, 140];
 const SKB_OBJECTS: [i64; 2] = [144, 168];
 
 /// What each map is, by its place.
-pub(super) fn map_kinds(object: &Object) -> HashMap<(SectionId, u64), Kinds> {
+pub(super) fn maps(object: &Object) -> HashMap<(SectionId, u64), Value> {
     use map_type::*;
-    let kinds = |map: &MapDefinition| {
+    let entry = |map: &MapDefinition| {
         let Place::Section { section, offset } = object.symbols[map.symbol].place else {
             return None;
         };
         let holds_sockets = map.is(BPF_MAP_TYPE_SOCKMAP) || map.is(BPF_MAP_TYPE_SOCKHASH);
         let holds_objects = holds_sockets || type_holds(object, map.value_type, is_kptr);
-        Some(((section, offset), if holds_objects { Kinds::OBJECT_MAP } else { Kinds::MAP }))
+        let kinds = if holds_objects { Kinds::OBJECT_MAP } else { Kinds::MAP };
+        Some(((section, offset), Value { value_bytes: map.value_size, ..Value::of(kinds) }))
     };
-    object.maps().iter().filter_map(kinds).collect()
+    object.maps().iter().filter_map(entry).collect()
 }
 
 impl Analyzer<'_> {
@@ -160,7 +161,7 @@ impl Analyzer<'_> {
             }
             _ => None,
         };
-        Value::of(map.copied().unwrap_or(Kinds::UNKNOWN))
+        map.cloned().unwrap_or(Value::of(Kinds::UNKNOWN))
     }
 
     fn loaded(&self, state: &State, from: Address, size: Size) -> Value {

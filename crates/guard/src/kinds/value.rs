@@ -56,6 +56,8 @@ pub(super) struct Value {
     pub sites: BTreeSet<SiteId>,
     /// Whether it may be null although what was acquired is not, as the result of a cast may.
     pub is_cast: bool,
+    /// For a map: the size of its values.
+    pub value_bytes: u32,
     /// The functions that it may point to, each with the instance that took the address.
     pub functions: BTreeSet<(InstanceId, FuncId)>,
 }
@@ -80,6 +82,11 @@ impl Value {
     /// Whether it is sure to be a number to the verifier.
     pub fn is_scalar(&self) -> bool {
         !self.is_unset() && !self.may_be(Kinds::POINTER | Kinds::UNKNOWN)
+    }
+
+    /// Whether, given for a buffer, it may lead into the heap. Null stays null.
+    pub fn may_be_heap_buffer(&self) -> bool {
+        self.may_be(Kinds::NUMBER) || self.is_scalar() && self.literal() != Some(0)
     }
 
     pub fn literal(&self) -> Option<i64> {
@@ -109,6 +116,7 @@ impl Value {
         self.kinds = self.kinds | other.kinds;
         self.stack = self.stack.or(other.stack);
         self.is_cast |= other.is_cast;
+        self.value_bytes = self.value_bytes.max(other.value_bytes);
         self.variables.extend(&other.variables);
         self.sites.extend(&other.sites);
         self.functions.extend(&other.functions);
@@ -184,7 +192,8 @@ impl State {
         let Some((frame, near)) = pointer.stack else { return Value::default() };
         let Some(frame) = self.frames.get(frame) else { return Value::default() };
         let mut value = frame.slots.get(&near.div_euclid(8)).unwrap_or(&frame.scattered).clone();
-        if pointer.exact.is_none() || value.is_unset() {
+        let may_be_stale = value.literal() == Some(0) && frame.scattered.may_be(Kinds::NUMBER);
+        if pointer.exact.is_none() || value.is_unset() || may_be_stale {
             value.join(&Value::of(Kinds::LITERAL));
         }
         value

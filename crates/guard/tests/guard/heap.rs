@@ -51,6 +51,9 @@ fn kernel_follows_every_kind_of_pointer() {
         assert_eq!(program.call("length", block(&heap, &[block(&heap, &[0])]), 0), 201);
         let pair = block(&heap, &[77, 0]);
         assert_eq!((program.call("buffers", pair, 88), heap.read_u64(pair + 8).unwrap()), (88, 88));
+        assert_eq!(program.call("through_map", 0, 100), 41 + 100);
+        assert_eq!(program.call("scattered_buffer", block(&heap, &[0]), 6), 6);
+        assert_eq!(program.call("dynptr_in_heap", pair, 0), 77);
         let words = block(&heap, &[0, 0]);
         let result = program.call("crowded", words, 40);
         assert_eq!(
@@ -76,7 +79,9 @@ fn kernel_keeps_wild_pointers_inside_the_heap() {
     }
     assert_eq!(program.call("peek", 0, 0), 0);
     let maps = || {
-        let others = program.loaded.maps().iter().filter(|map| map.name() != HEAP_MAP);
+        // A queue cannot be listed.
+        let others =
+            program.loaded.maps().iter().filter(|map| ![HEAP_MAP, "links"].contains(&map.name()));
         (
             Vec::from_iter(others.map(|map| map.entries().unwrap())),
             program.loaded.variable("lengths").unwrap(),
