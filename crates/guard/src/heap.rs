@@ -166,3 +166,12 @@ impl Heap {
         }
     }
 }
+
+/// A warning if the kernel will refuse to map the heap's section, which fails libbpf's whole load.
+pub(crate) fn unmappable(object: &Object, variables: &Variables) -> Option<String> {
+    let name = &variables.managed_in(object, object.section_named(HEAP_SECTION)?)?.name;
+    Some(format!(
+        "{name} holds something that the kernel manages, so {HEAP_SECTION} cannot be mapped with the \
+         heap in it, and libbpf will not load the object; make it static, with SEC(\".data.{name}\")"
+    ))
+}

@@ -87,7 +87,10 @@ pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error
     }
     analysis.refuse_faults(object)?;
     let moved = heap.as_ref().map(|heap| (heap, &variables));
-    assemble::assemble(object, &bodies, &analysis, moved, settings)
+    let unmappable = heap.as_ref().and_then(|_| heap::unmappable(object, &variables));
+    let mut report = assemble::assemble(object, &bodies, &analysis, moved, settings)?;
+    report.warnings.extend(unmappable);
+    Ok(report)
 }
 
 fn check(object: &Object, settings: &Settings) -> Result<(), Error> {

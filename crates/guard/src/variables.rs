@@ -67,6 +67,12 @@ impl Variables {
         staying.map(|(id, variable)| id.1 + variable.bytes).max().unwrap_or(0)
     }
 
+    /// A variable in `section` that holds something which the kernel manages.
+    pub fn managed_in(&self, object: &Object, section: SectionId) -> Option<&Variable> {
+        let mut inside = self.all.range((section, 0)..=(section, u64::MAX)).map(|it| it.1);
+        inside.find(|variable| type_holds(object, variable.btf, is_kernels))
+    }
+
     /// The pointers in a variable's initial value: where each lies in it, and what it points to.
     pub fn initial_pointers(
         &self,
@@ -148,14 +154,25 @@ impl std::ops::Index<VariableId> for Variables {
 }
 
 fn named(object: &Object) -> BTreeMap<VariableId, Variable> {
-    let described = object.btf.iter().flat_map(|btf| {
-        let variables = btf.iter().filter(|(_, ty)| matches!(ty.kind, Kind::Variable { .. }));
-        variables.map(|(id, ty)| (btf.bytes(ty.name), id))
-    });
-    let described: HashMap<&[u8], TypeId> = described.collect();
+    let (mut by_name, mut by_place) = (HashMap::new(), HashMap::new());
+    for btf in object.btf.iter() {
+        for (id, ty) in btf.iter() {
+            match &ty.kind {
+                Kind::Variable { .. } => _ = by_name.insert(btf.bytes(ty.name), id),
+                Kind::Section { variables, .. } => by_place.extend(variables.iter().map(|it| {
+                    let name = btf.bytes(btf[it.variable].name);
+                    ((name, btf.bytes(ty.name), u64::from(it.offset)), it.variable)
+                })),
+                _ => {}
+            }
+        }
+    }
     let variable = |(id, symbol): (SymbolId, &ebpf_ir::Symbol)| {
         let Place::Section { section, offset } = symbol.place else { return None };
-        let btf = described.get(symbol.name.as_bytes()).copied();
+        // Statics of linked objects may share a name. Until linking, BTF has no offsets for globals.
+        let name = symbol.name.as_bytes();
+        let place = (name, object.sections.get(section)?.name.as_bytes(), offset);
+        let btf = by_place.get(&place).or(by_name.get(name)).copied();
         let fits = offset.checked_add(symbol.size)? <= size_of(object, section);
         (fits && symbol.size > 0 && object.sections[section].holds_variables()).then(|| {
             let name = symbol.name.clone();
@@ -165,19 +182,19 @@ fn named(object: &Object) -> BTreeMap<VariableId, Variable> {
     object.symbols.iter().filter_map(variable).collect()
 }
 
-/// Makes one variable of each stretch of read-only data that no symbol covers.
+/// Makes variables of the read-only data that no symbol covers. Each string is one of its own, as
+/// the kernel can no longer print one that has moved.
 fn add_literals(object: &Object, all: &mut BTreeMap<VariableId, Variable>) {
     for (id, section) in object.sections.iter().filter(|(_, it)| it.is_in_family(".rodata")) {
         let covered = all.range((id, 0)..=(id, u64::MAX)).map(|(at, it)| (at.1, at.1 + it.bytes));
         let covered: Vec<_> = covered.chain([(size_of(object, id), 0)]).collect();
-        let mut start = 0;
+        let (mut start, holds_strings) = (0, section.is_in_family(".rodata.str1"));
         for (next, end) in covered {
-            if next > start {
-                let name = format!("{}+{start}", section.name);
-                all.insert(
-                    (id, start),
-                    Variable { symbol: None, name, bytes: next - start, btf: None },
-                );
+            let stretch = section.bytes().get(start as usize..next as usize).unwrap_or_default();
+            for literal in stretch.split_inclusive(|&byte| holds_strings && byte == 0) {
+                let (name, bytes) = (format!("{}+{start}", section.name), literal.len() as u64);
+                all.insert((id, start), Variable { symbol: None, name, bytes, btf: None });
+                start += bytes;
             }
             start = start.max(end);
         }

@@ -49,6 +49,7 @@ fn kernel_follows_every_kind_of_pointer() {
         assert_eq!(program.call("handed_on_with_stack", 10, 9), 16 * 3);
         assert_eq!(program.call("long_array", 3, 16383), 3 * 16383);
         assert_eq!(program.call("length", block(&heap, &[block(&heap, &[0])]), 0), 201);
+        assert_eq!(program.call("literals", word(b"wanted\0\0"), 0), word(b"printed\0"));
         let pair = block(&heap, &[77, 0]);
         assert_eq!((program.call("buffers", pair, 88), heap.read_u64(pair + 8).unwrap()), (88, 88));
         assert_eq!(program.call("through_map", 0, 100), 41 + 100);

@@ -113,6 +113,18 @@ fn only_what_needs_it_is_changed() {
 }
 
 #[test]
+fn statics_of_one_name_keep_their_own_types() {
+    let output = guarded("linked");
+    let report = output.report.guarding;
+    assert_eq!(report.heap.unwrap().variables, ["lock"]);
+    let btf = Object::read(&output.bytes).unwrap().btf.unwrap();
+    let locks = btf.section_variables(".bss").iter().filter(|it| btf.name(it.variable) == "lock");
+    let members = locks.map(|it| btf.string(btf.variable_members(it.variable).unwrap()[0].name));
+    assert_eq!(Vec::from_iter(members), ["val", "held"]);
+    assert!(matches!(&report.warnings[..], [only] if only.contains(r#"SEC(".data.lock")"#)));
+}
+
+#[test]
 fn ranges_drop_guards() {
     let guards = |name| guarded(name).report.guarding.guards;
     let (tree, sketches) = (guards("red_black_tree"), guards("sketches"));
