@@ -11,7 +11,6 @@ struct item {
 };
 
 struct item *head;
-heap_lock_t lock;
 
 static struct item *find(__u64 key)
 {
@@ -65,13 +64,14 @@ static enum status erase(__u64 key)
 	return DONE;
 }
 
+#include "answer.h"
+
 SEC("xdp")
 int serve(struct xdp_md *ctx)
 {
 	struct request *request = request_of(ctx);
 	struct bpf_sock_tuple tuple = {};
 	struct bpf_sock *socket;
-	__u64 value;
 
 	if (!request)
 		return XDP_PASS;
@@ -83,16 +83,7 @@ int serve(struct xdp_md *ctx)
 	if (!socket)
 		return XDP_DROP;
 
-	value = request->value;
-	heap_lock(&lock);
-	if (request->operation == GET)
-		request->status = get(request->key, &value);
-	else if (request->operation == PUT)
-		request->status = put(request->key, value);
-	else
-		request->status = erase(request->key);
-	heap_unlock(&lock);
+	answer(request);
 	bpf_sk_release(socket);
-	request->value = value;
 	return reply(request);
 }

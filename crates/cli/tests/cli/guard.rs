@@ -14,7 +14,7 @@ fn says_what_a_cancellation_does() {
     let folder = Folder::with(&["guard/list.o", "guard/loops.o"]);
     folder.run("guard list.o -o out.o").exits(0).prints(&[
         "Guards placed",
-        "list.c:20",
+        "list.c:19",
         "bpf_sk_release",
         "stays disabled",
         "A firewall wants --on-cancel drop",

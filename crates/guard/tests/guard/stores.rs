@@ -169,7 +169,7 @@ fn kernel_cancels_a_cycle_and_stays_disabled_until_it_is_mended() {
         assert_eq!(heap.control().cancelled(), None);
 
         assert_eq!(ask(&store, GET, 4, 0), Err(XDP_DROP));
-        assert_eq!(heap.control().cancelled(), Some(Cancellation::OutOfFuel { line: 20 }));
+        assert_eq!(heap.control().cancelled(), Some(Cancellation::OutOfFuel { line: 19 }));
         assert_eq!(ask(&store, GET, 2, 0), Err(XDP_DROP));
         assert_eq!(heap.control().cancellations(), 1);
         assert!(heap.lock(lock).unwrap_err().to_string().contains("a run was cancelled"));
