@@ -113,6 +113,14 @@ fn only_what_needs_it_is_changed() {
 }
 
 #[test]
+fn deferred_callbacks_follow_the_heap_pointers_in_their_values() {
+    for program in ["timer", "work_queue"] {
+        let output = Guard::new(&only("deferred", program)).guard(&Options::new()).unwrap();
+        assert_eq!(output.report.guarding.guards.placed, 1, "{program}");
+    }
+}
+
+#[test]
 fn statics_of_one_name_keep_their_own_types() {
     let output = guarded("linked");
     let report = output.report.guarding;
