@@ -5,7 +5,7 @@ use ebpf_ir::helpers::{Argument, Helper, Returns};
 use ebpf_ir::{Callee, FuncId, LineId, Reg, RegSet, TypeId};
 
 use super::transfer::returned;
-use super::{Analyzer, Fact, InstanceId, Kinds, Role, Site, State, Value};
+use super::{Analyzer, Fact, InstanceId, Kinds, Role, Site, SiteId, State, Value};
 use crate::Error;
 use crate::bodies::name_of;
 use crate::resources::{self, Handle, Release};
@@ -43,28 +43,34 @@ impl Analyzer<'_> {
                 self.found.sites.push(site);
                 self.found.sites.len() - 1
             });
-            state.holdings.unreleased.insert(site);
-            if !state.holdings.held.insert(site) {
-                state.holdings.held_twice.insert(site);
-            }
-            match acquire.handle {
-                Handle::Result => (result.sites, result.exact) = ([site].into(), Some(0)),
-                Handle::Stack(reg) => {
-                    let pointer = state[reg].clone();
-                    let owner = pointer.stack.and_then(|(frame, _)| {
-                        self.found.callers(id).nth(state.frames.len().checked_sub(frame + 1)?)
-                    });
-                    self.found.sites[site].object = owner.zip(pointer.exact);
-                    state.write_stack(
-                        &pointer,
-                        Value { sites: [site].into(), ..Value::of(Kinds::NUMBER) },
-                    );
-                }
-                Handle::SpinLock | Handle::Section(_) => {}
-            }
+            self.hold(site, state, &mut result);
         }
         returned(state, result);
         Ok(())
+    }
+
+    /// Notes that a site has run, and ties it to the value that names its resource.
+    fn hold(&mut self, site: SiteId, state: &mut State, result: &mut Value) {
+        state.holdings.unreleased.insert(site);
+        if !state.holdings.held.insert(site) {
+            state.holdings.held_twice.insert(site);
+        }
+        let Site { instance, acquire, .. } = self.found.sites[site];
+        match acquire.handle {
+            Handle::Result => (result.sites, result.exact) = ([site].into(), Some(0)),
+            Handle::Stack(reg) => {
+                let pointer = state[reg].clone();
+                let owner = pointer.stack.and_then(|(frame, _)| {
+                    self.found.callers(instance).nth(state.frames.len().checked_sub(frame + 1)?)
+                });
+                self.found.sites[site].object = owner.zip(pointer.exact);
+                state.write_stack(
+                    &pointer,
+                    Value { sites: [site].into(), ..Value::of(Kinds::NUMBER) },
+                );
+            }
+            Handle::SpinLock | Handle::Section(_) => {}
+        }
     }
 
     fn call_function(
