@@ -164,7 +164,8 @@ fn random_words(rng: &mut Rng) -> [u32; Word::COUNT] {
 /// A call that tends to take a random path through one of the filters.
 fn steered(stack: &[Filter], rng: &mut Rng) -> Call {
     let mut words = random_words(rng);
-    words[Word::ARCH.index()] = Abi::all().nth(rng.usize(..3)).map_or(0, Abi::arch);
+    words[Word::ARCH.index()] =
+        Abi::all().nth(rng.usize(..Abi::all().count())).map_or(0, Abi::arch);
     words[Word::NUMBER.index()] = rng.u32(..TABLE_END / 2);
     let insns = &stack[rng.usize(..stack.len())].insns;
     let (mut pc, mut loaded) = (0, Word::NUMBER);
