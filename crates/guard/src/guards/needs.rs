@@ -198,7 +198,7 @@ impl<'a> Survey<'a> {
                     numbers = op.uses();
                 }
                 (Use::Buffers(regs), _) => {
-                    regs.iter().for_each(|reg| want(reg, Need::Address(Reach::START)))
+                    regs.iter().for_each(|reg| want(reg, self.buffer((id, index), reg)))
                 }
                 (Use::Derives(reg, need), _) => want(reg, need),
                 _ => {}
@@ -207,6 +207,12 @@ impl<'a> Survey<'a> {
             all[index] = needs;
         }
         all
+    }
+
+    fn buffer(&self, point: Point, reg: Reg) -> Need {
+        let aligned = self.facts[&point].aligned.filter(|aligned| aligned.0 == reg);
+        let size = aligned.map_or(Size::B1, |aligned| aligned.1);
+        Need::Address(Reach { required: size, implied: size, ..Reach::START })
     }
 
     pub fn ranges(&self, point: Point) -> Ranges {

@@ -1,8 +1,8 @@
 //! The buffers that helpers read and write, in the heap or on the stack.
 
-use ebpf_ir::Reg;
 use ebpf_ir::analysis::FRAME_BYTES;
 use ebpf_ir::helpers::{Argument, Helper};
+use ebpf_ir::{Reg, Size};
 
 use super::{Analyzer, Fact, Kinds, State, Value};
 
@@ -21,7 +21,8 @@ enum Length {
     Given,
     /// That of a map's value.
     Value,
-    Word,
+    /// That of one number, which the verifier wants aligned.
+    Number(Size),
 }
 
 /// Covers the helpers whose signatures do not show their buffers, too.
@@ -31,9 +32,12 @@ fn buffer(helper: &Helper, reg: Reg, argument: Argument) -> Option<Buffer> {
         ("map_update_elem", 3) | ("map_push_elem", 2) => Buffer::Kept,
         (_, 3) if name.ends_with("_storage_get") => Buffer::Kept,
         ("map_pop_elem" | "map_peek_elem", 2) => Buffer::Written(Length::Value),
-        ("check_mtu" | "get_func_arg", 3)
+        ("check_mtu", 3) => Buffer::Written(Length::Number(Size::B4)),
+        ("get_func_arg", 3)
         | ("get_func_ret", 2)
-        | ("strtol" | "strtoul" | "kallsyms_lookup_name", 4) => Buffer::Written(Length::Word),
+        | ("strtol" | "strtoul" | "kallsyms_lookup_name", 4) => {
+            Buffer::Written(Length::Number(Size::B8))
+        }
         ("dynptr_read" | "snprintf_btf" | "get_branch_snapshot" | "copy_from_user_task", 1)
         | ("sysctl_get_name" | "sysctl_get_current_value" | "sysctl_get_new_value", 2)
         | ("load_hdr_opt" | "read_branch_records" | "ima_inode_hash" | "ima_file_hash", 2)
@@ -81,7 +85,10 @@ impl Analyzer<'_> {
                 let bytes = match length {
                     Length::Given => state[Reg::ALL[reg.index() + 1]].literal(),
                     Length::Value => value_bytes,
-                    Length::Word => None,
+                    Length::Number(size) => {
+                        fact.aligned = Some((reg, size));
+                        None
+                    }
                 };
                 for word in words(&state[reg], bytes) {
                     state.write_stack(&word, Value::of(Kinds::NUMBER));

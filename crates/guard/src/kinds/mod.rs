@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ebpf_ir::{
     BlockId, Callee, Condition, Entity, FuncId, LineId, Object, Operand, ProgramType, Reg, RegSet,
-    Relation, SectionId, Terminator,
+    Relation, SectionId, Size, Terminator,
 };
 pub(crate) use value::Holdings;
 use value::{Kinds, State, Value};
@@ -52,6 +52,8 @@ pub(crate) enum Role {
 pub(crate) struct Fact {
     /// The heap pointers that it follows, or hands to the kernel to follow.
     pub heap: RegSet,
+    /// The buffer that a helper needs aligned, and to what.
+    pub aligned: Option<(Reg, Size)>,
     /// The numbers for which the verifier wants bounds here.
     pub bounded: RegSet,
     /// The variables to whose addresses it adds a number that is not a literal.

@@ -55,6 +55,7 @@ fn kernel_follows_every_kind_of_pointer() {
         assert_eq!(program.call("through_map", 0, 100), 41 + 100);
         assert_eq!(program.call("scattered_buffer", block(&heap, &[0]), 6), 6);
         assert_eq!(program.call("dynptr_in_heap", pair, 0), 77);
+        assert_eq!(program.call("parse", block(&heap, &[0, word(b"9123    ")]), 0), 123);
         let words = block(&heap, &[0, 0]);
         let result = program.call("crowded", words, 40);
         assert_eq!(
