@@ -66,6 +66,11 @@ impl RawInsn {
         self.opcode == RawInsn::MOVE && self.offset == 1
     }
 
+    /// Whether this is a `may_goto`.
+    pub fn is_may_goto(self) -> bool {
+        self.opcode == RawInsn::MAY_GOTO
+    }
+
     /// Whether this calls the helper with that number.
     pub fn calls_helper(self, number: i32) -> bool {
         self.opcode == RawInsn::CALL && self.src == 0 && self.imm == number

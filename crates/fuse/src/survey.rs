@@ -111,6 +111,5 @@ impl<'a> Survey<'a> {
 
 /// Whether the code has a `may_goto`. Its budget belongs to the frame, so it cannot share one.
 pub(crate) fn has_may_goto(code: &ebpf_ir::Code) -> bool {
-    const MAY_GOTO: u8 = 0xe5;
-    code.slots.iter().any(|slot| slot.raw.opcode == MAY_GOTO)
+    code.slots.iter().any(|slot| slot.raw.is_may_goto())
 }

@@ -18,6 +18,7 @@
 //! no use for what it would learn there, and a jump skips code only to where a program starts or the
 //! run ends, since nothing is expected of the stack or of bounds in those places.
 
+mod facts;
 mod live;
 mod reuse;
 mod state;

@@ -1,45 +1,13 @@
 //! What holds at one point of a joined function.
 
-use std::cmp::Ordering;
-
 use ebpf_ir::analysis::Bounds;
 use ebpf_ir::helpers::Returns;
-use ebpf_ir::{
-    Address, Callee, Condition, Op, Operand, ProgramType, Reg, RegSet, Relation, Size, Wide, Width,
-};
+use ebpf_ir::{Address, Callee, Condition, Op, Operand, ProgramType, Reg, RegSet, Size, Wide};
 
 use super::Surroundings;
+use super::facts::{Facts, Test};
 use super::reuse::Available;
 use super::values::{Class, Value, Values};
-
-/// More would make a long chain quadratic.
-const MAX_FACTS: usize = 32;
-const MAX_FACTS_PER_VALUE: usize = 6;
-/// The verifier grants no range beyond this.
-const MAX_PACKET_OFFSET: u64 = 0xffff;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Test {
-    /// Whether `pointer` is at most `end`.
-    Fits {
-        pointer: Value,
-        end: Value,
-    },
-    Compares {
-        relation: Relation,
-        width: Width,
-        left: Value,
-        right: Value,
-    },
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Fact {
-    test: Test,
-    holds: bool,
-    /// Whether an earlier program found it. What a compiler left twice in one program is meant.
-    is_inherited: bool,
-}
 
 #[derive(Clone)]
 pub(super) struct State {
@@ -53,21 +21,12 @@ pub(super) struct State {
     /// These change whenever the packet may have moved, and whenever it or the context may differ.
     layout: Value,
     contents: Value,
-    facts: Vec<Fact>,
+    pub facts: Facts,
     pub available: Vec<Available>,
     /// Whether this program has put something on the stack that a test could teach the verifier about.
     has_spilled: bool,
     /// Whether it may hold a lock or a reference.
     pub is_obliged: bool,
-}
-
-impl Test {
-    fn subject(self) -> Value {
-        match self {
-            Test::Fits { pointer, .. } => pointer.base(),
-            Test::Compares { left, .. } => left,
-        }
-    }
 }
 
 /// What a load from the context gives, if it gives the same until something changes it.
@@ -104,7 +63,7 @@ impl State {
             slots: Vec::new(),
             layout: values.fresh(Class::Unknown),
             contents: values.fresh(Class::Unknown),
-            facts: Vec::new(),
+            facts: Facts::default(),
             available: Vec::new(),
             has_spilled: true,
             is_obliged: true,
@@ -117,7 +76,7 @@ impl State {
             self.registers[context.index()] = Value::CONTEXT;
         }
         self.slots.clear();
-        self.facts.iter_mut().for_each(|fact| fact.is_inherited = true);
+        self.facts.inherit();
         self.available.iter_mut().for_each(|available| available.is_inherited = true);
         (self.has_spilled, self.is_obliged) = (false, false);
     }
@@ -256,83 +215,7 @@ impl State {
     pub fn test(&self, condition: Condition, values: &mut Values) -> (Test, bool) {
         let Condition { relation, width, .. } = condition;
         let (left, right) = (self[condition.left], self.operand(condition.right, values));
-        let against_end = match (values.class(left), values.class(right)) {
-            (class, Class::End) if class.is_in_packet() => Some((left, relation, right)),
-            (Class::End, class) if class.is_in_packet() => Some((right, relation.swapped(), left)),
-            _ => None,
-        };
-        let is_plain = |&(pointer, _, end): &(Value, Relation, Value)| {
-            width == Width::W64
-                && end.addend == 0
-                && (1..MAX_PACKET_OFFSET).contains(&pointer.addend)
-        };
-        match against_end.filter(is_plain) {
-            Some((pointer, Relation::Le, end)) => (Test::Fits { pointer, end }, true),
-            Some((pointer, Relation::Gt, end)) => (Test::Fits { pointer, end }, false),
-            Some((pointer, Relation::Lt, end)) => {
-                (Test::Fits { pointer: pointer.plus(1), end }, true)
-            }
-            Some((pointer, Relation::Ge, end)) => {
-                (Test::Fits { pointer: pointer.plus(1), end }, false)
-            }
-            _ => {
-                let is_small = |value| values.bounds(value).max() <= i32::MAX as u64;
-                let width = if is_small(left) && is_small(right) { Width::W64 } else { width };
-                let is_inverted = matches!(
-                    relation,
-                    Relation::Ne
-                        | Relation::Le
-                        | Relation::Lt
-                        | Relation::SignedLe
-                        | Relation::SignedLt
-                );
-                let relation = relation.negated().filter(|_| is_inverted).unwrap_or(relation);
-                (Test::Compares { relation, width, left, right }, !is_inverted)
-            }
-        }
-    }
-
-    /// The answer, if constants or earlier programs give it.
-    pub fn decide(&self, test: Test, values: &Values) -> Option<bool> {
-        let mut facts = self
-            .facts
-            .iter()
-            .filter(|fact| fact.is_inherited && fact.test.subject() == test.subject());
-        match test {
-            Test::Fits { pointer, end } => facts.find_map(|fact| match fact.test {
-                Test::Fits { pointer: known, end: same } if same == end => {
-                    match known.addend.cmp(&pointer.addend) {
-                        Ordering::Equal => Some(fact.holds),
-                        order => (fact.holds == order.is_gt()).then_some(fact.holds),
-                    }
-                }
-                _ => None,
-            }),
-            Test::Compares { relation, width, left, right } => {
-                if let (Some(a), Some(b)) = (left.as_constant(), right.as_constant()) {
-                    return Some(relation.holds(width, a, b));
-                }
-                let mut bounds = None;
-                for fact in facts {
-                    if fact.test == test {
-                        return Some(fact.holds);
-                    }
-                    if let Test::Compares { relation, width, right, .. } = fact.test
-                        && let Some(relation) =
-                            if fact.holds { Some(relation) } else { relation.negated() }
-                        && let Some(constant) = right.as_constant()
-                    {
-                        bounds = Some(
-                            bounds
-                                .unwrap_or(values.bounds(left))
-                                .assuming(relation, width, constant),
-                        );
-                    }
-                }
-                let bounds = bounds.filter(|_| values.class(left) == Class::Number)?;
-                bounds.compare(relation, width, Bounds::constant(right.as_constant()?))
-            }
-        }
+        Test::new(left, relation, width, right, values)
     }
 
     /// Whether the verifier would miss nothing if a test with this answer were not made.
@@ -404,19 +287,7 @@ impl State {
                 _ => {}
             }
         }
-        if !values.info(test.subject()).is_repeatable {
-            return;
-        }
-        let same_subject = || {
-            self.facts.iter().enumerate().filter(|(_, fact)| fact.test.subject() == test.subject())
-        };
-        if let Some((latest, _)) = same_subject().nth(MAX_FACTS_PER_VALUE - 1) {
-            self.facts.remove(latest);
-        }
-        if self.facts.len() == MAX_FACTS {
-            self.facts.pop();
-        }
-        self.facts.push(Fact { test, holds, is_inherited: false });
+        self.facts.learn(test, holds, values);
     }
 
     /// Makes this state stand for `other` too. Where a program starts, no two registers are linked.
@@ -443,7 +314,7 @@ impl State {
         }
         self.untested = self.untested & other.untested;
         self.slots.retain(|slot| other.slots.contains(slot));
-        self.facts.retain(|fact| other.facts.contains(fact));
+        self.facts.join(&other.facts);
         self.available.retain_mut(|mine| other.available.iter().any(|theirs| mine.join(theirs)));
         self.has_spilled |= other.has_spilled;
         self.is_obliged |= other.is_obliged;

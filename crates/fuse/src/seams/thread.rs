@@ -159,7 +159,7 @@ impl Walk<'_> {
         let edge = |holds: bool| if holds == sense { taken } else { next };
         // Where the branch leads if the answer is yes, and if it is no.
         let mut ends = [edge(true), edge(false)];
-        match state.decide(test, &self.values) {
+        match state.facts.decide(test, &self.values) {
             Some(holds)
                 if state.is_lost_on_verifier(
                     test,
@@ -277,7 +277,7 @@ impl Walk<'_> {
                 Terminator::Jump(next) => next,
                 Terminator::Branch { condition, taken, next } => {
                     let (test, sense) = state.test(condition, &mut self.values);
-                    let Some(holds) = state.decide(test, &self.values) else { break };
+                    let Some(holds) = state.facts.decide(test, &self.values) else { break };
                     answers += 1;
                     if holds == sense { taken } else { next }
                 }

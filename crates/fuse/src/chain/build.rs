@@ -1,0 +1,124 @@
+//! Writes the fused program: places the members, joins them, and checks the verifier's limits.
+
+use ebpf_ir::analysis::Globals;
+use ebpf_ir::{FuncId, Object};
+
+use super::attachment::Attachment;
+use super::glue::{CONTEXT, Glue, Piece};
+use super::hazards::Mends;
+use super::layout::{self, Placement};
+use super::{Link, Selected};
+use crate::hook::{Hook, Rule};
+use crate::limits::{Gauge, STACK_BYTES};
+use crate::seams::{self, Seams};
+use crate::{Error, Result, Settings, describe};
+
+pub(super) struct Builder<'a> {
+    pub attachment: &'a Attachment,
+    pub members: &'a [Selected<'a>],
+    pub links: &'a [Link],
+    pub mends: &'a Mends,
+    pub settings: &'a Settings,
+}
+
+impl Builder<'_> {
+    /// Gives `fused` its code. Returns, for each member that is not flat, the reason.
+    pub fn build(&self, object: &mut Object, fused: FuncId) -> Result<Vec<Option<String>>> {
+        let Builder { attachment, members, links, mends, settings } = *self;
+        let (target, globals) = (settings.target, Globals::new(object));
+        let mut gauge = Gauge::new(&globals, target);
+        let (mask, hides) = accumulator(attachment, links);
+        let (hook, rule) = (attachment.hook, attachment.rule());
+        let mut glue =
+            Glue { hook, rule, links, mends, mask, hides: hides && settings.across_seams };
+        let placements = layout::place(
+            object,
+            links,
+            |index| glue.carried(index),
+            glue.ends_with_member(),
+            (&mut gauge, &globals, target),
+        );
+        // Hiding takes a slot, which an otherwise empty frame may have no room for.
+        let smallest_frame = gauge.round(8);
+        glue.hides &= placements.iter().any(|placement| placement.depth() > 0)
+            || links
+                .iter()
+                .map(|link| gauge.stack(object, link.function))
+                .all(|s| smallest_frame + s.frame + s.callees <= STACK_BYTES);
+
+        let pieces = placements.iter().zip(members).zip(links);
+        let pieces = pieces.map(|((placement, member), link)| {
+            Piece::new(placement, || layout::subprogram(object, link.function, &member.program))
+        });
+        let pieces: Vec<Piece> = pieces.collect();
+        let judged = &links[..links.len() - usize::from(glue.ends_with_member())];
+        let needs_identity =
+            rule != Rule::Ignored && judged.iter().any(|link| link.misleads_verifier);
+        let name = object.function_name(fused).into_owned();
+        let identity =
+            needs_identity.then(|| layout::opaque_identity(object, &name)).transpose()?;
+        let (mut cfg, starts) = glue.emit(&pieces, identity, target);
+        if settings.across_seams {
+            let seams = Seams {
+                starts: &starts,
+                context: CONTEXT,
+                program_type: attachment.program_type(),
+                arrays: &[],
+                target,
+            };
+            seams::optimize(&mut cfg, &seams);
+        }
+        object.functions[fused].code = cfg.lower()?;
+        if let Some(prototype) =
+            links.iter().find_map(|link| describe::prototype_of(object, link.function))
+        {
+            describe::set_type(object, fused, prototype, true);
+        }
+        self.check_limits(object, fused, &mut gauge)?;
+        let reason =
+            |placement| if let Placement::Called(reason) = placement { Some(reason) } else { None };
+        Ok(placements.into_iter().map(reason).collect())
+    }
+
+    fn check_limits(&self, object: &Object, fused: FuncId, gauge: &mut Gauge) -> Result<()> {
+        let alone =
+            Vec::from_iter(self.links.iter().map(|link| gauge.needs(object, link.function)));
+        for (kind, need) in gauge.needs(object, fused).into_iter().enumerate() {
+            let shares = || alone.iter().map(|needs| needs[kind].amount);
+            // A member that is past a limit by itself must be meant for a kernel that allows more.
+            if need.amount > shares().fold(need.limit, usize::max) {
+                let names = self.members.iter().map(|member| member.program.clone());
+                return Err(Error::Limit {
+                    what: need.what,
+                    needed: need.amount,
+                    limit: need.limit,
+                    shares: names.zip(shares()).collect(),
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The bits of a verdict that count when all members run, and whether to hide their combination.
+fn accumulator(attachment: &Attachment, links: &[Link]) -> (i32, bool) {
+    let objects = |link: &&Link| link.verdicts.as_deref() != Some(&[1]);
+    let is_worth_hiding =
+        attachment.rule() == Rule::All && links.iter().filter(objects).count() > 1;
+    // Only hooks that check the verdict's range make the verifier tell its values apart.
+    let hides = is_worth_hiding && matches!(attachment.hook, Hook::Cgroup | Hook::SkLookup);
+    let sets_flag = || {
+        links.iter().flat_map(|link| link.verdicts.iter().flatten()).any(|verdict| verdict & 2 != 0)
+    };
+    let is_unknown = |link: &Link| link.verdicts.is_none();
+    match attachment.has_flag().or(sets_flag().then_some(true)) {
+        Some(true) => (3, hides),
+        // Whether the flag is allowed is the loader's choice, so the verifier must see that it is unset.
+        None if links.iter().any(is_unknown)
+            && !links.iter().any(|link| link.misleads_verifier) =>
+        {
+            (3, false)
+        }
+        _ => (1, hides),
+    }
+}

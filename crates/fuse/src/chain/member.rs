@@ -1,0 +1,108 @@
+//! The members of a chain, before and after their files are merged.
+
+use ebpf_ir::{FuncId, Object};
+
+use super::MAX_MEMBERS;
+use super::rules::{self, Continues};
+use crate::error::{refuse, usage};
+use crate::survey::Survey;
+use crate::{Inputs, Result, constants};
+
+/// A member in its own file.
+pub(super) struct Selected<'a> {
+    pub input: usize,
+    pub file: usize,
+    pub file_name: &'a str,
+    pub object: &'a Object,
+    pub function: FuncId,
+    pub program: String,
+}
+
+/// A member in the merged object.
+pub(super) struct Link {
+    pub function: FuncId,
+    pub continues: Continues,
+    /// Every verdict that it can return, if they are known.
+    pub verdicts: Option<Vec<i32>>,
+    /// Whether the verifier can be wrong about its verdict.
+    pub misleads_verifier: bool,
+}
+
+impl Selected<'_> {
+    pub fn section(&self) -> &str {
+        &self.object.sections[self.object.functions[self.function].section].name
+    }
+
+    pub fn slots(&self) -> usize {
+        let functions = self.object.reachable_functions(self.function);
+        functions.iter().map(|&id| self.object.functions[id].code.slots.len()).sum()
+    }
+
+    /// Whether `name` is its program, its file, both, or its position from 1.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let base_name = self.file_name.rsplit(['/', '\\']).next().unwrap_or_default();
+        let is_file = |name: &str| {
+            [self.file_name, base_name, base_name.trim_end_matches(".o")].contains(&name)
+        };
+        name == self.program
+            || is_file(name)
+            || name.parse() == Ok(self.input + 1)
+            || name
+                .rsplit_once(':')
+                .is_some_and(|(file, program)| is_file(file) && program == self.program)
+    }
+}
+
+impl Link {
+    pub fn new(object: &Object, function: FuncId, continues: Continues, survey: &Survey) -> Link {
+        let misleads_verifier = survey.tail_calls || survey.loads_packet;
+        let cfg = object.functions[function].lift().ok().filter(|_| !misleads_verifier);
+        let verdicts = cfg.as_ref().and_then(constants::verdicts);
+        Link { function, continues, verdicts, misleads_verifier }
+    }
+
+    pub fn may_stop_on(&self, verdict: i32) -> bool {
+        !self.continues.verdicts().contains(verdict)
+            && self.verdicts.as_ref().is_none_or(|all| all.contains(&verdict))
+    }
+}
+
+pub(super) fn select<'a>(
+    inputs: &Inputs<'a>,
+    count: usize,
+    by_priority: bool,
+) -> Result<Vec<Selected<'a>>> {
+    if !(1..=MAX_MEMBERS).contains(&count) {
+        return Err(usage!("a chain has 1 to {MAX_MEMBERS} members, and this one has {count}"));
+    }
+    let member = |input: usize| {
+        let (file, function) = (inputs.selections[input].file, inputs.program(input)?);
+        let crate::Source { name: file_name, object } = inputs.files[file];
+        Ok(Selected {
+            input,
+            file,
+            file_name,
+            object,
+            function,
+            program: object.function_name(function).into_owned(),
+        })
+    };
+    let mut members = (0..count).map(member).collect::<Result<Vec<_>>>()?;
+    let mut slots = 0;
+    for member in &members {
+        slots += member.object.slots();
+        if slots > 4 * ebpf_ir::limits::SLOTS {
+            return Err(refuse!(
+                member.input,
+                "the chain's files have more than {} slots, which is the limit; split the chain",
+                4 * ebpf_ir::limits::SLOTS
+            ));
+        }
+    }
+    if by_priority {
+        members.sort_by_cached_key(|m| {
+            (rules::priority(m).unwrap_or(rules::DEFAULT_PRIORITY), m.program.clone(), m.slots())
+        });
+    }
+    Ok(members)
+}
