@@ -17,7 +17,7 @@ use ebpf_opt_fuse::{Inlined, Settings};
 use serde::Serialize;
 
 use crate::fuse::{Files, Member, Merge, convert};
-use crate::rewrite::{self, Origins};
+use crate::rewrite::{self, Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
 
 /// What a loader puts in one slot of a program array.
@@ -117,10 +117,11 @@ impl<'a> Inliner<'a> {
         let files = Files::read(&[self.object], &self.slots)?;
         let mut settings = files.settings(&self.share, &self.license, options);
         let mut searches: BTreeMap<String, Search> = BTreeMap::new();
+        let memory = Memory::default();
         loop {
             settings.target_limits =
                 searches.iter().map(|(name, search)| (name.clone(), search.next())).collect();
-            let (sizes, result) = attempt(&files, &settings, options)?;
+            let (sizes, result) = attempt(&files, &settings, options, &memory)?;
             let is_blamed = |size: &Size| {
                 result.as_ref().is_err_and(|error| {
                     error.rejected_programs().iter().any(|name| size.runs_in.contains(name))
@@ -161,7 +162,12 @@ struct Size {
 
 type Attempt = (BTreeMap<String, Size>, Result<Output<Report>>);
 
-fn attempt(files: &Files, settings: &Settings, options: &Options) -> Result<Attempt> {
+fn attempt(
+    files: &Files,
+    settings: &Settings,
+    options: &Options,
+    memory: &Memory,
+) -> Result<Attempt> {
     let Inlined { object, tail_calls, merge, made_of, warnings } =
         ebpf_opt_fuse::inline(&files.inputs(), settings).map_err(convert)?;
     let mut sizes: BTreeMap<String, Size> = (tail_calls.inlined.iter())
@@ -179,8 +185,8 @@ fn attempt(files: &Files, settings: &Settings, options: &Options) -> Result<Atte
             }
         }
     }
-    let finished =
-        rewrite::finish(object, Origins::Derived { inputs: files.contents(), made_of }, options);
+    let origins = Origins::Derived { inputs: files.contents(), made_of };
+    let finished = rewrite::finish_attempt(Rewrite { object, origins }, options, memory);
     let report = |optimization| Report { tail_calls, merge, warnings, optimization };
     Ok((
         sizes,

@@ -22,7 +22,7 @@ use serde::Serialize;
 pub use self::inputs::Member;
 pub(crate) use self::inputs::{Files, convert};
 use crate::inline::{Slot, TailCalls};
-use crate::rewrite::{self, Origins};
+use crate::rewrite::{self, Memory, Origins, Rewrite};
 use crate::{Error, ErrorKind, Options, Output, Result};
 
 /// Programs that run one after another at one hook.
@@ -140,10 +140,11 @@ impl<'a> Chain<'a> {
         }
         let files = Files::read(&self.members, &self.slots)?;
         let mut settings = files.settings(&self.share, &self.license, options);
-        let mut attempt = self.attempt(&files, &settings, options);
+        let memory = Memory::default();
+        let mut attempt = self.attempt(&files, &settings, options, &memory);
         let is_rejected = |error: &Error| !error.rejected_programs().is_empty();
         if attempt.as_ref().is_err_and(is_rejected) && std::mem::take(&mut settings.across_seams) {
-            attempt = self.attempt(&files, &settings, options).map(|mut output| {
+            attempt = self.attempt(&files, &settings, options, &memory).map(|mut output| {
                 let warning = "the verifier rejected the result, so repeated work between members was left in";
                 output.report.warnings.push(warning.to_owned());
                 output
@@ -153,7 +154,7 @@ impl<'a> Chain<'a> {
             let is_too_costly =
                 ["too large", "too complex"].iter().any(|words| error.to_string().contains(words));
             if is_rejected(&error) && is_too_costly {
-                self.with_costs(error, &files, options)
+                self.with_costs(error, &memory)
             } else {
                 error
             }
@@ -165,6 +166,7 @@ impl<'a> Chain<'a> {
         files: &Files,
         settings: &Settings,
         options: &Options,
+        memory: &Memory,
     ) -> Result<Output<Report>> {
         let Fused {
             object,
@@ -180,11 +182,9 @@ impl<'a> Chain<'a> {
             ..
         } = ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, settings)
             .map_err(convert)?;
-        let Output { bytes, report: optimization } = rewrite::finish(
-            object,
-            Origins::Derived { inputs: files.contents(), made_of },
-            options,
-        )?;
+        let origins = Origins::Derived { inputs: files.contents(), made_of };
+        let Output { bytes, report: optimization } =
+            rewrite::finish_attempt(Rewrite { object, origins }, options, memory)?;
         let rule = rule.to_owned();
         Ok(Output {
             bytes,
@@ -203,14 +203,9 @@ impl<'a> Chain<'a> {
     }
 
     /// Adds each member's share of the verifier's work to a rejection.
-    fn with_costs(&self, error: Error, files: &Files, options: &Options) -> Error {
-        let contents = &files.contents()[..self.members.len()];
-        let Some(Ok(answers)) =
-            options.verifier.as_ref().map(|verifier| verifier.verify_all(contents))
-        else {
-            return error;
-        };
-        let shares = self.members.iter().zip(&answers).map(|(member, kernels)| {
+    fn with_costs(&self, error: Error, memory: &Memory) -> Error {
+        let shares = self.members.iter().map(|member| {
+            let kernels = memory.recall(member.bytes);
             let programs = kernels.iter().flat_map(|kernel| &kernel.programs);
             let own =
                 programs.filter(|program| member.program.is_none_or(|name| name == program.name));

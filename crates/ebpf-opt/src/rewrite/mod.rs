@@ -1,12 +1,14 @@
 //! The end that all rewrites share: run the passes, write the object, and ask the kernels.
 
 mod attempt;
+mod memory;
 mod retry;
 #[cfg(test)]
 mod tests;
 
 use ebpf_ir::Object;
 
+pub(crate) use self::memory::Memory;
 use crate::verify::Question;
 use crate::{Error, ErrorKind, Options, Output, ProgramType, Result, input};
 
@@ -62,10 +64,23 @@ impl<'a> Origins<'a> {
 /// Optimizes, writes and verifies. The error is `Rejected` if a program that must load does not, even
 /// without the passes.
 pub(crate) fn finish(object: Object, origins: Origins<'_>, options: &Options) -> Result<Output> {
-    Ok(finish_all(&[Rewrite { object, origins }], options)?.remove(0))
+    finish_attempt(Rewrite { object, origins }, options, &Memory::default())
+}
+
+/// As [`finish`], for one of several attempts at the same inputs.
+pub(crate) fn finish_attempt(
+    rewrite: Rewrite<'_>,
+    options: &Options,
+    memory: &Memory,
+) -> Result<Output> {
+    Ok(run(&[rewrite], options, memory)?.remove(0))
 }
 
 pub(crate) fn finish_all(rewrites: &[Rewrite<'_>], options: &Options) -> Result<Vec<Output>> {
+    run(rewrites, options, &Memory::default())
+}
+
+fn run(rewrites: &[Rewrite<'_>], options: &Options, memory: &Memory) -> Result<Vec<Output>> {
     check_names(rewrites, options)?;
     let first = |(position, rewrite): (usize, &Rewrite<'_>)| {
         attempt::run(rewrite, options, &[]).map_err(|error| blame(error, rewrite, position))
@@ -74,7 +89,8 @@ pub(crate) fn finish_all(rewrites: &[Rewrite<'_>], options: &Options) -> Result<
     let Some(verifier) = &options.verifier else { return Ok(outputs) };
     // The originals are judged with the values that the outputs have frozen.
     let verifier = verifier.clone().assuming(&options.values);
-    retry::settle_all(rewrites, outputs, options, &|questions| verifier.ask(questions))
+    let ask = |questions: &[Question<'_>]| memory.ask(questions, &|new| verifier.ask(new));
+    retry::settle_all(rewrites, outputs, options, &ask)
 }
 
 /// An object that was made from several inputs is none of them.

@@ -1,8 +1,10 @@
 //! Retries, against a kernel that rejects whatever a test tells it to.
 
+use std::cell::RefCell;
+
 use ebpf_ir::Object;
 
-use super::{Origins, Rewrite, attempt, retry};
+use super::{Memory, Origins, Rewrite, attempt, retry};
 use crate::verify::{Failure, ProgramVerdict, Question, Retry, Verdict, Verification};
 use crate::{ErrorKind, Options, Output, Result};
 
@@ -118,4 +120,35 @@ fn a_derived_program_that_never_loads_is_an_error_only_if_its_parts_do() {
         settle(&input, Origins::Repaired, |_, _| true).unwrap_err().kind(),
         ErrorKind::Rejected
     );
+}
+
+#[test]
+fn an_input_is_verified_once_however_often_it_is_asked_about() {
+    let (memory, batches) = (Memory::default(), RefCell::new(Vec::new()));
+    // Each answer gives its question's bytes for the kernel's name.
+    let kernel = |questions: &[Question<'_>]| {
+        let names = questions.iter().map(|question| String::from_utf8_lossy(question.bytes));
+        batches.borrow_mut().push(String::from_iter(names.clone()));
+        let answer = |name: std::borrow::Cow<str>| {
+            let (programs, assumptions) = Default::default();
+            vec![Verification {
+                kernel: name.into(),
+                low_capabilities: false,
+                programs,
+                assumptions,
+            }]
+        };
+        Ok(names.map(answer).collect())
+    };
+    // Letters are inputs, and digits outputs.
+    for text in ["aba1a", "b2ca1", "cab"] {
+        let questions = text.as_bytes().chunks(1).map(|bytes| {
+            let input = bytes[0].is_ascii_alphabetic().then_some(0);
+            Question { bytes, input, raw: None, only: &[] }
+        });
+        let answers = memory.ask(&Vec::from_iter(questions), &kernel).unwrap();
+        assert_eq!(String::from_iter(answers.iter().map(|answer| &*answer[0].kernel)), text);
+    }
+    assert_eq!(batches.into_inner(), ["ab1", "2c1"]);
+    assert_eq!(memory.recall(b"c")[0].kernel, "c");
 }
