@@ -31,13 +31,13 @@ impl Sharing {
         for (number, part) in parts.iter().enumerate() {
             for (&location, item) in &part.index.items {
                 let section = &part.object.sections[location.0];
-                let asks = |name: &&String| *name == item.name || **name == section.name;
-                let request =
-                    requested.iter().find(asks).inspect(|name| _ = unused.remove(name.as_str()));
+                let asks = |name: &String| name == item.name || *name == section.name;
+                let is_requested = requested.iter().any(asks);
+                unused.retain(|&name| name != item.name && name != section.name);
                 let definition = ((number, location), part, item);
                 // libbpf fills these by name.
                 let is_loaders = item.map.is_some() && item.name.starts_with("__bpf_usdt_");
-                if (request.is_some() || item.is_pinned() || is_loaders) && !is_rebuilt(section) {
+                if (is_requested || item.is_pinned() || is_loaders) && !is_rebuilt(section) {
                     namesakes.entry(item.name).or_default().push(definition);
                 }
                 if item.map.as_ref().is_some_and(|map| map.is(map_type::BPF_MAP_TYPE_ARENA)) {

@@ -118,6 +118,8 @@ fn share_joins_what_agrees() {
         fuse(chain_of_files(&[&ports, &ports]).share("blocked_ports").share("closed_port"));
     assert_eq!(output.report.merge.shared, ["blocked_ports", "closed_port", "verdict_counts"]);
     assert_eq!(output.report.merge.renames, []);
+    let both_ways = fuse(chain_of_files(&[&ports, &ports]).share(".rodata").share("closed_port"));
+    assert_eq!(both_ways.report.merge.shared, ["closed_port", "verdict_counts"]);
 
     let larger = resized(&ports, 1024);
     let chain = chain_of_files(&[&ports, &larger]);
