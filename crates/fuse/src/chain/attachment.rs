@@ -44,6 +44,13 @@ fn classify(section: &str) -> Option<(Hook, String)> {
     let hook = Hook::all().find(|hook| hook.row().sections.contains(&head));
     Some(match (hook, head, target) {
         (Some(Hook::Xdp), _, "devmap" | "cpumap") => (Hook::Xdp, target.to_owned()),
+        // cilium/ebpf and libbpf 0.x have these spellings too.
+        (_, "xdp_devmap" | "xdp.frags_devmap", _) if head != section => {
+            (Hook::Xdp, "devmap".to_owned())
+        }
+        (_, "xdp_cpumap" | "xdp.frags_cpumap", _) if head != section => {
+            (Hook::Xdp, "cpumap".to_owned())
+        }
         _ if head.starts_with("xdp") => (Hook::Xdp, "device".to_owned()),
         (_, "tc" | "tcx", "ingress" | "egress") => (Hook::Tcx, target.to_owned()),
         (Some(Hook::Netkit), ..) => (Hook::Netkit, target.to_owned()),
@@ -77,6 +84,19 @@ impl<'a> Claim<'a> {
                 member.program,
                 list(Hook::all()),
             )),
+        }
+    }
+
+    /// Its section, by a name that every loader knows if there is one.
+    fn standard_section(&self, takes_fragments: bool) -> String {
+        let own = self.member.section();
+        let optional = if own.starts_with('?') { "?" } else { "" };
+        let head = if takes_fragments { "xdp.frags" } else { self.hook.row().sections[0] };
+        match self.hook {
+            Hook::Xdp if self.point != "device" => format!("{optional}{head}/{}", self.point),
+            Hook::Tc | Hook::SkLookup | Hook::Lirc if self.is_standard => own.to_owned(),
+            Hook::Xdp | Hook::Tc | Hook::SkLookup | Hook::Lirc => format!("{optional}{head}"),
+            _ => own.to_owned(),
         }
     }
 
@@ -139,18 +159,11 @@ impl Attachment {
         let takes_fragments = |member: &&Selected| member.section().contains("xdp.frags");
         let mut lose_fragments: Vec<usize> =
             members.iter().filter(takes_fragments).map(|m| m.input).collect();
-        let mut section = match best.hook {
-            Hook::Xdp | Hook::Tc | Hook::SkLookup | Hook::Lirc if !best.is_standard => {
-                best.hook.row().sections[0]
-            }
-            _ => best.member.section(),
-        }
-        .to_owned();
-        if lose_fragments.len() == members.len() {
+        let keeps_fragments = lose_fragments.len() == members.len();
+        if keeps_fragments {
             lose_fragments.clear();
-        } else {
-            section = section.replace("xdp.frags", "xdp");
         }
+        let section = best.standard_section(keeps_fragments);
         // Ingress is what a cgroup's program gets that states no attach type.
         let has_own_type = matches!(best.hook, Hook::Tcx | Hook::Netkit | Hook::Cgroup)
             && best.point != "skb/ingress";

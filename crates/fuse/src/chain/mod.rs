@@ -175,8 +175,11 @@ pub fn fuse(
 
 /// Records what libxdp, and a later fusion, must know of the fused program.
 fn annotate(object: &mut Object, name: &str, hook: Hook, members: &[Selected], links: &[Link]) {
-    let priority = members.iter().filter_map(rules::priority).min().filter(|_| hook == Hook::Xdp);
-    priority.into_iter().for_each(|priority| rules::add_run_config(object, name, priority));
+    let stated = members.iter().map(rules::priority);
+    let priorities = stated.clone().map(|priority| priority.unwrap_or(rules::DEFAULT_PRIORITY));
+    if let (Hook::Xdp, Some(_), Some(lowest)) = (hook, stated.flatten().next(), priorities.min()) {
+        rules::add_run_config(object, name, lowest);
+    }
     let stops_early = hook == Hook::Xdp && links.iter().any(|link| link.may_stop_on(XDP_PASS));
     let inherits = members.iter().filter_map(Mark::read).any(|mark| mark.stops_early);
     Mark { hook, stops_early: stops_early || inherits }.write(object, name);

@@ -194,3 +194,29 @@ fn each_may_goto_keeps_a_budget_of_its_own() {
     let members = fuse(chain_of(&bytes, &["a", "b"])).report.members;
     assert_eq!([members[0].layout, members[1].layout], [Layout::Flat, Layout::Subprogram]);
 }
+
+#[test]
+fn an_older_name_of_an_xdp_section_keeps_its_meaning() {
+    let chain =
+        |[a, b]: [&str; 2]| assembled(&[(a, "a", "r0 = 2; exit"), (b, "b", "r0 = 2; exit")]);
+    for (sections, fused) in [
+        (["xdp.frags/a", "xdp.frags/b"], "xdp.frags"),
+        (["xdp_devmap/a", "xdp_devmap/b"], "xdp/devmap"),
+        (["xdp.frags_cpumap/a", "xdp.frags/cpumap"], "xdp.frags/cpumap"),
+        (["xdp.frags/devmap", "xdp_devmap/b"], "xdp/devmap"),
+        (["xdp_devmap", "xdp_filter"], "xdp"),
+        (["?xdp/a", "?xdp/b"], "?xdp"),
+    ] {
+        assert_eq!(fuse(chain_of(&chain(sections), &["a", "b"])).report.section, fused);
+    }
+    assert_refused(chain_of(&chain(["xdp", "xdp_devmap/b"]), &["a", "b"]), &["attach targets"]);
+}
+
+#[test]
+fn a_member_without_a_priority_has_libxdps_default() {
+    let [sixty, unstated] = [0, 2].map(|n| fixture(&format!("chains/xdp_{n}.o")));
+    let pair = fuse(chain_of_files(&[&sixty, &unstated]));
+    // At 50 the name decides, and at 60 the pair would come last.
+    let members = fuse(chain_of_files(&[&unstated, &pair.bytes]).by_priority(true)).report.members;
+    assert_eq!(members[0].program, "fused");
+}
