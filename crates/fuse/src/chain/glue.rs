@@ -57,16 +57,9 @@ impl<'a> Piece<'a> {
 }
 
 impl Glue<'_> {
-    /// Whether the kernel treats every verdict of the last member as the chain's rule does.
+    /// Whether the last member's verdict is returned as it is.
     pub fn ends_with_member(&self) -> bool {
-        let Some(last) = self.links.last() else { return false };
-        match self.rule {
-            Rule::UntilVerdict { continues, .. } => {
-                last.continues.verdicts() == continues && self.hook != Hook::Xdp
-            }
-            Rule::Ignored => true,
-            Rule::All => false,
-        }
+        self.links.last().is_some_and(|last| last.continues.can_end_chain(self.hook, self.rule))
     }
 
     /// The registers that must outlive a member.

@@ -163,6 +163,7 @@ pub fn fuse(
         hook,
         rule: hook.row().description,
         semantics: Semantics {
+            hook,
             rule,
             continues: links.into_iter().map(|link| link.continues).collect(),
         },

@@ -37,6 +37,17 @@ impl Continues {
         }
     }
 
+    /// Whether the kernel treats every verdict of such a member, in last place, as the chain's rule does.
+    pub fn can_end_chain(&self, hook: Hook, rule: Rule) -> bool {
+        match rule {
+            Rule::UntilVerdict { continues, .. } => {
+                self.verdicts() == continues && hook != Hook::Xdp
+            }
+            Rule::Ignored => true,
+            Rule::All => false,
+        }
+    }
+
     fn set(&mut self, verdict: i32, continues: bool) {
         self.listed.retain(|&listed| listed != verdict);
         self.listed.extend((continues != self.is_complement).then_some(verdict));
@@ -47,6 +58,7 @@ impl Continues {
 /// A chain's rule, for running its members one by one.
 #[derive(Clone, Debug)]
 pub struct Semantics {
+    pub(super) hook: Hook,
     pub(super) rule: Rule,
     pub(super) continues: Vec<Continues>,
 }
@@ -55,14 +67,15 @@ impl Semantics {
     /// The chain's verdict once its first members have given these, or none if the next one runs.
     pub fn result(&self, verdicts: &[u32]) -> Option<u32> {
         let (&last, is_last) = (verdicts.last()?, verdicts.len() == self.continues.len());
-        let continues = self.continues.get(verdicts.len() - 1)?.verdicts().contains(last as i32);
+        let continues = self.continues.get(verdicts.len() - 1)?;
         match self.rule {
-            Rule::UntilVerdict { .. } if !continues => Some(last),
+            _ if is_last && continues.can_end_chain(self.hook, self.rule) => Some(last),
+            Rule::UntilVerdict { .. } if !continues.verdicts().contains(last as i32) => Some(last),
             Rule::UntilVerdict { end, .. } => is_last.then_some(end as u32),
             Rule::All => {
                 is_last.then(|| verdicts.iter().fold(1, |all, v| all & v & 1 | (all | v) & 2))
             }
-            Rule::Ignored => is_last.then_some(0),
+            Rule::Ignored => None,
         }
     }
 }

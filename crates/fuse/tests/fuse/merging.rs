@@ -49,6 +49,17 @@ fn assert_same(chain: &Chain, fused: &[u8]) {
 }
 
 #[test]
+fn the_last_verdict_of_classic_tc_is_left_to_the_kernel() {
+    let bytes = assembled(&[("tc", "pipe", "r0 = 3; exit")]);
+    let chain = chain_of(&bytes, &["pipe", "pipe"]);
+    let output = fuse(chain.clone());
+    if testing::has_kernel() {
+        assert_eq!(verdict(&load(&output.bytes), "fused", &datagram(1)), 3);
+        assert_same(&chain, &output.bytes);
+    }
+}
+
+#[test]
 fn two_of_libxdps_filters() {
     let read = |name| std::fs::read(format!("{}/xdpfilt_alw_{name}.o", libxdp_objects()));
     let (Ok(tcp), Ok(udp)) = (read("tcp"), read("udp")) else {
