@@ -213,12 +213,11 @@ impl Attachment {
         }
     }
 
-    /// Whether programs here can read and write the retval that a cgroup's programs share.
+    /// Whether programs that can deny here can also use the retval that a cgroup's programs share.
     pub fn has_retval(&self) -> bool {
-        let without = ["skb", "sockops", "recvmsg", "getpeername", "getsockname"];
         self.hook == Hook::Cgroup
             && !self.point.is_empty()
-            && !without.iter().any(|name| self.point.starts_with(name))
+            && !["skb", "sockops"].iter().any(|name| self.point.starts_with(name))
     }
 
     /// Whether the verifier takes no verdict but 1.

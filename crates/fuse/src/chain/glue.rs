@@ -137,10 +137,15 @@ impl Glue<'_> {
             |verdict: &&i32| link.verdicts.as_ref().is_none_or(|all| all.contains(verdict));
         match link.continues.verdicts() {
             Verdicts::Only(listed) => {
-                listed
-                    .iter()
-                    .filter(can_return)
-                    .for_each(|&v| code.branch32(VERDICT, Relation::Eq, v, next));
+                for &verdict in listed.iter().filter(can_return) {
+                    match (self.hook, verdict) {
+                        // A trampoline tests all 64 bits.
+                        (Hook::FmodRet | Hook::Lsm, 0) => {
+                            code.branch(VERDICT, Relation::Eq, 0, next)
+                        }
+                        _ => code.branch32(VERDICT, Relation::Eq, verdict, next),
+                    }
+                }
             }
             Verdicts::AllBut(listed) => {
                 let stop = code.label();

@@ -65,9 +65,10 @@ impl Chain<'_> {
                 || self.attachment.point == "getsockopt"
                     && (survey.may_read(RETVAL) || survey.may_write(RETVAL))
         };
-        let keeps_retval =
-            self.attachment.hook == Hook::Cgroup && self.surveys.iter().any(uses_retval);
         let cannot_deny = self.attachment.cannot_deny();
+        let keeps_retval = self.attachment.hook == Hook::Cgroup
+            && !cannot_deny
+            && self.surveys.iter().any(uses_retval);
         let mut mends =
             Mends { cleared: self.cleared_words(), keeps_retval, cannot_deny, ..Mends::default() };
         if self.attachment.hook == Hook::SkLookup {

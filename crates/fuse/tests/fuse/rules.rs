@@ -1,6 +1,9 @@
 //! Which rule a chain follows, and what is refused or warned of.
 
+use ebpf_ir::Object;
 use ebpf_opt::fuse::{Chain, Hook, Layout, Member, Report};
+use ebpf_opt_oracle::link::link;
+use ebpf_opt_oracle::machine::Machine;
 use ebpf_opt_verify::testing;
 
 use crate::support::*;
@@ -170,10 +173,10 @@ const TAIL_CALLER: &str = "r2 = sym6 ll; r3 = 0; call 12; r0 = 1; exit";
 
 #[test]
 fn stock_a_hook_that_cannot_deny_gets_a_plain_verdict() {
-    for section in ["cgroup/recvmsg4", "cgroup/getsockname6"] {
+    for section in ["cgroup/recvmsg4", "cgroup/getsockname6", "lsm_cgroup/inet_csk_clone"] {
         let bytes = assembled(&[(section, "a", TAIL_CALLER), (section, "b", "r0 = 1; exit")]);
         let output = fuse(chain_of(&bytes, &["a", "b"]));
-        if testing::has_kernel() {
+        if testing::in_guest() || testing::has_kernel() && !section.starts_with("lsm") {
             assert!(load(&output.bytes).program("fused").is_ok());
         }
     }
@@ -219,4 +222,16 @@ fn a_member_without_a_priority_has_libxdps_default() {
     // At 50 the name decides, and at 60 the pair would come last.
     let members = fuse(chain_of_files(&[&unstated, &pair.bytes]).by_priority(true)).report.members;
     assert_eq!(members[0].program, "fused");
+}
+
+#[test]
+fn a_trampoline_stops_on_any_of_64_bits() {
+    let section = "fmod_ret/security_inode_readlink";
+    let bytes = assembled(&[
+        (section, "wide", "call 7; r0 <<= 32; exit"),
+        (section, "denies", "r0 = -1; exit"),
+    ]);
+    let object = Object::read(&fuse(chain_of(&bytes, &["wide", "denies"])).bytes).unwrap();
+    let image = link(&object).unwrap();
+    assert_eq!(Machine::new(&image).run("fused", &datagram(1)).unwrap().result as u32, 0);
 }
