@@ -38,6 +38,9 @@ pub(crate) struct Survey<'a> {
     /// verifier wants the context's pointer unchanged, so every access to its fields is among these.
     loads: BTreeSet<i16>,
     stores: BTreeSet<i16>,
+    /// Whether CO-RE can give a load, or a store, some other offset.
+    loads_move: bool,
+    stores_move: bool,
     pub tail_calls: bool,
     pub loads_packet: bool,
 }
@@ -52,7 +55,7 @@ impl<'a> Survey<'a> {
                 continue;
             }
             for slot in &object.functions[id].code.slots {
-                survey.note(slot.raw);
+                survey.note(slot.raw, matches!(slot.reloc, Some(Reloc::Core(_))));
                 match slot.reloc {
                     Some(Reloc::Function(callee)) => pending.push(callee),
                     Some(Reloc::Symbol { symbol, .. }) => {
@@ -80,10 +83,12 @@ impl<'a> Survey<'a> {
         survey
     }
 
-    fn note(&mut self, raw: RawInsn) {
+    fn note(&mut self, raw: RawInsn, is_relocated: bool) {
         let last_byte = if raw.opcode & 0x18 == 0x18 { 7 } else { 0 };
         let words = [raw.offset & !3, raw.offset.saturating_add(last_byte) & !3];
         match raw.opcode & 7 {
+            1 if is_relocated => self.loads_move = true,
+            2 | 3 if is_relocated => self.stores_move = true,
             1 if raw.src != 10 => self.loads.extend(words),
             2 | 3 if raw.dst != 10 => self.stores.extend(words),
             _ if raw.calls_helper(raw.imm) => {
@@ -101,11 +106,11 @@ impl<'a> Survey<'a> {
 
     /// Whether it may write this word of the context. An unknown program behind a tail call may.
     pub fn may_write(&self, word: i16) -> bool {
-        self.tail_calls || self.stores.contains(&word)
+        self.tail_calls || self.stores_move || self.stores.contains(&word)
     }
 
     pub fn may_read(&self, word: i16) -> bool {
-        self.tail_calls || self.loads.contains(&word)
+        self.tail_calls || self.loads_move || self.loads.contains(&word)
     }
 }
 

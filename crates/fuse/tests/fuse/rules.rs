@@ -235,3 +235,11 @@ fn a_trampoline_stops_on_any_of_64_bits() {
     let image = link(&object).unwrap();
     assert_eq!(Machine::new(&image).run("fused", &datagram(1)).unwrap().result as u32, 0);
 }
+
+#[test]
+fn cb_is_cleared_wherever_core_finds_it() {
+    let output = fuse(chain_of(&fixture("chains/relocated.o"), &["writes", "expects_zero"]));
+    if testing::has_kernel() {
+        assert_eq!(verdict(&load(&output.bytes), "fused", &datagram(1)), 1);
+    }
+}
