@@ -11,6 +11,7 @@ use ebpf_ir::{
 use super::Link;
 use super::hazards::Mends;
 use super::layout::Placement;
+use super::sockets::{SK_ASSIGN, SK_LOOKUP_REPLACE};
 use crate::body::Slots;
 use crate::emit::Emitter;
 use crate::hook::{Hook, Rule, Verdicts};
@@ -23,10 +24,8 @@ const AGREEMENT: Reg = Reg::R7;
 const COMPARED_WITH_ONE: i32 = !1;
 const VERDICT: Reg = Reg::R0;
 
-const SK_ASSIGN: i32 = 124;
 const GET_RETVAL: i32 = 186;
 const SET_RETVAL: i32 = 187;
-const SK_LOOKUP_REPLACE: i32 = 1;
 const MAX_ERRNO: i32 = 4095;
 const EPERM: i32 = 1;
 

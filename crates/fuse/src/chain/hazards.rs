@@ -3,12 +3,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use ebpf_ir::{Cfg, Object, Op, ProgramType, map_type};
+use ebpf_ir::analysis::Globals;
+use ebpf_ir::{Object, ProgramType, Target, map_type};
 
 use super::attachment::Attachment;
-use super::{Link, Selected};
+use super::{Link, Selected, sockets};
 use crate::Result;
-use crate::constants::verdicts_after_success;
 use crate::error::{list, refuse};
 use crate::hook::Hook;
 use crate::survey::Survey;
@@ -47,7 +47,7 @@ impl Chain<'_> {
         self.members.iter().zip(self.surveys)
     }
 
-    pub fn mends(&self, warnings: &mut Vec<String>) -> Result<Mends> {
+    pub fn mends(&self, target: Target, warnings: &mut Vec<String>) -> Result<Mends> {
         self.check_exceptions()?;
         self.check_storage()?;
         self.check_attach_types()?;
@@ -72,7 +72,7 @@ impl Chain<'_> {
         let mut mends =
             Mends { cleared: self.cleared_words(), keeps_retval, cannot_deny, ..Mends::default() };
         if self.attachment.hook == Hook::SkLookup {
-            self.mend_socket_choice(&mut mends)?;
+            self.mend_socket_choice(&mut mends, target)?;
         }
         Ok(mends)
     }
@@ -185,43 +185,33 @@ impl Chain<'_> {
         self.surveys.iter().map(clear).collect()
     }
 
-    /// The kernel forgets the socket of a member that drops. The first choice can be undone by
-    /// choosing no socket; a later one would have to bring back the one before.
-    fn mend_socket_choice(&self, mends: &mut Mends) -> Result<()> {
-        for (index, (member, survey)) in self.each().enumerate() {
+    /// The kernel forgets the choice of a member that drops, or that chooses no socket. The first
+    /// choice can be undone by choosing none; a later one would have to bring back the one before.
+    fn mend_socket_choice(&self, mends: &mut Mends, target: Target) -> Result<()> {
+        let globals = Globals::new(self.object);
+        for (index, ((member, survey), link)) in self.each().zip(self.links).enumerate() {
             if !survey.calls("sk_assign") && !survey.tail_calls {
                 continue;
             }
             let is_first = !std::mem::replace(&mut mends.chooses_socket, true);
-            if self.passes_after_choosing(&self.links[index], survey) {
+            let may_drop = !sockets::passes_after_choosing(self.object, link, survey);
+            if is_first {
+                mends.undoes_choice = may_drop.then_some(index);
                 continue;
             }
-            if !is_first {
-                return Err(refuse!(
-                    member.input,
-                    "{} may call bpf_sk_assign and then drop, and the socket that an earlier member chose cannot be brought back; attach it on its own",
-                    member.program,
-                ));
-            }
-            mends.undoes_choice = Some(index);
+            let deed = if may_drop {
+                "and then drop"
+            } else if sockets::may_choose_none(self.object, &globals, link.function, target) {
+                "with BPF_SK_LOOKUP_F_REPLACE and a socket that it has not tested for NULL"
+            } else {
+                continue;
+            };
+            return Err(refuse!(
+                member.input,
+                "{} may call bpf_sk_assign {deed}, and the socket that an earlier member chose cannot be brought back; attach it on its own",
+                member.program,
+            ));
         }
         Ok(())
-    }
-
-    fn passes_after_choosing(&self, link: &Link, survey: &Survey) -> bool {
-        let passes = |verdicts: Option<&[i32]>| {
-            verdicts.is_some_and(|all| all.iter().all(|&verdict| verdict == 1))
-        };
-        let assigns = |op: &Op| matches!(op, Op::Call { callee, .. } if callee.helper().is_some_and(|h| h.name == "sk_assign"));
-        let each_call_passes = |cfg: Cfg| {
-            cfg.blocks().all(|(id, block)| {
-                let mut calls =
-                    block.insns.iter().enumerate().filter(|(_, insn)| assigns(&insn.op));
-                calls.all(|(index, _)| passes(verdicts_after_success(&cfg, id, index).as_deref()))
-            })
-        };
-        let function = &self.object.functions[link.function];
-        let is_alone = !survey.tail_calls && function.code.referenced_functions().next().is_none();
-        passes(link.verdicts.as_deref()) || is_alone && function.lift().is_ok_and(each_call_passes)
     }
 }

@@ -7,6 +7,7 @@ mod hazards;
 mod layout;
 mod member;
 mod rules;
+mod sockets;
 mod warnings;
 
 use std::collections::HashSet;
@@ -118,7 +119,7 @@ pub fn fuse(
         links: &links,
         surveys: &surveys,
     }
-    .mends(&mut warnings)?;
+    .mends(settings.target, &mut warnings)?;
     warn_of_unreachable(&members, &links, hook, &mut warnings);
     warn_of_refusion(&members, &links, &attachment, chain.by_priority, &mut warnings);
     warn_of_dropped_targets(&members, &surveys, &merge, &mut warnings);

@@ -243,3 +243,26 @@ fn cb_is_cleared_wherever_core_finds_it() {
         assert_eq!(verdict(&load(&output.bytes), "fused", &datagram(1)), 1);
     }
 }
+
+/// The kernel would bring back the first member's socket.
+#[test]
+fn a_later_member_may_not_replace_a_socket_by_null() {
+    let look_up =
+        "r6 = r1; *(u32 *)(r10 - 4) = 0; r1 = sym2 ll; r2 = r10; r2 += -4; call 1; r7 = r0";
+    let member = |test: &str, socket: &str, flags: u32| {
+        format!(
+            "{look_up}; {test}r1 = r6; r2 = {socket}; r3 = {flags}; call 124; out:; r0 = 1; exit"
+        )
+    };
+    let is_null = "if r0 == 0 goto out; ";
+    let bytes = assembled(&[
+        ("sk_lookup", "tested", &member(is_null, "r7", 1)),
+        ("sk_lookup", "yields", &member("", "r7", 0)),
+        ("sk_lookup", "untested", &member("", "r7", 1)),
+        ("sk_lookup", "clears", &member(is_null, "0", 1)),
+    ]);
+    assert_eq!(fuse(chain_of(&bytes, &["clears", "tested", "yields"])).report.members.len(), 3);
+    for later in ["untested", "clears"] {
+        assert_refused(chain_of(&bytes, &["tested", later]), &[later, "NULL"]);
+    }
+}
