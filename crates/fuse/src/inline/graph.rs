@@ -37,6 +37,8 @@ pub(super) struct Graph {
 pub(super) struct Region {
     /// The function, then its targets in depth-first order.
     pub functions: Vec<FuncId>,
+    /// Those that a call may jump to. The function itself is one only if it could be any other's target.
+    pub targets: HashSet<FuncId>,
     /// Those that are only reached once no call is left.
     pub exhausted: HashSet<FuncId>,
     /// Whether some path makes too many calls and another does not.
@@ -154,6 +156,8 @@ impl Graph {
         let found: Vec<NodeIndex> =
             std::iter::from_fn(|| search.next(&possible)).take(limit.saturating_add(1)).collect();
 
+        let targets: HashSet<FuncId> =
+            found.iter().copied().map(function).filter(|&id| admits(id)).collect();
         let positions: HashMap<NodeIndex, u32> = found.iter().copied().zip(0..).collect();
         let edges = found
             .iter()
@@ -163,7 +167,8 @@ impl Graph {
         let outside = found.len() as u32;
         let edges = edges.filter(|edge| *edge.weight() == Edge::TailCall);
         let inner = DiGraph::<(), ()>::from_edges(edges.map(|edge| {
-            (positions[&edge.source()], positions.get(&edge.target()).copied().unwrap_or(outside))
+            let is_jump = targets.contains(&function(edge.target()));
+            (positions[&edge.source()], if is_jump { positions[&edge.target()] } else { outside })
         }));
         let mut longest = vec![0; inner.node_count()];
         let sorted = toposort(&inner, None).ok();
@@ -184,6 +189,7 @@ impl Graph {
                 .map(function)
                 .collect(),
             functions: found.into_iter().map(function).collect(),
+            targets,
             counts,
             has_cycle,
         }

@@ -253,7 +253,7 @@ impl Inliner<'_> {
 
     fn record(&mut self, region: &Region, reason: &str) {
         let (entry, callers, mut calls) = (region.functions[0], self.callers, 0);
-        let within: HashSet<FuncId> = region.functions.iter().copied().collect();
+        let within = &region.targets;
         for &function in &region.functions {
             for site in &callers[&function].sites {
                 if region.exhausted.contains(&function) {

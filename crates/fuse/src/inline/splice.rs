@@ -48,7 +48,7 @@ pub(super) fn splice(
     let dirty = bodies.iter().fold(0, |slots, (body, _)| slots | body.spills);
     for (position, (&id, (body, sites))) in region.functions.iter().zip(bodies).enumerate() {
         let code = &mut splicer.code;
-        let is_target = position > 0 || is_called(id);
+        let is_target = position > 0 || region.targets.contains(&id) && is_called(id);
         if position == 0 {
             // A subprogram may have an argument in the register that passes the count.
             code.ops(
@@ -101,7 +101,8 @@ impl Splicer<'_> {
         let hits = site.hits.as_deref().unwrap_or_default();
         let inlined: Vec<_> = hits
             .iter()
-            .filter_map(|(index, target)| Some((*index, *self.starts.get(target)?)))
+            .filter(|(_, target)| self.region.targets.contains(target))
+            .map(|(index, target)| (*index, self.starts[target]))
             .collect();
         let otherwise =
             if site.hits.is_some() && inlined.len() == hits.len() { miss } else { code.label() };

@@ -188,6 +188,9 @@ fn a_target_with_may_goto_keeps_its_frame() {
     let looping = "top:; may_goto out; call 7; goto top; out:; r0 = 2; exit";
     let entry = format!("{}; r0 = 1; exit", call(0));
     let bytes = assembled(&[("xdp", "entry", &entry), ("xdp", "looping", looping)]);
-    let calls = inline(&bytes, &["looping"]).unwrap().report.tail_calls;
-    assert!(calls.inlined.is_empty() && calls.kept[0].reason.contains("may_goto"));
+    let again = format!("r6 = r1; top:; may_goto out; call 7; goto top; out:; r1 = r6; {entry}");
+    for bytes in [bytes, assembled(&[("xdp", "looping", &again)])] {
+        let calls = inline(&bytes, &["looping"]).unwrap().report.tail_calls;
+        assert!(calls.inlined.is_empty() && calls.kept[0].reason.contains("may_goto"));
+    }
 }
