@@ -1,8 +1,12 @@
 //! A program's code, made ready to share a frame and registers with other programs.
 
-use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, stack_depth};
+use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, speculates, stack_depth};
 use ebpf_ir::helpers::Argument;
-use ebpf_ir::{Address, Cfg, Entity, Op, Operand, Order, Reg, RegSet, Size, Terminator};
+use ebpf_ir::{
+    Address, Callee, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet, Size, Terminator,
+};
+
+use crate::constants;
 
 /// A set of the 64 slots of a frame. The highest bit is the slot next to `r10`.
 pub(crate) type Slots = u64;
@@ -14,6 +18,10 @@ pub(crate) struct Body {
     pub depth: usize,
     /// The slots that it may leave holding a spill, or an object of the verifier's.
     pub spills: Slots,
+    /// Whether it can be rejected if the verifier knows more of its numbers than it would alone.
+    /// Without `CAP_PERFMON` the verifier also walks the edge of a branch that it has ruled out, and
+    /// forgets there the bounds of what was compared.
+    pub is_wary: bool,
     /// The slots that it may write in part before it has written them whole. Without `CAP_PERFMON`
     /// the verifier refuses that if they hold a spill.
     fragile: Slots,
@@ -54,11 +62,20 @@ impl Body {
                 _ => fragile |= slots & !written,
             }
         };
+        let order = Order::new(&cfg);
         if depth > 0 {
-            Flow::walk(&cfg, &Order::new(&cfg), env, &mut note);
+            Flow::walk(&cfg, &order, env, &mut note);
         }
+        let is_wary = relies_on_bounds(&cfg, &order, env);
         let frame = !Slots::MAX.checked_shr(depth.div_ceil(8) as u32).unwrap_or(0);
-        Body { cfg, depth, spills: spills & frame, fragile: fragile & frame, parked: Vec::new() }
+        Body {
+            cfg,
+            depth,
+            is_wary,
+            spills: spills & frame,
+            fragile: fragile & frame,
+            parked: Vec::new(),
+        }
     }
 
     /// Arranges for `carried`, which are callee-saved, to outlive the body. `context` is the one among
@@ -139,6 +156,17 @@ impl Body {
         let slot = self.parked.iter().find(|parked| parked.0 == carried);
         slot.map_or(Op::mov(dst, carried), |&(_, slot)| Op::load(Size::B8, dst, slot))
     }
+}
+
+/// Whether a number that is compared can go on to be an index, a size or a checked verdict.
+fn relies_on_bounds(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
+    let calls_function =
+        |insn: &Insn| matches!(insn.op, Op::Call { callee: Callee::Function(_), .. });
+    // Verdicts that are constants need no bounds, whatever the hook checks.
+    let program_type = env.program_type.filter(|_| constants::verdicts(cfg).is_none());
+    !env.privileged
+        && (cfg.insns().any(calls_function)
+            || speculates(cfg, order, &Environment { program_type, ..*env }))
 }
 
 /// Stores that make the verifier forget what these slots held.

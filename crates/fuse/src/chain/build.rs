@@ -59,8 +59,14 @@ impl Builder<'_> {
             needs_identity.then(|| layout::opaque_identity(object, &name)).transpose()?;
         let (mut cfg, starts) = glue.emit(&pieces, identity, target);
         if settings.across_seams {
+            let is_wary = |piece: &Piece| match piece {
+                Piece::Flat(body) => body.is_wary,
+                Piece::Call(_) => false,
+            };
+            let wary = pieces.iter().zip(&starts).filter(|(piece, _)| is_wary(piece));
             let seams = Seams {
                 starts: &starts,
+                wary: &Vec::from_iter(wary.map(|(_, &start)| start)),
                 context: CONTEXT,
                 program_type: attachment.program_type(),
                 arrays: &[],

@@ -115,11 +115,9 @@ impl Glue<'_> {
         (code.cfg, starts)
     }
 
-    /// Shows the verifier that a verdict which it knows nothing of is in the hook's range.
+    /// Shows the verifier that a verdict which it knows nothing of is in an LSM hook's range.
     fn bound(&self, code: &mut Emitter) {
-        if self.hook == Hook::Netfilter {
-            code.ops([Op::alu64(AluOp::And, VERDICT, 1)]);
-        } else if self.hook == Hook::Lsm {
+        if self.hook == Hook::Lsm {
             let (illegal, done) = (code.label(), code.label());
             code.ops([Op::alu64(AluOp::Lsh, VERDICT, 32), Op::alu64(AluOp::Arsh, VERDICT, 32)]);
             code.branch(VERDICT, Relation::SignedGt, 0, illegal);
@@ -145,6 +143,9 @@ impl Glue<'_> {
                         _ => code.branch32(VERDICT, Relation::Eq, verdict, next),
                     }
                 }
+                // Without `CAP_PERFMON` the verifier comes here even if it knows better, and has then
+                // forgotten the verdict's range.
+                code.ops((self.hook == Hook::Netfilter).then(|| Op::alu64(AluOp::And, VERDICT, 1)));
             }
             Verdicts::AllBut(listed) => {
                 let stop = code.label();

@@ -226,8 +226,10 @@ impl Inliner<'_> {
             let program_type = self.object.program_type(region.functions[0]);
             let arrays: Vec<_> =
                 bodies.iter().flat_map(|body| body.1).filter_map(|site| site.array).collect();
+            let wary = bodies.iter().zip(&starts).filter(|((body, _), _)| body.is_wary);
             let seams = seams::Seams {
-                starts: &starts,
+                starts: &starts[1..],
+                wary: &Vec::from_iter(wary.map(|(_, &start)| start)),
                 context: Reg::R1,
                 program_type,
                 arrays: &arrays,

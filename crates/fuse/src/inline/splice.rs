@@ -28,7 +28,7 @@ struct Splicer<'a> {
     choices: BTreeMap<Vec<(u32, BlockId)>, BlockId>,
 }
 
-/// `bodies` are those of the region's functions. Returns the code, and where each target starts.
+/// `bodies` are those of the region's functions. Returns the code, and where each starts.
 pub(super) fn splice(
     region: &Region,
     bodies: &[(Body, &[Site])],
@@ -66,7 +66,7 @@ pub(super) fn splice(
         choose(&mut splicer.code, &slots);
     }
     splicer.code.cfg.remove_unreachable();
-    (splicer.code.cfg, region.functions[1..].iter().map(|id| splicer.starts[id]).collect())
+    (splicer.code.cfg, region.functions.iter().map(|id| splicer.starts[id]).collect())
 }
 
 impl Splicer<'_> {
@@ -110,6 +110,10 @@ impl Splicer<'_> {
             ([], _) => code.end(Terminator::Jump(otherwise)),
             (&[(_, only)], Some(_)) => code.end(Terminator::Jump(only)),
             _ => {
+                if body.is_wary {
+                    // Unlinks the index from its copies, so that a miss teaches nothing about them.
+                    code.ops([Op::alu32(AluOp::Xor, INDEX, 1); 2]);
+                }
                 // Stages usually follow one another, so the slot after the caller's is tried first.
                 let after_caller =
                     inlined.windows(2).find(|pair| pair[0].1 == self.starts[&caller]);

@@ -17,6 +17,9 @@
 //! The verifier knows none of that: to it every load is new. So a test goes only if the verifier has
 //! no use for what it would learn there, and a jump skips code only to where a program starts or the
 //! run ends, since nothing is expected of the stack or of bounds in those places.
+//!
+//! Nor may the verifier know more than it did, in a program that is [wary](crate::body::Body::is_wary).
+//! A number that is kept for it, or narrowed by a search, could decide one of its branches.
 
 mod facts;
 mod live;
@@ -46,6 +49,8 @@ const ROUNDS: [Reusable; 5] = [
 pub(crate) struct Seams<'a> {
     /// The blocks at which a program starts: the stack is dead there, and no lock or reference is held.
     pub starts: &'a [BlockId],
+    /// The blocks at which the wary ones start.
+    pub wary: &'a [BlockId],
     /// The register that has the context there.
     pub context: Reg,
     pub program_type: Option<ProgramType>,
@@ -56,6 +61,7 @@ pub(crate) struct Seams<'a> {
 
 struct Surroundings {
     starts: HashSet<BlockId>,
+    wary: HashSet<BlockId>,
     context: Reg,
     program_type: ProgramType,
     arrays: HashSet<SymbolId>,
@@ -80,6 +86,7 @@ pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams) {
     };
     let around = Surroundings {
         starts: seams.starts.iter().copied().collect(),
+        wary: seams.wary.iter().copied().collect(),
         context: seams.context,
         program_type,
         arrays: seams.arrays.iter().copied().collect(),
@@ -101,5 +108,8 @@ pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams) {
         }
     }
     switch::straighten(cfg);
+    if seams.wary.is_empty() {
+        switch::make_searches(cfg);
+    }
     debug_assert_eq!(cfg.check(), Ok(()));
 }

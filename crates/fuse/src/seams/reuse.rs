@@ -63,6 +63,10 @@ pub(super) fn clobber(state: &mut State, regs: RegSet) {
     state.available.retain(|available| !available.free.is_empty());
 }
 
+pub(super) fn forget_numbers(state: &mut State, values: &Values) {
+    state.available.retain(|available| values.class(available.value) != Class::Number);
+}
+
 /// Looks at an instruction that has just run, and says whether it repeats an earlier program's.
 pub(super) fn note(
     state: &mut State,

@@ -6,7 +6,7 @@ use ebpf_ir::{Address, Callee, Condition, Op, Operand, ProgramType, Reg, RegSet,
 
 use super::Surroundings;
 use super::facts::{Facts, Test};
-use super::reuse::Available;
+use super::reuse::{self, Available};
 use super::values::{Class, Value, Values};
 
 #[derive(Clone)]
@@ -184,7 +184,7 @@ impl State {
         }
         if !matches!(class, Class::Frame | Class::Shared) {
             self.contents = values.fresh(Class::Unknown);
-            self.available.retain(|available| values.class(available.value) != Class::Number);
+            reuse::forget_numbers(self, values);
         }
     }
 

@@ -40,12 +40,15 @@ fn case(terminator: Terminator) -> Option<Case> {
     }
 }
 
+fn outside_loops(order: &Order) -> impl DoubleEndedIterator<Item = BlockId> {
+    order.blocks().iter().copied().filter(|&block| !order.in_loop(block))
+}
+
+/// Removes the copies and the empty blocks that stand between tests.
 pub(super) fn straighten(cfg: &mut Cfg) {
     let order = Order::new(cfg);
     let liveness = Liveness::new(cfg, &order);
-    let outside_loops: Vec<BlockId> =
-        order.blocks().iter().copied().filter(|&block| !order.in_loop(block)).collect();
-    for &block in outside_loops.iter().rev() {
+    for block in outside_loops(&order).rev() {
         test_original(cfg, block, &liveness);
         let mut terminator = cfg[block].terminator;
         terminator.retarget(|next| match cfg[next] {
@@ -59,10 +62,13 @@ pub(super) fn straighten(cfg: &mut Cfg) {
         cfg[block].terminator = terminator;
     }
     cfg.remove_unreachable();
+}
 
-    let predecessors = cfg.predecessor_counts();
+pub(super) fn make_searches(cfg: &mut Cfg) {
+    let order = Order::new(cfg);
+    let (liveness, predecessors) = (Liveness::new(cfg, &order), cfg.predecessor_counts());
     let (mut is_absorbed, mut trees) = (vec![false; cfg.block_bound()], BTreeMap::new());
-    for &block in &outside_loops {
+    for block in outside_loops(&order) {
         let Some(first) = case(cfg[block].terminator).filter(|_| !is_absorbed[block.index()])
         else {
             continue;
@@ -81,10 +87,7 @@ pub(super) fn straighten(cfg: &mut Cfg) {
             otherwise = next.different;
         }
         // The verifier would tell the leaves apart if the value were still of use.
-        if cases.len() >= MIN_CASES
-            && !liveness.at(otherwise).contains(first.reg)
-            && predecessors[block.index()] > 0
-        {
+        if cases.len() >= MIN_CASES && !liveness.at(otherwise).contains(first.reg) {
             let mut blocks = Vec::new();
             let root = search(cfg, &first, &Vec::from_iter(cases), otherwise, &mut blocks);
             cfg[block].terminator = Terminator::Jump(root);

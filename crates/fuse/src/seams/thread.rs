@@ -96,6 +96,9 @@ impl Walk<'_> {
             if self.around.starts.contains(&block) {
                 state.start(self.around.context, self.liveness.at(block));
             }
+            if self.around.wary.contains(&block) {
+                reuse::forget_numbers(&mut state, &self.values);
+            }
             let reusable = if self.order.in_loop(block) { Reusable::Nothing } else { reusable };
             repeats.extend(self.run_block(&mut state, position, block, reusable));
             self.leave(block, state);

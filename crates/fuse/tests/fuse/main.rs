@@ -5,6 +5,7 @@ mod limits;
 mod merging;
 mod random;
 mod rules;
+mod speculation;
 mod support;
 mod tail_calls;
 
