@@ -89,7 +89,8 @@ pub(super) fn make_searches(cfg: &mut Cfg) {
         // The verifier would tell the leaves apart if the value were still of use.
         if cases.len() >= MIN_CASES && !liveness.at(otherwise).contains(first.reg) {
             let mut blocks = Vec::new();
-            let root = search(cfg, &first, &Vec::from_iter(cases), otherwise, &mut blocks);
+            let root =
+                search(cfg, (&first, &liveness), &Vec::from_iter(cases), otherwise, &mut blocks);
             cfg[block].terminator = Terminator::Jump(root);
             trees.insert(block, blocks);
         }
@@ -121,7 +122,7 @@ fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness) {
 /// Writes a search for `cases`, which are in order, and returns its first block.
 fn search(
     cfg: &mut Cfg,
-    like: &Case,
+    run @ (like, liveness): (&Case, &Liveness),
     cases: &[(u64, BlockId)],
     otherwise: BlockId,
     layout: &mut Vec<BlockId>,
@@ -135,7 +136,9 @@ fn search(
         left: like.reg,
         right: (value as i32).into(),
     };
+    // Behind a range the verifier no longer has a constant.
     let is_range = cases.len() > 2
+        && !liveness.at(target).contains(like.reg)
         && cases.iter().zip(0..).all(|(&case, step)| case == (first.wrapping_add(step), target));
     cfg[block].terminator = if is_range {
         let condition = test(Relation::Ge, first);
@@ -153,14 +156,14 @@ fn search(
         Terminator::Branch {
             condition: test(Relation::Eq, first),
             taken: target,
-            next: search(cfg, like, &cases[1..], otherwise, layout),
+            next: search(cfg, run, &cases[1..], otherwise, layout),
         }
     } else {
         let (low, high) = cases.split_at(cases.len() / 2);
-        let next = search(cfg, like, low, otherwise, layout);
+        let next = search(cfg, run, low, otherwise, layout);
         Terminator::Branch {
             condition: test(Relation::Ge, high[0].0),
-            taken: search(cfg, like, high, otherwise, layout),
+            taken: search(cfg, run, high, otherwise, layout),
             next,
         }
     };

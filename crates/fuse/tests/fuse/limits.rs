@@ -86,3 +86,20 @@ fn stock_no_jump_passes_16_bits() {
         assert_eq!(verdicts, [2, 2, 2, 3]);
     }
 }
+
+#[test]
+#[ignore = "needs a guest"]
+fn stock_a_search_leaves_each_case_its_constant() {
+    let cases = String::from_iter((8..16).map(|size| format!("if r2 == {size} goto reserve; ")));
+    let reserve = "r1 = sym5 ll; r3 = 0; call 131; if r0 == 0 goto out; r1 = r0; r2 = 0; call 132";
+    let text =
+        format!("r2 = *(u32 *)(r1 + 16); {cases}goto out; reserve:; {reserve}; out:; r0 = 2; exit");
+    let bytes = assembled(&[("xdp", "a", &text)]);
+    if testing::in_guest() {
+        assert_eq!(verdict(&load(&bytes), "a", &datagram(1)), 2);
+        assert_eq!(
+            verdict(&load(&fuse(chain_of(&bytes, &["a", "a"])).bytes), "fused", &datagram(1)),
+            2
+        );
+    }
+}
