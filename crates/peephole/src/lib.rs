@@ -8,6 +8,7 @@ mod driver;
 mod edges;
 mod forward;
 mod freeze;
+mod function;
 mod memory;
 mod options;
 mod parallel;
@@ -19,7 +20,8 @@ mod stubs;
 mod unit;
 mod webs;
 
-pub use driver::{Observer, Step, optimize, optimize_observed};
+pub use driver::{optimize, optimize_observed};
+pub use function::{Observer, Step};
 pub use options::{Error, Level, Options};
 pub use passes::{Pass, passes};
 pub use report::{FunctionReport, PassReport, Report};

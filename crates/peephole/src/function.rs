@@ -1,0 +1,149 @@
+//! Optimizes one function: lifts it, runs the passes under watch, and keeps only what is better.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ebpf_ir::analysis::{Environment, Globals, speculates};
+use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque, Slot};
+
+use crate::passes::dead_code::MapReferences;
+use crate::pipeline::{Pipeline, Watcher};
+use crate::report::Tally;
+use crate::signatures::Signatures;
+use crate::unit::{Context, Unit};
+use crate::{Error, Options};
+
+/// One step that changed a function. Block ids mean the same on both sides.
+pub struct Step<'a> {
+    /// The function.
+    pub function: FuncId,
+    /// The passes that fired.
+    pub passes: &'a [&'static str],
+    /// What the function's surroundings were taken to be.
+    pub environment: &'a Environment<'a>,
+    /// The function before.
+    pub before: &'a Cfg,
+    /// The function after.
+    pub after: &'a Cfg,
+}
+
+/// Is shown each step within a function, from any thread.
+pub type Observer<'a> = &'a (dyn Fn(&Step) + Sync);
+
+pub(crate) enum Outcome {
+    Kept(Opaque),
+    Unchanged,
+    Changed(Code, Tally),
+}
+
+/// What the functions of one object share.
+pub(crate) struct Optimizer<'a> {
+    pub options: &'a Options,
+    pub pipeline: Pipeline,
+    pub globals: Globals,
+    uses_arena: bool,
+    observer: Option<Observer<'a>>,
+    fuel: AtomicUsize,
+}
+
+impl<'a> Optimizer<'a> {
+    pub fn new(
+        object: &Object,
+        options: &'a Options,
+        observer: Option<Observer<'a>>,
+    ) -> Result<Optimizer<'a>, Error> {
+        let mut slots = object.functions.values().flat_map(|function| &function.code.slots);
+        Ok(Optimizer {
+            options,
+            pipeline: Pipeline::new(options)?,
+            globals: Globals::new(object),
+            uses_arena: slots.any(|slot| slot.raw.is_cast()),
+            observer,
+            fuel: options.fuel.unwrap_or(usize::MAX).into(),
+        })
+    }
+
+    pub fn has_fuel(&self) -> bool {
+        self.fuel.load(Ordering::Relaxed) > 0
+    }
+
+    pub fn run(
+        &self,
+        object: &Object,
+        signatures: &Signatures,
+        id: FuncId,
+    ) -> Result<Outcome, Error> {
+        let mut cfg = match signatures.lift(object, id) {
+            Ok(cfg) => cfg,
+            Err(reason) => return Ok(Outcome::Kept(reason)),
+        };
+        if !self.has_fuel() {
+            return Ok(Outcome::Unchanged);
+        }
+        cfg.long_jumps |= self.options.target.has_isa_v4();
+        let mut env = Environment::new(object, &self.globals, id, self.options.target);
+        let mut unit = Unit::new(cfg, Context { env, level: self.options.level });
+        env.speculates = speculates(unit.cfg(), unit.order(), &env);
+        unit.cx.env = env;
+        let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
+        let reads_unset = !unit.cfg().unset_reads().is_empty();
+        let check = |passes: &[&str], cfg: &Cfg| {
+            fault(cfg, reads_unset).map_or(Ok(()), |fault| {
+                let function = object.function_name(id).into_owned();
+                Err(Error::Broken { passes: passes.join(", "), function, fault })
+            })
+        };
+        let mut previous = self.observer.map(|_| unit.cfg().clone());
+        let tally = self.run_passes(&mut unit, &mut |passes, after| {
+            if self.options.check {
+                check(passes, after)?;
+            }
+            if let (Some(observer), Some(before)) = (self.observer, &mut previous) {
+                observer(&Step { function: id, passes, environment: &env, before, after });
+                before.clone_from(after);
+            }
+            Ok(self.fuel.fetch_sub(1, Ordering::Relaxed) > 1)
+        })?;
+        if tally.rewrites() == 0 {
+            return Ok(Outcome::Unchanged);
+        }
+        check(&["a pass"], unit.cfg())?;
+        let better = replacement(&unit, &object.functions[id].code, maps);
+        Ok(better.map_or(Outcome::Unchanged, |code| Outcome::Changed(code, tally)))
+    }
+
+    fn run_passes(&self, unit: &mut Unit, watcher: Watcher) -> Result<Tally, Error> {
+        let mut tally = Tally::default();
+        self.pipeline.run(unit, &mut tally, watcher)?;
+        // The last index may have gone, and with it the need for care.
+        let env = Environment { speculates: false, ..unit.cx.env };
+        if unit.cx.env.speculates && self.has_fuel() && !speculates(unit.cfg(), unit.order(), &env)
+        {
+            *unit = Unit::new(unit.cfg().clone(), Context { env, ..unit.cx });
+            self.pipeline.run(unit, &mut tally, watcher)?;
+        }
+        Ok(tally)
+    }
+}
+
+/// What is wrong with a graph that a pass has left. An original may read unset registers itself.
+fn fault(cfg: &Cfg, may_read_unset: bool) -> Option<String> {
+    cfg.check().err().map(|violation| violation.to_string()).or_else(|| {
+        let (block, op) = cfg.unset_reads().pop().filter(|_| !may_read_unset)?;
+        Some(format!("`{op}` in {block} reads an unset register"))
+    })
+}
+
+/// The unit's code, if it is to take the place of `old`. `maps` is what `old` names, where there is an arena.
+fn replacement(unit: &Unit, old: &Code, maps: Option<MapReferences>) -> Option<Code> {
+    let new = unit.cfg().lower().ok()?;
+    let instruction = |slot: &Slot| (slot.raw, slot.reloc);
+    let is_better = new.slots.len() <= old.slots.len()
+        && !new.slots.iter().map(instruction).eq(old.slots.iter().map(instruction));
+    // Even unreachable code ties a program to its arena, by a reference of its own or a callee's.
+    let callees = |code: &Code| BTreeSet::from_iter(code.referenced_functions());
+    let keeps_arena = maps.is_none_or(|maps| {
+        MapReferences::new(unit.cfg(), &unit.cx).covers(&maps) && callees(&new) == callees(old)
+    });
+    (is_better && keeps_arena).then_some(new)
+}
