@@ -144,7 +144,7 @@ impl Options {
     }
 
     /// Freezes a read-only variable at `value`, and removes the code that this makes dead. A loader
-    /// can no longer change it.
+    /// can no longer change it. With [`Level::Off`] this is an error.
     pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Options {
         self.values.push((variable.into(), value.into()));
         self

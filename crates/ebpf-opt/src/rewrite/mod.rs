@@ -123,6 +123,9 @@ fn check_names(rewrites: &[Rewrite<'_>], options: &Options) -> Result<()> {
         if objects().all(|object| object.symbol_named(name).is_none()) {
             return Err(input::no_variable(name));
         }
+        if options.level == crate::Level::Off {
+            return refuse(format!("{name:?} cannot be frozen with the optimizer off"));
+        }
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use ebpf_ir::{Contents, Object};
 use ebpf_opt::fuse::{Chain, Member, NameKind, Report};
-use ebpf_opt::{ErrorKind, Options, Output, compare};
+use ebpf_opt::{ErrorKind, Level, Options, Output, compare};
 use ebpf_opt_verify::testing;
 
 use crate::support::*;
@@ -120,6 +120,15 @@ fn stock_a_repeated_program_gets_its_own_maps_and_variables() {
         assert_eq!(verdicts, [DROP, DROP, DROP, PASS]);
         assert!(loaded.map("blocked_ports").unwrap().entries().unwrap().is_empty());
     }
+}
+
+#[test]
+fn a_variable_is_not_frozen_with_the_optimizer_off() {
+    let ports = fixture("xdp_ports.o");
+    let options = Options::new().level(Level::Off).set("closed_port", 80);
+    let error = chain_of_files(&[&ports, &ports]).fuse(&options).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Usage);
+    assert!(error.to_string().contains("closed_port"), "{error}");
 }
 
 #[test]
