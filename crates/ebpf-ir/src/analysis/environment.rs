@@ -247,6 +247,12 @@ impl<'a> Environment<'a> {
         }
     }
 
+    /// Whether a number with this many copies may keep a link to them that it was to lose. A check
+    /// reaches only so many, and what it teaches a copy may decide a branch: see [`Self::speculates`].
+    pub fn may_stay_linked(&self, copies: u8) -> bool {
+        copies < if self.speculates { 1 } else { Value::MANY_COPIES }
+    }
+
     /// Whether the verifier may reject a store of under eight bytes to a slot that holds a spilled number.
     pub fn guards_spills(&self) -> bool {
         !self.privileged && !self.target.overwrites_spills()

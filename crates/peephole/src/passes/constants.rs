@@ -35,6 +35,7 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
             if right.is_some_and(|right| is_identity(op, width, right))
                 && (width == Width::W64
                     || state[dst].fits(Size::B4) && cx.env.target.sees_analysis())
+                && (!state[dst].is_scalar() || cx.env.may_stay_linked(state[dst].copies))
             {
                 return Some(Rewrite::Delete);
             }
@@ -59,7 +60,7 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     .map(Rewrite::Replace)
 }
 
-fn is_identity(op: AluOp, width: Width, operand: u64) -> bool {
+pub(super) fn is_identity(op: AluOp, width: Width, operand: u64) -> bool {
     match op {
         AluOp::Add
         | AluOp::Sub

@@ -31,7 +31,7 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     let holders: RegSet =
         state.holders_of(bytes).iter().filter(|&reg| exact && !reveals(reg)).collect();
     let whole = holders.iter().filter(|&reg| size == Size::B8 || state[reg].fits(size)).collect();
-    copy_from(dst, whole, state).or_else(|| {
+    copy_from(dst, whole, state, cx).or_else(|| {
         let constant =
             state.result(op, &cx.env)?.as_constant().map(|value| Op::constant(dst, value));
         let low_half = holders.iter().find(|&reg| size == Size::B4 && !state[reg].fits(size));

@@ -7,7 +7,6 @@
 //!
 //! A mask is also how a program shows the verifier a bound, so it stays if a bound is relied on.
 
-use ebpf_ir::analysis::Value;
 use ebpf_ir::{AluOp, Op, Operand, Reg, Width};
 
 use crate::backward::{Edit, Rule, Site};
@@ -25,14 +24,15 @@ fn insn(site: &Site) -> Option<Edit> {
         _ => return None,
     };
     let (value, verifier) = (site.note.dst, site.needs.verifier);
+    let may_link = site.cx.env.may_stay_linked(value.copies);
     let keeps_low_half = kept as u32 == u32::MAX;
     let is_seen =
         verifier.wide_bounds.contains(dst) || verifier.bounds.contains(dst) && !keeps_low_half;
     let is_read = value.possible_ones & !kept & site.needs.bits(dst) != 0;
-    if value.is_scalar && value.copies < Value::MANY_COPIES && !is_seen && !is_read {
+    if value.is_scalar && may_link && !is_seen && !is_read {
         return Some(Edit::DELETE);
     }
-    (op == AluOp::And && kept == Width::W32.mask())
+    (op == AluOp::And && kept == Width::W32.mask() && (may_link || !site.is_watched(dst)))
         .then(|| Edit::replace(Op::alu32(AluOp::Mov, dst, dst)))
 }
 

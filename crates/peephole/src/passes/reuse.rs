@@ -19,18 +19,18 @@ pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
 fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     if let Some(origin) = state.origin_of(op, &cx.env) {
         let dst = op.pure_result().unwrap_or(Reg::R0);
-        if let Some(rewrite) = copy_from(dst, state.holders_from(origin), state) {
+        if let Some(rewrite) = copy_from(dst, state.holders_from(origin), state, cx) {
             return Some(rewrite);
         }
     }
     match *op {
         Op::Alu { op: AluOp::And, width, dst, src: Operand::Imm(mask) } => {
-            keeps_all(&state[dst], mask as u64 & width.mask())
+            keeps_all(&state[dst], mask as u64 & width.mask(), cx)
         }
         Op::Alu { op: AluOp::Mov, width: Width::W32, dst, src: Operand::Reg(src) }
             if dst == src =>
         {
-            keeps_all(&state[dst], Width::W32.mask())
+            keeps_all(&state[dst], Width::W32.mask(), cx)
         }
         Op::Alu { op: AluOp::Mov, dst, src, .. } => {
             let is_held = state[dst].kind != Kind::Unknown
@@ -42,10 +42,10 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
             let value = state.result(op, &cx.env)?;
             let step = distance(&state[dst], &value, cx)
                 .map(|step| Rewrite::Replace(Op::alu64(AluOp::Add, dst, i32::from(step))));
-            same_value(dst, &value, state).or(step)
+            same_value(dst, &value, state, cx).or(step)
         }
         Op::Alu { op: AluOp::Add, dst, .. } if state.source(dst) == Some(Reg::R10) => {
-            same_value(dst, &state.result(op, &cx.env)?, state)
+            same_value(dst, &state.result(op, &cx.env)?, state, cx)
         }
         Op::Load { from, .. } if matches!(state[from.base].kind, Kind::Data(_)) => {
             // Only an address that was just loaded is given up, and only for one that is in use already.
@@ -71,33 +71,38 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
 }
 
 /// Drops a mask that the verifier knows to clear nothing. The register then stays linked to its copies.
-fn keeps_all(value: &Value, mask: u64) -> Option<Rewrite> {
+fn keeps_all(value: &Value, mask: u64, cx: &Context) -> Option<Rewrite> {
     let is_needless = value.is_scalar() && value.bounds().possible_ones() & !mask == 0;
-    (is_needless && value.copies < Value::MANY_COPIES).then_some(Rewrite::Delete)
+    (is_needless && cx.env.may_stay_linked(value.copies)).then_some(Rewrite::Delete)
 }
 
 /// How far apart two addresses of read-only variables are, if they lie in one section.
-fn distance(from: &Value, to: &Value, cx: &Context) -> Option<i16> {
+pub(super) fn distance(from: &Value, to: &Value, cx: &Context) -> Option<i16> {
     let Kind::Data(section) = from.kind else { return None };
     let step = to.offset().as_constant()?.wrapping_sub(from.offset().as_constant()?);
     (to.kind == from.kind && cx.env.globals.is_read_only(section))
         .then_some((step as i64).try_into().ok()?)
 }
 
-fn same_value(dst: Reg, value: &Value, state: &State) -> Option<Rewrite> {
+fn same_value(dst: Reg, value: &Value, state: &State, cx: &Context) -> Option<Rewrite> {
     copy_from(
         dst,
         RegSet::WRITABLE.iter().filter(|&reg| state[reg].is_same_as(value)).collect(),
         state,
+        cx,
     )
 }
 
-/// Sets `dst` from one of `holders`, unless that would link more copies than a check reaches.
-pub(super) fn copy_from(dst: Reg, holders: RegSet, state: &State) -> Option<Rewrite> {
+/// Sets `dst` from one of `holders`, unless that makes a link that could do harm.
+pub(super) fn copy_from(dst: Reg, holders: RegSet, state: &State, cx: &Context) -> Option<Rewrite> {
     if holders.contains(dst) {
         return Some(Rewrite::Delete);
     }
-    let can_link = |reg: &Reg| !state[*reg].is_scalar() || state[*reg].copies < Value::MANY_COPIES;
+    let can_link = |reg: &Reg| {
+        let is_known = state[*reg].as_constant().is_some();
+        !state[*reg].is_scalar()
+            || state[*reg].copies < Value::MANY_COPIES && (is_known || !cx.env.speculates)
+    };
     // The highest is the likeliest to outlive the copy.
     holders.iter().filter(can_link).last().map(|src| Rewrite::Replace(Op::mov(dst, src)))
 }

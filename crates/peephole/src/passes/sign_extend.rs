@@ -6,7 +6,6 @@
 //! if w1 s< 0 goto out     if w1 s< 0 goto out
 //! ```
 
-use ebpf_ir::analysis::Value;
 use ebpf_ir::{AluOp, Op, Operand, Size, Width};
 
 use crate::backward::{Edit, Rule, Site};
@@ -33,7 +32,7 @@ fn insn(site: &Site) -> Option<Edit> {
         && !verifier.unbounded.contains(dst)
     {
         // What may be a pointer must still become a number.
-        return Some(match value.is_scalar && value.copies < Value::MANY_COPIES {
+        return Some(match value.is_scalar && site.cx.env.may_stay_linked(value.copies) {
             true => Edit::DELETE.and(left, Rewrite::Delete),
             false => Edit::fuse(left, Op::alu32(AluOp::Mov, dst, dst)),
         });

@@ -6,7 +6,6 @@
 //! r1 >>= 32           w1 = w0
 //! ```
 
-use ebpf_ir::analysis::Value;
 use ebpf_ir::{AluOp, Op, Operand, Reg, Width};
 
 use crate::backward::{Edit, Rule, Site};
@@ -34,10 +33,10 @@ fn shift_pair(site: &Site, dst: Reg, width: Width, count: i32) -> Option<Edit> {
     let kept = width.mask() >> count;
     let op = if kept == Width::W32.mask() {
         // Unlike the shifts, the move leaves a value that fits linked to its copies.
-        let links_too_many = left.note.dst.copies >= Value::MANY_COPIES
+        let keeps_bad_link = !site.cx.env.may_stay_linked(left.note.dst.copies)
             && site.is_watched(dst)
             && left.note.dst.is_scalar;
-        (!links_too_many).then_some(Op::alu32(AluOp::Mov, dst, dst))?
+        (!keeps_bad_link).then_some(Op::alu32(AluOp::Mov, dst, dst))?
     } else {
         // Unlike the shifts, a mask forgets a lower bound.
         let mask = i32::try_from(kept)
