@@ -208,8 +208,9 @@ impl Needs {
                 self.read(to.base, u64::MAX, Reliance::Wide);
                 let slots = note.frame.writes.slots();
                 // A caller's frame is out of sight.
-                let is_bound = slots & (after.bound_slots | after.key_slots) != 0
-                    || !env.is_entry && !note.region.is_plain();
+                let is_filled_as_bound =
+                    slots & after.bound_slots != 0 || !env.is_entry && !note.region.is_plain();
+                let is_bound = is_filled_as_bound || slots & after.key_slots != 0;
                 // A loader may widen a relocated store, and a kernel pointer's field takes only a known zero.
                 let is_exact = to.const_offset().is_some() && !note.may_set_queue(size, to);
                 let bits = if is_exact { size.mask() } else { u64::MAX };
@@ -223,7 +224,8 @@ impl Needs {
                 let spilled = RegSet::from(
                     src.reg().filter(|_| !note.frame.exact || note.frame.writes.starts_slot()),
                 );
-                if is_bound
+                // The verifiers that read keys by value all link spills.
+                if is_filled_as_bound
                     && !note.src.is_pointer
                     && note.src.as_constant().is_none()
                     && !env.target.links_spills()
