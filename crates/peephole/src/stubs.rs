@@ -5,6 +5,12 @@ use ebpf_ir::{BlockId, Cfg, Entity};
 /// Blocks this far apart are still within reach of a 16-bit jump, as a rule.
 pub(crate) const NEARBY_BLOCKS: usize = 1000;
 
+/// Adds to the layout, right behind each block, the piece that was split off it, by the block's index.
+pub(crate) fn follow(cfg: &mut Cfg, pieces: &[Option<BlockId>]) {
+    let with_piece = |&block: &BlockId| [Some(block), pieces[block.index()]];
+    cfg.layout = cfg.layout.iter().flat_map(with_piece).flatten().collect();
+}
+
 /// Adds each stub to the layout, out of the way of the code around the block that it comes with.
 /// That is at the end, unless the function is so long that jumps would have to be relayed.
 pub(crate) fn place(cfg: &mut Cfg, mut stubs: Vec<(BlockId, BlockId)>) {

@@ -104,9 +104,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 }
             }
         }
-        let with_piece =
-            |&block: &ebpf_ir::BlockId| [Some(block), pieces.get(block.index()).copied().flatten()];
-        cfg.layout = cfg.layout.iter().flat_map(with_piece).flatten().collect();
+        stubs::follow(cfg, &pieces);
         stubs::place(cfg, added);
         if groups.is_empty() { Change::Nothing } else { Change::Edges }
     });

@@ -26,8 +26,8 @@ const MAX_STEPS: usize = 24;
 #[derive(Clone, Copy)]
 struct Shortcut {
     block: BlockId,
-    /// How many of the block's instructions are skipped too.
-    skipped: usize,
+    /// Whether the block's instructions are skipped too, up to its `exit`.
+    exits: bool,
     /// The one instruction on the way that must still run.
     residue: Option<Insn>,
 }
@@ -62,17 +62,17 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     }
     unit.edit(|cfg, _| {
         let (mut known, mut added) = (HashMap::new(), Vec::new());
-        for &(block, is_taken, Shortcut { block: destination, skipped, residue }) in &shortcuts {
-            let mut stub = |insns, terminator| {
-                *known.entry((destination, residue.map(|insn| insn.op))).or_insert_with(|| {
-                    let stub = cfg.add_block(Block::new(insns, terminator));
+        let mut bare_exits = vec![None; cfg.block_bound()];
+        for &(block, is_taken, Shortcut { block: destination, exits, residue }) in &shortcuts {
+            let destination = match residue {
+                Some(insn) => *known.entry((destination, insn.op)).or_insert_with(|| {
+                    let stub = cfg.add_block(Block::new(vec![insn], Terminator::Jump(destination)));
                     added.push((stub, destination));
                     stub
-                })
-            };
-            let destination = match residue {
-                Some(insn) => stub(vec![insn], Terminator::Jump(destination)),
-                None if skipped > 0 => stub(Vec::new(), Terminator::Exit),
+                }),
+                None if exits => *bare_exits[destination.index()].get_or_insert_with(|| {
+                    cfg.split_block(destination, cfg[destination].insns.len())
+                }),
                 None => destination,
             };
             // The other edge may just have been sent to where this one leads.
@@ -83,6 +83,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 jump => jump.retarget(|_| destination),
             }
         }
+        stubs::follow(cfg, &bare_exits);
         stubs::place(cfg, added);
         if shortcuts.is_empty() { Change::Nothing } else { Change::Edges }
     });
@@ -118,13 +119,10 @@ impl Threader<'_> {
                 Terminator::Exit => {
                     let mut needs = Needs::default();
                     needs.step_terminator(Terminator::Exit);
-                    // Only a copy: the exit of its own is paid for by the register that is then not needed.
-                    let copies_result =
-                        insns.last().is_some_and(|insn| insn.op.as_copy().is_some());
-                    if copies_result
+                    if !insns.is_empty()
                         && outdated(&path, &needs, state, &trial).is_some_and(RegSet::is_empty)
                     {
-                        best = Some(Shortcut { block, skipped: insns.len(), residue: None });
+                        best = Some(Shortcut { block, exits: true, residue: None });
                     }
                     break;
                 }
@@ -134,7 +132,7 @@ impl Threader<'_> {
                 .filter(|_| !unit.order().in_loop(block));
             let residue = regs.filter(|_| flags > 0).and_then(|regs| residue(&path, regs));
             if regs.is_some_and(RegSet::is_empty) || residue.is_some() {
-                best = Some(Shortcut { block, skipped: 0, residue });
+                best = Some(Shortcut { block, exits: false, residue });
             }
         }
         best
