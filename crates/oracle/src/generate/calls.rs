@@ -4,7 +4,7 @@ use super::builder::{Builder, Function};
 use super::memory::{self, Place, initialize, place_at, prepare_write, write};
 use super::pointers::{advance, window};
 use super::state::{Area, Kind, Pointer};
-use super::{ARRAY, HASH, JUMPS, PAIRS, RING, maps};
+use super::{ARRAY, HASH, Idiom, JUMPS, PAIRS, RING, control, maps};
 use crate::image::Context;
 use crate::isa::Alu::{Add, And};
 use crate::isa::Cond::{Eq, Ne};
@@ -138,6 +138,39 @@ pub fn buffer_helper(b: &mut Builder) {
     b.call(Op::Helper(helper));
     // Nothing drains the kernel's ring, so the result there depends on earlier programs.
     if helper == RINGBUF_OUTPUT {
+        b.set(0, Kind::Unusable);
+    }
+}
+
+/// An argument that is formed in a saved register long before the call, or calls, that take it.
+pub fn early_address(b: &mut Builder) {
+    let has_room = b.function.locked.count_ones() <= 3;
+    let Some(home) = b.choose(|b, reg| has_room && reg > 5 && b.is_free(reg)) else { return };
+    b.lock(home);
+    let (buffer, is_map) = (place_at(b, FRAME, 8, 4), b.chance(50));
+    if is_map {
+        pass_map(b, home, RING);
+    } else {
+        pass(b, home, buffer);
+        b.set(home, Kind::Unusable);
+    }
+    for _ in 0..b.pick(&[1, 1, 2]) {
+        let between = b.pick::<Idiom>(&[memory::store, plain_helper, control::escape, lookup]);
+        b.idiom(between);
+        if !b.function.reachable {
+            return;
+        }
+        initialize(b, buffer, 8);
+        if is_map {
+            b.mov(1, home);
+            pass(b, 2, buffer);
+        } else {
+            pass_map(b, 1, RING);
+            b.mov(2, home);
+        }
+        b.constant(3, 8);
+        b.constant(4, 0);
+        b.call(Op::Helper(RINGBUF_OUTPUT));
         b.set(0, Kind::Unusable);
     }
 }

@@ -4,7 +4,7 @@ use super::arithmetic::noise;
 use super::builder::{Builder, Label};
 use super::state::{Kind, SCRATCH};
 use super::{arithmetic, memory};
-use crate::isa::Alu::{Add, And, Arsh, Lsh, Mov, Xor};
+use crate::isa::Alu::{Add, And, Arsh, Div, Lsh, Mov, Mul, Or, Rsh, Sub, Xor};
 use crate::isa::Cond::{self, *};
 use crate::isa::Operand::{Imm, Reg};
 use crate::isa::{Access, FRAME, Op};
@@ -282,4 +282,36 @@ pub fn choice(b: &mut Builder) {
         b.set(tested, Kind::Unusable);
     }
     memory::observe_register(b, chosen);
+}
+
+/// Arithmetic with one of two constants, the first of which often changes nothing.
+pub fn chosen_operand(b: &mut Builder) {
+    if b.function.locked.count_ones() > 4 || !b.may_branch(1) {
+        return;
+    }
+    let (chosen, end, other) = (b.temporary(), b.label(), b.immediate() as u64);
+    let values = [b.pick(&[0, 0, 0, 1, u64::MAX, 0xffff_ffff]), b.pick(&[1, 8, 32, other])];
+    // Shifts by more than the width differ between machines.
+    let is_count = values.iter().all(|&value| value < 32);
+    let first = b.rng.usize(..2);
+    b.constant(chosen, values[first]);
+    b.set(chosen, Kind::Unusable);
+    let (left, cond, wide, right) = (b.scalar(), condition(b), b.wide(), b.immediate());
+    b.branch(cond, wide, left, Imm(right), end);
+    b.constant(chosen, values[1 - first]);
+    b.bind(end);
+    let mut results = Vec::new();
+    for _ in 0..b.pick(&[1, 2, 3]) {
+        let (variable, wide) = (b.variable(), b.wide());
+        let shift = if is_count { b.pick(&[Lsh, Rsh, Arsh]) } else { And };
+        let op = b.pick(&[Add, Sub, Mul, Div, Or, Or, Xor, And, shift, shift]);
+        results.push(b.lock(variable));
+        if op != shift && b.chance(25) {
+            b.alu(op, wide, chosen, Reg(variable));
+            results.push(chosen);
+            break;
+        }
+        b.alu(op, wide, variable, Reg(chosen));
+    }
+    results.into_iter().for_each(|reg| memory::observe_register(b, reg));
 }

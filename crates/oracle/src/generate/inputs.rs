@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::image::{Image, MapKind};
+use crate::image::{Image, MapKind, MapSpec};
 use crate::isa::low_mask;
 
 /// What a run starts from.
@@ -35,6 +35,12 @@ fn bytes(rng: &mut Rng, size: usize, random_percent: u8) -> Vec<u8> {
     std::iter::repeat_with(|| word().to_le_bytes()).flatten().take(size).collect()
 }
 
+/// Read-only data that a compiler filled, such as a format string, stays as it is.
+fn takes_input(map: &MapSpec) -> bool {
+    matches!(map.kind, MapKind::Array | MapKind::Hash)
+        && (map.initial.is_empty() || !map.name.contains("rodata"))
+}
+
 /// An endless supply of inputs for the first entries of an image's maps.
 pub fn inputs(image: &Image, seed: u64) -> impl Iterator<Item = Input> + use<> {
     let (maps, order, mut rng) = (image.maps.clone(), image.order, Rng::with_seed(seed));
@@ -45,8 +51,7 @@ pub fn inputs(image: &Image, seed: u64) -> impl Iterator<Item = Input> + use<> {
         // A test run refuses a short packet that claims to be IP.
         packet[12] |= 0x10;
         let mut entries = Vec::new();
-        let holds_data = |kind| matches!(kind, MapKind::Array | MapKind::Hash);
-        for map in maps.iter().filter(|map| holds_data(map.kind) && !map.name.contains("rodata")) {
+        for map in maps.iter().filter(|map| takes_input(map)) {
             for index in 0..map.max_entries.min(4) {
                 let mut key = vec![0; map.key_size];
                 order.write(&mut key[..map.key_size.min(4)], index as u64);

@@ -4,7 +4,7 @@ use super::arithmetic::noise;
 use super::builder::Builder;
 use super::inputs::interesting;
 use super::state::{Area, Kind, Pointer, SCRATCH};
-use super::{DATA, RESULTS, maps};
+use super::{DATA, Idiom, RESULTS, SETTINGS, control, maps};
 use crate::image::Context;
 use crate::isa::{Access, Alu, Atomic, FRAME, Op, Operand, Reg, Wide, low_mask};
 
@@ -138,6 +138,24 @@ pub fn load(b: &mut Builder) {
     let size = b.pick(&SIZES);
     let (from, dst) = (readable(b, size, size).at(0, size), b.spare());
     read(b, dst, from);
+}
+
+/// Reads of read-only variables, each through an address of its own.
+pub fn settings(b: &mut Builder) {
+    for _ in 0..b.pick(&[1, 2, 3]) {
+        let (base, variable, size) = (b.spare(), b.pick(&[0, 8, 16]), b.pick(&SIZES));
+        b.emit(Op::LoadWide { dst: base, value: Wide::MapValue(SETTINGS, variable) });
+        b.set(base, Kind::Unusable);
+        let dst = if b.chance(70) { base } else { b.spare() };
+        let from = Access { base, offset: b.pick(&[0, 0, size]), size: size as u8 };
+        read(b, dst, from);
+        observe_register(b, dst);
+        let between = b.pick::<Idiom>(&[control::escape, control::branch, store, load]);
+        b.idiom(between);
+        if !b.function.reachable {
+            return;
+        }
+    }
 }
 
 pub fn store(b: &mut Builder) {

@@ -35,18 +35,20 @@ pub const PROGRAM: &str = "generated";
 // The indices of the maps.
 const DATA: u32 = 0;
 const RESULTS: u32 = 1;
-const ARRAY: u32 = 2;
-const HASH: u32 = 3;
-const PAIRS: u32 = 4;
-const RING: u32 = 5;
+const SETTINGS: u32 = 2;
+const ARRAY: u32 = 3;
+const HASH: u32 = 4;
+const PAIRS: u32 = 5;
+const RING: u32 = 6;
 /// The index of the program array.
-pub const JUMPS: u32 = 6;
+pub const JUMPS: u32 = 7;
 
 /// The maps of every generated program.
 pub fn maps() -> Vec<MapSpec> {
     vec![
         MapSpec::new(".data", MapKind::Array, 64, 1),
         MapSpec::new(".bss", MapKind::Array, 512, 1),
+        MapSpec::new(".rodata", MapKind::Array, 32, 1),
         MapSpec::new("array", MapKind::Array, 48, 4),
         MapSpec::new("hash", MapKind::Hash, 16, 64),
         MapSpec { key_size: 12, ..MapSpec::new("pairs", MapKind::Hash, 8, 64) },
@@ -78,6 +80,7 @@ const IDIOMS: &[(u32, Idiom)] = &[
     (3, memory::read_modify_write),
     (1, memory::atomic),
     (2, memory::context_field),
+    (2, memory::settings),
     (6, memory::observe),
     (5, bytewise::load),
     (5, bytewise::store),
@@ -93,10 +96,12 @@ const IDIOMS: &[(u32, Idiom)] = &[
     (3, control::repeated_tail),
     (3, control::error_code),
     (2, control::choice),
+    (3, control::chosen_operand),
     (4, control::bounded_loop),
     (4, calls::lookup),
     (3, calls::update),
     (3, calls::buffer_helper),
+    (2, calls::early_address),
     (2, calls::plain_helper),
     (3, calls::subprogram),
     (2, calls::probe_read),

@@ -63,7 +63,10 @@ fn operations(immediates: &[i32], counts: impl Iterator<Item = i32> + Clone) -> 
     ops
 }
 
-/// Branches over the instruction that follows them. The target is set when the window is framed.
+/// Stands for the target of a branch whose window holds the instruction to skip.
+const OVER_NEXT: usize = 1;
+
+/// Branches over a store. It is added, and the target set, when the window is framed.
 fn branches(operands: &[Operand]) -> Vec<Op> {
     both_widths(|wide| {
         let on = move |&right| {
@@ -71,6 +74,18 @@ fn branches(operands: &[Operand]) -> Vec<Op> {
         };
         operands.iter().flat_map(on)
     })
+}
+
+/// Sets `r3` to one of two constants, by a test of `r2`.
+fn choices() -> Vec<Vec<Op>> {
+    let test =
+        Op::Branch { cond: Cond::Gt, wide: true, left: 2, right: Imm(0x7f), target: OVER_NEXT };
+    let pairs = [[0, 8], [8, 0], [1, 32], [-1, 0xff], [0, i32::MIN]];
+    let choice = |(wide, values): (bool, [i32; 2])| {
+        let [first, second] = values.map(|imm| alu(Mov, wide, 3, Imm(imm)));
+        vec![first, test, second]
+    };
+    [true, false].into_iter().flat_map(|wide| pairs.map(|pair| (wide, pair))).map(choice).collect()
 }
 
 /// Each way to follow one of `firsts` with one of `seconds`.
@@ -90,9 +105,9 @@ fn framed(window: &[Op], (loaded, stored): (u8, u8)) -> Vec<Op> {
     let result = |offset| Op::Store { to: Access { base: 7, offset, size: stored }, src: Reg(1) };
     for &(mut op) in window {
         let after = code.len() + 2;
-        let skipped = op.target_mut().map(|target| *target = after).map(|()| result(16));
+        let target = op.target_mut().map(|target| std::mem::replace(target, after));
         code.push(op);
-        code.extend(skipped);
+        code.extend(target.filter(|&target| target != OVER_NEXT).map(|_| result(16)));
     }
     code.extend([result(0), alu(Mov, true, 0, Imm(0)), Op::Exit]);
     code
@@ -115,6 +130,8 @@ pub fn windows() -> impl Iterator<Item = Vec<Op>> {
     let extended =
         [Rsh, Arsh].map(|op| vec![alu(Lsh, true, 1, Imm(32)), alu(op, true, 1, Imm(32))]);
     let tests = branches(&[Imm(0), Imm(0xff), Imm(-1), Reg(2)]);
+    let on_choice = |dst, src| both_widths(|wide| OPERATORS.map(|op| alu(op, wide, dst, src)));
+    let into_choice = sequences(&choices(), &[on_choice(3, Reg(1)), on_choice(3, Imm(3))].concat());
     let families = [
         sequences(&start, &operations(&IMMEDIATES, 0..64)),
         sequences(&sequences(&start, &few), &few),
@@ -128,6 +145,8 @@ pub fn windows() -> impl Iterator<Item = Vec<Op>> {
             &tests,
         ),
         sequences(&sequences(&start, &branches(&[Imm(0xff)])), &[&few[..], &tests].concat()),
+        sequences(&choices(), &on_choice(1, Reg(3))),
+        sequences(&into_choice, &[alu(Mov, true, 1, Reg(3))]),
     ];
     families.into_iter().flatten().flat_map(|window| SIZES.map(|sizes| framed(&window, sizes)))
 }

@@ -15,8 +15,17 @@ use ebpf_opt_verify::testing;
 use proptest::test_runner::{TestCaseError, TestRunner};
 
 /// The passes that rewrite arithmetic, each of which the windows must set off.
-const ARITHMETIC: [&str; 7] =
-    ["constants", "branches", "masks", "narrow", "strength", "zero-extend", "sign-extend"];
+const ARITHMETIC: [&str; 9] = [
+    "constants",
+    "branches",
+    "masks",
+    "narrow",
+    "strength",
+    "zero-extend",
+    "sign-extend",
+    "fold-selects",
+    "skip-identities",
+];
 
 fn examine(judge: &Judge, job: Job, cases: u32) -> Tally {
     let tally = RefCell::new(Tally::default());

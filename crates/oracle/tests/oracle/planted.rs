@@ -114,7 +114,8 @@ fn image(window: &str) -> Image {
     let slots = assemble(&text.replace(" | ", "\n")).unwrap().slots;
     let bytes: Vec<u8> = slots.iter().flat_map(|slot| slot.raw.to_bytes(Endian::Little)).collect();
     let mut code = vec![Op::LoadWide { dst: 6, value: Wide::MapValue(0, 0) }];
-    code.extend(window.contains("r9").then_some(Op::LoadWide { dst: 9, value: Wide::Map(3) }));
+    let hash = Wide::Map(maps().iter().position(|map| map.name == "hash").unwrap() as u32);
+    code.extend(window.contains("r9").then_some(Op::LoadWide { dst: 9, value: hash }));
     let (mut body, start) = (decode(&bytes, Order::Little).unwrap(), code.len());
     body.iter_mut().filter_map(Op::target_mut).for_each(|target| *target += start);
     code.extend(body);

@@ -14,6 +14,7 @@ mod fold_selects;
 mod forward_stores;
 mod immediate_stores;
 pub(crate) mod inline;
+mod keep_addresses;
 mod masks;
 mod merge_stores;
 mod merge_tails;
@@ -21,6 +22,8 @@ mod narrow;
 mod reuse;
 mod share_edges;
 mod sign_extend;
+mod sink_addresses;
+mod skip_identities;
 mod strength;
 mod test_bits;
 mod tested_values;
@@ -112,8 +115,11 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("atomics",          ForSize, Backward(atomics::RULE),         "Turn load, add and store into an atomic add"),
     pass("coalesce",         Modern,  Late(coalesce::run),             "Rename registers to remove moves, and keep spills in free registers"),
     pass("immediate-stores", Modern,  Late(immediate_stores::run),     "Store constants without a register"),
+    pass("sink-addresses",   Modern,  Late(sink_addresses::run),       "Form an address where it is passed on, instead of keeping it until then"),
+    pass("keep-addresses",   Modern,  Late(keep_addresses::run),       "Reach read-only variables from one address in a free register"),
     pass("thread-jumps",     Modern,  Late(thread_jumps::run),         "Jump past branches whose outcome is known on the way to them"),
     pass("fold-selects",     Modern,  Late(fold_selects::run),         "Fold arithmetic on a choice between constants into the constants"),
+    pass("skip-identities",  Modern,  Late(skip_identities::run),      "Do arithmetic with a chosen constant only where it changes something"),
     pass("tested-values",    Modern,  Late(tested_values::run),        "Choose a constant from the register that a branch found equal to it"),
     pass("test-bits",        Modern,  Late(test_bits::run),            "Test bits in the branch itself"),
     pass("share-edges",      Modern,  Late(share_edges::run),          "Set a register once on the way to a block, not before each branch to it"),

@@ -1,0 +1,142 @@
+//! Keeps the address of one read-only variable in a free register, and reaches the next ones from it.
+//!
+//! ```text
+//! r1 = verbose ll             r2 = verbose ll
+//! r1 = *(u8 *)(r1 + 0)        r1 = *(u8 *)(r2 + 0)
+//! if r1 == 0 goto out         if r1 == 0 goto out
+//! r1 = limit ll
+//! r1 = *(u32 *)(r1 + 0)       r1 = *(u32 *)(r2 + 4)
+//! ```
+//!
+//! One address is followed at a time, so no two compete for a register.
+
+use std::cmp::Reverse;
+
+use ebpf_ir::analysis::Value;
+use ebpf_ir::{Address, BlockId, Entity, Insn, Op, Reg, RegSet};
+
+use super::reuse::distance;
+use crate::unit::{Change, Context, Unit};
+
+/// An address that is loaded for the sake of the next instruction alone, which reads from it.
+struct Read {
+    block: BlockId,
+    /// Of the first of the two.
+    index: usize,
+    address: Value,
+    offset: i16,
+    /// The registers that are dead from the first to past the second.
+    idle: RegSet,
+}
+
+/// The read that every path has passed, and the registers that could have kept its address since.
+#[derive(Clone, Copy)]
+struct Kept {
+    read: usize,
+    holders: RegSet,
+}
+
+/// A read that could do without its address.
+struct Follower {
+    read: usize,
+    leader: Kept,
+    offset: i16,
+}
+
+/// The address and offset, if these two instructions are a [`Read`] as far as they can tell.
+fn as_read(pair: &[Insn], cx: &Context) -> Option<(Value, Address)> {
+    let [Insn { op: Op::Wide { dst, value }, .. }, Insn { op: Op::Load { from, .. }, .. }] = *pair
+    else {
+        return None;
+    };
+    let address = cx.env.globals.value_of(value);
+    distance(&address, &address, cx).filter(|_| from.base == dst).map(|_| (address, from))
+}
+
+/// In the order of the walk.
+fn reads(unit: &Unit) -> Vec<Read> {
+    let (cfg, mut reads) = (unit.cfg(), Vec::new());
+    for &block in unit.order().blocks() {
+        let insns = &cfg[block].insns;
+        let Some(lowest) = insns.windows(2).position(|pair| as_read(pair, &unit.cx).is_some())
+        else {
+            continue;
+        };
+        let first = reads.len();
+        let mut live = unit.liveness().after(cfg, block).regs | cfg[block].terminator.uses();
+        for (index, pair) in insns.windows(2).enumerate().skip(lowest).rev() {
+            let load = pair[1].op;
+            if let Some((address, from)) = as_read(pair, &unit.cx)
+                && let Some(offset) = from.const_offset()
+                && !(live - load.defs()).contains(from.base)
+            {
+                let idle = RegSet::WRITABLE - live - load.defs();
+                reads.push(Read { block, index, address, offset, idle });
+            }
+            live = (live - load.defs()) | load.uses();
+        }
+        reads[first..].reverse();
+    }
+    reads
+}
+
+fn followers(unit: &Unit, reads: &[Read]) -> Vec<Follower> {
+    let (cfg, order) = (unit.cfg(), unit.order());
+    // Saving one more register would cost more than it gains.
+    let usable = cfg.insns().fold(RegSet::CALLER_SAVED, |regs, insn| regs | insn.op.defs());
+    let mut entries: Vec<Option<Option<Kept>>> = vec![None; cfg.block_bound()];
+    let (mut followers, mut coming) = (Vec::new(), reads.iter().enumerate().peekable());
+    for &block in order.blocks() {
+        let mut kept = entries[block.index()].flatten().filter(|_| !order.is_loop_header(block));
+        for (index, insn) in cfg[block].insns.iter().enumerate() {
+            let ends_here = |(_, read): &(_, &Read)| (read.block, read.index + 1) == (block, index);
+            let leader = kept.filter(|kept| !kept.holders.is_empty());
+            kept = leader.map(|kept| Kept { holders: kept.holders - insn.op.defs(), ..kept });
+            let Some((read, own)) = coming.next_if(ends_here) else { continue };
+            let follower = leader.and_then(|leader| {
+                let step = distance(&reads[leader.read].address, &own.address, &unit.cx)?;
+                Some(Follower { read, leader, offset: step.checked_add(own.offset)? })
+            });
+            match follower {
+                Some(follower) => followers.push(follower),
+                None => kept = Some(Kept { read, holders: own.idle & usable }),
+            }
+        }
+        for next in cfg[block].terminator.successors() {
+            let entry = &mut entries[next.index()];
+            *entry = Some(entry.map_or(kept, |other| {
+                let (mine, theirs) = kept.zip(other).filter(|(a, b)| a.read == b.read)?;
+                Some(Kept { holders: mine.holders & theirs.holders, ..mine })
+            }));
+        }
+    }
+    followers
+}
+
+pub(super) fn run(unit: &mut Unit) -> usize {
+    let reads = reads(unit);
+    let mut followers = if reads.len() < 2 { Vec::new() } else { followers(unit, &reads) };
+    followers.sort_by_key(|follower| follower.leader.read);
+    let mut needless = Vec::new();
+    unit.edit(|cfg, _| {
+        for group in followers.chunk_by(|a, b| a.leader.read == b.leader.read) {
+            let served = |reg: Reg| group.iter().filter(move |it| it.leader.holders.contains(reg));
+            let best = RegSet::WRITABLE.iter().min_by_key(|&reg| Reverse(served(reg).count()));
+            let (holder, leader) = (best.unwrap_or(Reg::R0), &reads[group[0].leader.read]);
+            if let Op::Wide { dst, .. } = &mut cfg[leader.block].insns[leader.index].op {
+                *dst = holder;
+            }
+            let others = served(holder).map(|follower| (&reads[follower.read], follower.offset));
+            for (read, offset) in others.clone().chain([(leader, leader.offset)]) {
+                if let Op::Load { from, .. } = &mut cfg[read.block].insns[read.index + 1].op {
+                    *from = Address::new(holder, offset);
+                }
+            }
+            needless.extend(others.map(|(read, _)| (read.block, read.index)));
+        }
+        needless.sort_unstable();
+        needless.iter().rev().for_each(|&(block, index)| _ = cfg[block].insns.remove(index));
+        if needless.is_empty() { Change::Nothing } else { Change::Instructions }
+    });
+    needless.len()
+}
