@@ -8,22 +8,18 @@
 //!                     r1 += -16
 //! ```
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-
 use ebpf_ir::{AluOp, BlockId, Insn, Op, Operand, Reg, RegSet, Width};
 
 use crate::unit::{Change, Unit};
-use crate::webs::{FIXED, WebId};
+use crate::webs::FIXED;
 
-/// The instructions that form an address in a saved register.
-struct Address {
-    block: BlockId,
-    range: Range<usize>,
-    /// The copies of it into arguments.
-    copies: Vec<(BlockId, usize)>,
-    /// How often instructions and branches name its web.
-    mentions: usize,
+/// What the function does with one web.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    /// How often instructions and branches name it.
+    mentions: u32,
+    /// A copy of it into an argument, outside loops.
+    passed_at: Option<(BlockId, u32)>,
 }
 
 /// How many instructions at the start of `insns` form an address. Each names its register once.
@@ -38,59 +34,55 @@ fn forms_address(insns: &[Insn]) -> Option<usize> {
     }
 }
 
-fn addresses(unit: &Unit) -> BTreeMap<WebId, Address> {
-    let mut addresses = BTreeMap::new();
+/// By web.
+fn usages(unit: &Unit) -> Vec<Usage> {
+    let webs = unit.webs();
+    let mut usages = vec![Usage::default(); webs.webs.len()];
     for (id, block) in unit.cfg().blocks() {
-        for index in 0..block.insns.len() {
-            if let Some(length) = forms_address(&block.insns[index..]) {
-                let range = index..index + length;
-                let web = unit.webs().of(id)[range.end - 1].regs[0];
-                addresses
-                    .insert(web, Address { block: id, range, copies: Vec::new(), mentions: 0 });
+        for (index, operands) in webs.of(id)[..=block.insns.len()].iter().enumerate() {
+            let [first, second] = operands.regs;
+            operands.regs.iter().for_each(|&web| usages[web as usize].mentions += 1);
+            if second == FIXED
+                && first != FIXED
+                && block.insns.get(index).is_some_and(|insn| insn.op.as_copy().is_some())
+                && !unit.order().in_loop(id)
+            {
+                usages[first as usize].passed_at = Some((id, index as u32));
             }
         }
     }
-    addresses.remove(&FIXED);
-    if addresses.is_empty() {
-        return addresses;
-    }
-    for (id, block) in unit.cfg().blocks() {
-        for (index, operands) in unit.webs().of(id)[..=block.insns.len()].iter().enumerate() {
-            let is_passed = block.insns.get(index).is_some_and(|insn| insn.op.as_copy().is_some())
-                && operands.regs[1] == FIXED
-                && !unit.order().in_loop(id);
-            for web in operands.regs.into_iter().filter(|&web| web != FIXED) {
-                if let Some(address) = addresses.get_mut(&web) {
-                    address.mentions += 1;
-                    address.copies.extend(is_passed.then_some((id, index)));
-                }
-            }
-        }
-    }
-    addresses
+    usages
+}
+
+/// What `insn` does to its register, done to that of `copy` and on its line.
+fn in_place_of(copy: Insn, Insn { mut op, .. }: Insn) -> Insn {
+    let argument = copy.op.pure_result();
+    op.visit_named_regs(|reg, _| *reg = argument.filter(|_| *reg != Reg::R10).unwrap_or(*reg));
+    Insn { op, ..copy }
 }
 
 pub(super) fn run(unit: &mut Unit) -> usize {
-    let mut addresses = addresses(unit);
-    addresses.retain(|_, it| it.copies.len() == 1 && it.mentions == it.range.len() + 1);
-    let mut edits = Vec::new();
-    for Address { block, range, copies, .. } in addresses.values() {
-        let (place, index) = copies[0];
-        let copy = unit.cfg()[place].insns[index];
-        let moved =
-            unit.cfg()[*block].insns[range.clone()].iter().map(|&Insn { mut op, .. }| {
-                op.visit_named_regs(|reg, _| {
-                    *reg = copy.op.pure_result().filter(|_| *reg != Reg::R10).unwrap_or(*reg)
-                });
-                Insn { op, ..copy }
-            });
-        edits.push((place, index..index + 1, Vec::from_iter(moved)));
-        edits.push((*block, range.clone(), Vec::new()));
+    let (cfg, usages, mut edits) = (unit.cfg(), usages(unit), Vec::new());
+    for (id, block) in cfg.blocks() {
+        for start in 0..block.insns.len() {
+            let Some(length) = forms_address(&block.insns[start..]) else { continue };
+            let range = start..start + length;
+            let usage = usages[unit.webs().of(id)[range.end - 1].regs[0] as usize];
+            if let Some((place, index)) = usage.passed_at
+                && usage.mentions as usize == length + 1
+            {
+                let index = index as usize;
+                let copy = cfg[place].insns[index];
+                let moved = block.insns[range.clone()].iter().map(|&insn| in_place_of(copy, insn));
+                edits.extend([(place, index..index + 1, moved.collect()), (id, range, Vec::new())]);
+            }
+        }
     }
+    let rewrites = edits.len() / 2;
     edits.sort_by_key(|(block, range, _)| std::cmp::Reverse((*block, range.start)));
     unit.edit(|cfg, _| {
         edits.into_iter().for_each(|(block, range, new)| _ = cfg[block].insns.splice(range, new));
-        if addresses.is_empty() { Change::Nothing } else { Change::Instructions }
+        if rewrites > 0 { Change::Instructions } else { Change::Nothing }
     });
-    addresses.len()
+    rewrites
 }
