@@ -15,7 +15,7 @@ use crate::unit::{Change, Context, Unit};
 use crate::webs::FIXED;
 
 /// The bytes of x86-64 code that one slot fewer is worth.
-const BYTES_PER_SLOT: i32 = 6;
+const BYTES_PER_SLOT: i32 = 14;
 
 /// `op` with its constant source as an immediate, and the bytes that this adds on x86-64.
 fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
