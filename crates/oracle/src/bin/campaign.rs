@@ -85,20 +85,17 @@ impl Arguments {
         (self.first..self.first + count).take_while(move |_| Instant::now() < deadline)
     }
 
-    fn bytecode(
+    /// Runs `work` on each thread, and tells it the first of its cases and the step to the next.
+    fn in_parallel(
         &self,
-        new_judge: impl Fn() -> Result<Judge, Trouble> + Sync,
-        (usual_count, job): (u64, Job),
         total: &mut Tally,
+        work: impl Fn(usize, usize, &mut Tally) -> Result<(), Trouble> + Sync,
     ) -> Result<(), Trouble> {
         let threads = self.threads.map_or_else(thread::available_parallelism, Ok)?.get();
-        let share = |thread: usize| -> Result<Tally, Trouble> {
-            let (judge, mut tally) = (new_judge()?, Tally::default());
-            let mut numbers = self.in_time(usual_count, job).skip(thread).step_by(threads);
-            numbers.try_for_each(|number| examine(&judge, job, number, &mut tally))?;
-            Ok(tally)
+        let share = |thread| {
+            let mut tally = Tally::default();
+            work(thread, threads, &mut tally).map(|()| tally).map_err(|trouble| trouble.to_string())
         };
-        let share = |thread| share(thread).map_err(|trouble| trouble.to_string());
         thread::scope(|scope| {
             for worker in
                 Vec::from_iter((0..threads).map(|index| scope.spawn(move || share(index))))
@@ -106,6 +103,19 @@ impl Arguments {
                 total.add(worker.join().expect("the product's panics are caught")?);
             }
             Ok(())
+        })
+    }
+
+    fn bytecode(
+        &self,
+        new_judge: impl Fn() -> Result<Judge, Trouble> + Sync,
+        (usual_count, job): (u64, Job),
+        total: &mut Tally,
+    ) -> Result<(), Trouble> {
+        self.in_parallel(total, |first, step, tally| {
+            let judge = new_judge()?;
+            let mut numbers = self.in_time(usual_count, job).skip(first).step_by(step);
+            numbers.try_for_each(|number| examine(&judge, job, number, tally))
         })
     }
 
@@ -167,12 +177,16 @@ impl Arguments {
         self.images.iter().try_for_each(|image| campaign.offer(image, tally, report))
     }
 
-    fn windows(&self, tally: &mut Tally) -> Result<(), Trouble> {
-        let (mut solver, rewrites) = (Solver::start()?, proofs::rewrites(windows(), tally));
-        for (rewrite, _) in rewrites.iter().zip(self.in_time(u64::MAX / 2, Job::Optimize)) {
-            rewrite.prove(&mut solver, tally, |text| println!("\n{text}"))?;
-        }
-        Ok(())
+    fn windows(&self, total: &mut Tally) -> Result<(), Trouble> {
+        let rewrites = proofs::rewrites(windows(), total);
+        self.in_parallel(total, |first, step, tally| {
+            let mut solver = Solver::start()?;
+            let all = rewrites.iter().zip(self.in_time(u64::MAX / 2, Job::Optimize));
+            for (rewrite, _) in all.skip(first).step_by(step) {
+                rewrite.prove(&mut solver, tally, |text| println!("\n{text}"))?;
+            }
+            Ok(())
+        })
     }
 
     /// Whether the part found nothing wrong.
