@@ -163,10 +163,10 @@ fn relies_on_bounds(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     let calls_function =
         |insn: &Insn| matches!(insn.op, Op::Call { callee: Callee::Function(_), .. });
     // Verdicts that are constants need no bounds, whatever the hook checks.
-    let program_type = env.program_type.filter(|_| constants::verdicts(cfg).is_none());
+    let has_checked_result = env.has_checked_result && constants::verdicts(cfg).is_none();
     !env.privileged
         && (cfg.insns().any(calls_function)
-            || speculates(cfg, order, &Environment { program_type, ..*env }))
+            || speculates(cfg, order, &Environment { has_checked_result, ..*env }))
 }
 
 /// Stores that make the verifier forget what these slots held.

@@ -2,7 +2,7 @@
 //! from the code as already rewritten, so one rewrite cannot spoil what another relied on.
 
 use ebpf_ir::analysis::{Liveness, Needs, Note, Summary, Value, VerifierNeeds};
-use ebpf_ir::{Block, Insn, Op, Operand, Reg, RegSet, Terminator};
+use ebpf_ir::{AluOp, Block, Insn, Op, Operand, Reg, RegSet, Terminator};
 
 use crate::forward::Rewrite;
 use crate::passes::dead_code::MapReferences;
@@ -162,6 +162,20 @@ impl<'a> Site<'a> {
     /// The instructions between `earlier` and this one.
     pub fn since(&self, earlier: Earlier) -> impl Iterator<Item = &'a Op> + use<'a> {
         self.sheet.insns[earlier.index + 1..self.sheet.insns.len() - 1].iter().map(|insn| &insn.op)
+    }
+
+    /// Whether `reg`, which holds `value`, may be linked to its copies after this instruction.
+    pub fn may_link(&self, reg: Reg, value: &Summary) -> bool {
+        self.cx.env.may_stay_linked(reg, value, &self.needs.verifier)
+    }
+
+    /// The instruction that clears the upper half of `reg`, which holds `value`. A move leaves a number
+    /// that fits linked to its copies, and an addition does not.
+    pub fn zero_extension(&self, reg: Reg, value: &Summary) -> Op {
+        match self.is_watched(reg) && !self.may_link(reg, value) {
+            true => Op::alu32(AluOp::Add, reg, 0),
+            false => Op::alu32(AluOp::Mov, reg, reg),
+        }
     }
 
     /// Whether the verifier's knowledge of `reg` matters later, either way.

@@ -10,7 +10,7 @@ use crate::passes::dead_code::MapReferences;
 use crate::pipeline::{Pipeline, Watcher};
 use crate::report::Tally;
 use crate::signatures::Signatures;
-use crate::unit::{Context, Unit};
+use crate::unit::Unit;
 use crate::{Error, Options};
 
 /// One step that changed a function. Block ids mean the same on both sides.
@@ -82,7 +82,7 @@ impl<'a> Optimizer<'a> {
         }
         cfg.long_jumps |= self.options.target.has_isa_v4();
         let mut env = Environment::new(object, &self.globals, id, self.options.target);
-        let mut unit = Unit::new(cfg, Context { env, level: self.options.level });
+        let mut unit = Unit::new(cfg, env, self.options.level);
         env.speculates = speculates(unit.cfg(), unit.order(), &env);
         unit.cx.env = env;
         let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
@@ -119,7 +119,7 @@ impl<'a> Optimizer<'a> {
         let env = Environment { speculates: false, ..unit.cx.env };
         if unit.cx.env.speculates && self.has_fuel() && !speculates(unit.cfg(), unit.order(), &env)
         {
-            *unit = Unit::new(unit.cfg().clone(), Context { env, ..unit.cx });
+            *unit = Unit::new(unit.cfg().clone(), env, self.options.level);
             self.pipeline.run(unit, &mut tally, watcher)?;
         }
         Ok(tally)

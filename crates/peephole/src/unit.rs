@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 
 use ebpf_ir::analysis::{Environment, Liveness, Notes};
-use ebpf_ir::{BlockId, Cfg, Entity, Order};
+use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Insn, Op, Order};
 
 use crate::Level;
 use crate::edges::{Handover, handovers};
@@ -14,6 +14,8 @@ use crate::webs::Webs;
 pub(crate) struct Context<'a> {
     pub env: Environment<'a>,
     pub level: Level,
+    /// Whether no repeated instruction may become a copy, as far as the last backward walk could tell.
+    pub offsets_repeatable: bool,
 }
 
 /// Analyses are made when first asked for. The graph can only be edited by methods that drop them.
@@ -42,10 +44,12 @@ pub(crate) enum Change {
 }
 
 impl<'a> Unit<'a> {
-    pub fn new(mut cfg: Cfg, cx: Context<'a>) -> Unit<'a> {
+    pub fn new(mut cfg: Cfg, env: Environment<'a>, level: Level) -> Unit<'a> {
         cfg.remove_unreachable();
+        let adds = |insn: &Insn| matches!(insn.op, Op::Alu { op: AluOp::Add, .. });
+        let offsets_repeatable = cfg.insns().any(adds);
         Unit {
-            cx,
+            cx: Context { env, level, offsets_repeatable },
             cfg,
             change: Change::Nothing,
             slots: OnceCell::new(),
@@ -104,6 +108,21 @@ impl<'a> Unit<'a> {
         self.forget(change);
     }
 
+    /// Puts any number of instructions in the place of single ones, in one walk of each block.
+    pub fn replace(&mut self, mut edits: Vec<(BlockId, usize, Vec<Insn>)>) {
+        edits.sort_unstable_by_key(|&(block, index, _)| (block, index));
+        for edits in edits.chunk_by(|a, b| a.0 == b.0) {
+            let insns = &mut self.cfg[edits[0].0].insns;
+            let (old, mut start) = (std::mem::take(insns), 0);
+            for (_, index, new) in edits {
+                insns.extend(old[start..*index].iter().chain(new));
+                start = index + 1;
+            }
+            insns.extend(&old[start..]);
+        }
+        self.forget(if edits.is_empty() { Change::Nothing } else { Change::Instructions });
+    }
+
     /// Like [`Unit::edit`], for a walk that reads the notes and works out liveness as it goes.
     pub fn edit_backward(
         &mut self,
@@ -112,6 +131,11 @@ impl<'a> Unit<'a> {
         let order = self.order.get_or_init(|| Order::new(&self.cfg));
         let notes = self.notes.get_or_init(|| Notes::new(&self.cfg, order, &self.cx.env));
         let (change, liveness) = edit(&mut self.cfg, order, notes);
+        let offsets = liveness.before(self.cfg.entry()).verifier.offsets_repeatable;
+        if std::mem::replace(&mut self.cx.offsets_repeatable, offsets) && !offsets {
+            // The forward rules may now do more.
+            self.change = self.change.max(Change::Instructions);
+        }
         self.liveness = liveness.into();
         self.forget(change);
     }

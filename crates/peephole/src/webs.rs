@@ -115,6 +115,7 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool 
     let splits_paths = verifier.bounds.contains(dst) && verifier.bounds.contains(src);
     let is_unseen = !verifier.wide_bounds.contains(dst)
         && !links_too_many
+        && !verifier.fears_link(dst, &note.src)
         && !splits_paths
         && (verifier.unbounded & either).is_empty();
     note.src.is_scalar && (note.src.fits_32_bits || is_unread && is_unseen)

@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Bounds, Kind, Value};
+use super::speculation::has_checked_result;
+use super::{Bounds, Kind, Summary, Value, VerifierNeeds};
 use crate::helpers::{DYNPTR_FROM_MEM, SK_RELEASE};
 use crate::{
     Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place,
-    ProgramType, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
+    ProgramType, Reg, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
 };
 
 /// How much of its caller's frame a callee can get at through a pointer into it.
@@ -66,6 +67,7 @@ pub struct Globals {
     lacks_dynptrs: bool,
     lacks_kptrs: bool,
     all_need_perfmon: bool,
+    checks_no_result: bool,
 }
 
 impl Globals {
@@ -101,6 +103,8 @@ impl Globals {
             }
             _ => slot.raw.is_kfunc_call(),
         };
+        let names_callback =
+            |slot: &Slot| slot.raw.is_wide() && matches!(slot.reloc, Some(Reloc::Function(_)));
         let is_bare = object.symbols.id_bound() == 0;
         Globals {
             endian: object.endian,
@@ -122,6 +126,8 @@ impl Globals {
             reaches,
             releases_sockets: code().any(|code| code.calls_helper(SK_RELEASE)),
             lacks_kptrs: !is_bare && !object.btf.as_ref().is_some_and(has_pointer_tags),
+            checks_no_result: !code().flat_map(|code| &code.slots).any(names_callback)
+                && object.programs().all(|id| !has_checked_result(object.program_type(id))),
             all_need_perfmon: object.programs().next().is_some()
                 && object
                     .programs()
@@ -221,6 +227,8 @@ pub struct Environment<'a> {
     pub program_type: Option<ProgramType>,
     /// Whether it can only be loaded with `CAP_PERFMON`.
     pub privileged: bool,
+    /// Whether the verifier may require its result to lie in a range, at its own exit or at a caller's.
+    pub has_checked_result: bool,
     /// Whether a test may cost the verifier what it needs to know of a register. See [`super::speculates`].
     pub speculates: bool,
 }
@@ -243,14 +251,19 @@ impl<'a> Environment<'a> {
             is_entry: is_root && program_type != Some(ProgramType::Ext),
             program_type,
             privileged: program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
+            has_checked_result: match is_root {
+                true => has_checked_result(program_type),
+                false => !globals.checks_no_result,
+            },
             speculates: false,
         }
     }
 
-    /// Whether a number with this many copies may keep a link to them that it was to lose. A check
+    /// Whether `reg`, which holds `value`, may keep a link to its copies that it was to lose. A check
     /// reaches only so many, and what it teaches a copy may decide a branch: see [`Self::speculates`].
-    pub fn may_stay_linked(&self, copies: u8) -> bool {
-        copies < if self.speculates { 1 } else { Value::MANY_COPIES }
+    pub fn may_stay_linked(&self, reg: Reg, value: &Summary, after: &VerifierNeeds) -> bool {
+        value.copies < if self.speculates { 1 } else { Value::MANY_COPIES }
+            && !after.fears_link(reg, value)
     }
 
     /// Whether the verifier may reject a store of under eight bytes to a slot that holds a spilled number.

@@ -123,7 +123,9 @@ impl<'a> Flow<'a> {
                 send(self, next, state);
             }
             Terminator::Branch { condition, taken, next }
-                if self.speculates && state[condition.left].is_scalar() =>
+                if self.speculates
+                    && (state[condition.left].is_scalar()
+                        || state[condition.left].is_looked_up()) =>
             {
                 condition.uses().iter().for_each(|reg| state.distrust(reg));
                 send(self, taken, state.clone());

@@ -2,7 +2,8 @@
 
 use super::bounds::smear;
 use super::frame::ByteSet;
-use super::{Environment, FrameUse, Note, Span};
+use super::notes::adds_offset;
+use super::{Environment, FrameUse, Note, Span, Summary};
 use crate::helpers::Argument;
 use crate::{AluOp, Op, Operand, Reg, RegSet, Size, Terminator, Width};
 
@@ -19,12 +20,31 @@ pub struct VerifierNeeds {
     /// The registers that go on to the start of a slot in `narrow_slots`. If the verifier learnt to
     /// bound one, it would track that store as a spill, and reject the narrow one.
     pub unbounded: RegSet,
+    /// The registers that go on to have a constant added, and then to be tested.
+    pub offset: RegSet,
+    /// Whether that happens to the value of a repeatable instruction.
+    pub offsets_repeatable: bool,
+    /// The registers whose bounds are relied on after such an addition, to any register.
+    pub exposed: RegSet,
+    /// The same for slots.
+    pub exposed_slots: u64,
     /// The slots that are loaded as a bound.
     pub bound_slots: u64,
     /// The slots that are read as the key of a lookup.
     pub key_slots: u64,
     /// The slots whose next store may be of under eight bytes.
     pub narrow_slots: u64,
+}
+
+impl VerifierNeeds {
+    /// Whether a bound could be lost if `reg`, which holds `value`, stayed linked to its copies.
+    ///
+    /// Linux 6.12 keeps the link when a constant is added. A test of the sum then sets each copy to the
+    /// sum less the constant, and that has no unsigned bounds.
+    pub fn fears_link(&self, reg: Reg, value: &Summary) -> bool {
+        value.has_offset_link && self.bounds.contains(reg)
+            || value.copies > 0 && self.exposed.contains(reg)
+    }
 }
 
 /// What may be read later.
@@ -63,6 +83,10 @@ impl Needs {
             wide_bounds: regs,
             ids: regs,
             unbounded: regs,
+            offset: regs,
+            exposed: regs,
+            offsets_repeatable: true,
+            exposed_slots: slots,
             bound_slots: slots,
             key_slots: slots,
             narrow_slots: slots,
@@ -93,6 +117,10 @@ impl Needs {
         mine.wide_bounds |= theirs.wide_bounds;
         mine.ids |= theirs.ids;
         mine.unbounded |= theirs.unbounded;
+        mine.offset |= theirs.offset;
+        mine.exposed |= theirs.exposed;
+        mine.offsets_repeatable |= theirs.offsets_repeatable;
+        mine.exposed_slots |= theirs.exposed_slots;
         mine.bound_slots |= theirs.bound_slots;
         mine.key_slots |= theirs.key_slots;
         mine.narrow_slots |= theirs.narrow_slots;
@@ -129,8 +157,9 @@ impl Needs {
     }
 
     fn write(&mut self, regs: RegSet) {
-        let VerifierNeeds { bounds, wide_bounds, ids, unbounded, .. } = &mut self.verifier;
-        [&mut self.regs, bounds, wide_bounds, ids, unbounded]
+        let VerifierNeeds { bounds, wide_bounds, ids, unbounded, offset, exposed, .. } =
+            &mut self.verifier;
+        [&mut self.regs, bounds, wide_bounds, ids, unbounded, offset, exposed]
             .into_iter()
             .for_each(|set| *set = *set - regs);
         regs.iter().for_each(|reg| self.bits[reg.index()] = 0);
@@ -148,12 +177,27 @@ impl Needs {
 
     /// Moves back past an instruction. Its operands count as read even if its result is dead.
     pub fn step(&mut self, op: &Op, note: &Note, env: &Environment) {
+        if note.is_repeatable {
+            let value = if let Op::Store { src, .. } = op { src.reg().into() } else { op.defs() };
+            self.verifier.offsets_repeatable |= !(self.verifier.offset & value).is_empty();
+        }
         let Some(dst) = op.pure_result() else { return self.step_effect(op, note, env) };
         let (bits, reliance, after) = (self.bits(dst), self.reliance(dst), self.verifier);
         self.write(dst.into());
         let wide = if reliance == Reliance::None { reliance } else { Reliance::Wide };
         match *op {
             Op::Alu { op, width, src, .. } => {
+                if op == AluOp::Mov {
+                    self.verifier.offset |= src.reg().filter(|_| after.offset.contains(dst));
+                    self.verifier.exposed |= src.reg().filter(|_| after.exposed.contains(dst));
+                } else if (op, width) == (AluOp::Add, Width::W64)
+                    && reliance != Reliance::None
+                    && adds_offset(&note.dst, &note.src)
+                {
+                    self.verifier.offset.insert(dst);
+                    self.verifier.exposed |= after.bounds;
+                    self.verifier.exposed_slots |= after.bound_slots;
+                }
                 let reliance = match (op, width) {
                     (AluOp::Mov, Width::W64) => reliance,
                     (AluOp::Mov, _) if note.src.fits_32_bits && reliance == Reliance::Wide => wide,
@@ -188,6 +232,9 @@ impl Needs {
             Op::Load { from, .. } => {
                 self.read(from.base, u64::MAX, Reliance::Wide);
                 self.read_frame(note.frame.reads, reliance != Reliance::None);
+                if after.exposed.contains(dst) {
+                    self.verifier.exposed_slots |= note.frame.reads.slots();
+                }
                 return;
             }
             _ => {}
@@ -232,6 +279,10 @@ impl Needs {
                 {
                     self.verifier.ids |= spilled;
                 }
+                if slots & after.exposed_slots != 0 {
+                    self.verifier.offset |= spilled;
+                    self.verifier.exposed |= spilled;
+                }
                 if slots & after.narrow_slots != 0 && env.guards_spills() {
                     self.verifier.unbounded |= spilled;
                 }
@@ -268,6 +319,7 @@ impl Needs {
         let dead = if exact && !self.reads(first) { whole | first.slots() } else { whole };
         self.verifier.bound_slots &= !dead;
         self.verifier.key_slots &= !dead;
+        self.verifier.exposed_slots &= !dead;
         // The verifier checks what a helper writes as stores of single bytes.
         let replaced = if is_store { whole } else { 0 };
         self.verifier.narrow_slots = (self.verifier.narrow_slots | writes.slots()) & !replaced;

@@ -18,6 +18,10 @@ pub struct Summary {
     pub extension: Extension,
     /// How often it has been copied or spilled.
     pub copies: u8,
+    /// Whether a constant may have been added to it or to a copy of it.
+    pub has_offset_link: bool,
+    /// How many of its low bits the verifier takes to matter.
+    seen_bits: u8,
     is_constant: bool,
 }
 
@@ -36,6 +40,8 @@ impl Summary {
         fits_32_bits: false,
         extension: Extension::None,
         copies: Value::MANY_COPIES,
+        has_offset_link: true,
+        seen_bits: 64,
         is_constant: false,
     };
 
@@ -43,6 +49,17 @@ impl Summary {
     pub fn as_constant(&self) -> Option<u64> {
         self.is_constant.then_some(self.possible_ones)
     }
+
+    /// Whether the verifier knows that `mask` clears nothing.
+    pub fn is_within(&self, mask: u64) -> bool {
+        mask.trailing_ones() >= self.seen_bits.into()
+    }
+}
+
+/// Whether their 64-bit sum may stay linked to the copies of `dst`. The verifier knows more constants than we do.
+pub(super) fn adds_offset(dst: &Summary, src: &Summary) -> bool {
+    let may_be_positive = src.as_constant().is_none_or(|addend| addend as i64 > 0);
+    dst.is_scalar && !dst.is_constant && src.is_scalar && may_be_positive
 }
 
 impl From<&Value> for Summary {
@@ -54,6 +71,8 @@ impl From<&Value> for Summary {
             fits_32_bits: value.fits(Size::B4),
             extension: value.extension,
             copies: value.copies,
+            has_offset_link: value.has_offset_link,
+            seen_bits: (64 - value.bounds().possible_ones().leading_zeros()) as u8,
             is_constant: value.as_constant().is_some(),
         }
     }
@@ -76,6 +95,8 @@ pub struct Note {
     pub hits_spill: bool,
     /// Whether the bytes of the frame that it writes are sure to be zero already.
     pub overwrites_zeros: bool,
+    /// Whether a second run of it could be replaced by a copy, which would make a new link.
+    pub is_repeatable: bool,
 }
 
 impl Note {
@@ -99,6 +120,10 @@ impl Note {
         }
         note.frame = state.frame_use(op, env);
         note.overwrites_zeros = note.frame.exact && !state.nonzero_bytes.has_any(note.frame.writes);
+        note.is_repeatable = match note.region {
+            Region::Frame => !(note.frame.reads.starts_slot() && note.frame.writes.starts_slot()),
+            _ => state.origin_of(op, env).is_some(),
+        };
         note.hits_spill = note.frame.writes.slots() & state.spilled_slots != 0;
         note
     }

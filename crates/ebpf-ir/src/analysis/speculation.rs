@@ -8,20 +8,22 @@ use super::{Environment, Flow, Kind, Value};
 use crate::helpers::Argument;
 use crate::{AluOp, Cfg, Op, Operand, Order, ProgramType, Reg, Width};
 
-fn has_checked_result(program_type: ProgramType) -> bool {
+pub(super) fn has_checked_result(program_type: Option<ProgramType>) -> bool {
     use ProgramType::*;
-    matches!(
-        program_type,
-        CgroupSkb
-            | CgroupSock
-            | CgroupSockAddr
-            | CgroupSockopt
-            | CgroupSysctl
-            | CgroupDevice
-            | SockOps
-            | SkLookup
-            | Netfilter
-    )
+    program_type.is_none_or(|program_type| {
+        matches!(
+            program_type,
+            CgroupSkb
+                | CgroupSock
+                | CgroupSockAddr
+                | CgroupSockopt
+                | CgroupSysctl
+                | CgroupDevice
+                | SockOps
+                | SkLookup
+                | Netfilter
+        )
+    })
 }
 
 /// What [`Environment::speculates`] should be for a function.
@@ -29,8 +31,7 @@ pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     if env.privileged {
         return false;
     }
-    let (mut needs_bounds, mut needs_perfmon) =
-        (env.program_type.is_some_and(has_checked_result), false);
+    let (mut needs_bounds, mut needs_perfmon) = (env.has_checked_result, false);
     let varies = |value: &Value| !value.is_pointer() && value.as_constant().is_none();
     Flow::walk(cfg, order, env, |_, op, state| match op {
         Some(&Op::Alu {

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::notes::adds_offset;
 use super::state::Equalities;
 use super::{Bounds, Environment, Extension, Kind, Origin, Region, Span, State, Value};
 use crate::helpers::Returns;
@@ -153,13 +154,23 @@ impl State {
     }
 
     fn compute(&mut self, op: &Op, env: &Environment) {
-        if let (Some(dst), Some(value)) = (op.pure_result(), self.result(op, env)) {
+        if let (Some(dst), Some(mut value)) = (op.pure_result(), self.result(op, env)) {
+            if self[dst].copies > 0
+                && let Op::Alu { op: AluOp::Add, width: Width::W64, src, .. } = *op
+                && adds_offset(&(&self[dst]).into(), &(&self.operand(src)).into())
+            {
+                self.copies(dst)
+                    .iter()
+                    .for_each(|reg| self.values[reg.index()].has_offset_link = true);
+                value.has_offset_link = true;
+            }
             // New verifiers link a 32-bit copy too.
             if let Op::Alu { op: AluOp::Mov, src: Operand::Reg(src), .. } = *op
                 && self[src].fits(Size::B4)
                 && src != dst
             {
                 self.count_copy(src);
+                value.has_offset_link = self[src].has_offset_link;
                 return self.set(dst, Value::copied(value));
             }
             self.set(dst, value);

@@ -90,6 +90,8 @@ pub struct Value {
     pub extension: Extension,
     /// How often it has been copied or spilled, up to a few. The verifier links such copies.
     pub copies: u8,
+    /// Whether a constant may have been added to it or to a copy of it. See [`super::VerifierNeeds::fears_link`].
+    pub has_offset_link: bool,
     /// Whether it is the result of a lookup, which a test for null turns into the number zero.
     is_looked_up: bool,
     /// The bounds of a number, or of a pointer's offset.
@@ -113,6 +115,7 @@ impl Value {
             kind,
             extension: Extension::None,
             copies: 0,
+            has_offset_link: false,
             is_looked_up: false,
             seen: offset,
             possible_ones: u64::MAX,
@@ -162,6 +165,11 @@ impl Value {
     /// Whether this may point into the function's frame.
     pub fn may_be_frame(&self) -> bool {
         matches!(self.kind, Kind::Frame | Kind::MaybeFrame)
+    }
+
+    /// Whether this may be a number that the verifier links to another.
+    pub fn is_linked(&self) -> bool {
+        self.is_scalar() && (self.copies > 0 || self.has_offset_link)
     }
 
     /// What the verifier knows of the number.
@@ -248,6 +256,7 @@ impl Value {
                 Extension::None
             },
             copies: self.copies.max(other.copies),
+            has_offset_link: self.has_offset_link || other.has_offset_link,
             is_looked_up: kind == Kind::Memory
                 && [self, other].iter().all(|value| value.is_looked_up || value.is_scalar()),
             seen,
@@ -301,6 +310,7 @@ impl Value {
         };
         let extension = match (op, width, count) {
             (AluOp::Mov, ..) => Extension::Zero,
+            (AluOp::Add, Width::W32, _) if b == 0 => Extension::Zero,
             (AluOp::Arsh, Width::W64, Some(32..64)) => Extension::Sign,
             _ => Extension::None,
         };

@@ -40,6 +40,7 @@ pub(super) struct Available {
 
 /// An instruction that computes an available value.
 pub(super) struct Repeat {
+    pub value: Value,
     origin: Place,
     pub place: Place,
     pub free: RegSet,
@@ -106,11 +107,9 @@ pub(super) fn note(
             is_inherited: false,
         });
     }
-    earlier.filter(|earlier| earlier.is_inherited).map(|Available { origin, free, .. }| Repeat {
-        origin,
-        place,
-        free,
-    })
+    earlier
+        .filter(|earlier| earlier.is_inherited)
+        .map(|Available { value, origin, free, .. }| Repeat { value, origin, place, free })
 }
 
 /// Replaces repeats by copies as far as there are registers, and says whether there were any.

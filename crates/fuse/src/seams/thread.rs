@@ -1,14 +1,16 @@
 //! One walk through a joined function: drops the tests whose answers are known, and sends each
 //! edge as far as what it has learnt leads.
 
-use ebpf_ir::{Block, BlockId, Cfg, Entity, Insn, Op, Order, Reg, RegSet, Terminator};
-use rustc_hash::FxHashMap as HashMap;
+use ebpf_ir::{
+    AluOp, Block, BlockId, Cfg, Entity, Insn, Op, Order, Reg, RegSet, Terminator, Width,
+};
+use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
 use super::Surroundings;
 use super::live::Liveness;
 use super::reuse::{self, Place, Repeat, Reusable};
 use super::state::State;
-use super::values::{Value, Values};
+use super::values::{Class, Value, Values};
 
 /// The steps that each edge may look ahead. For going further, all edges share this many times the
 /// function's length, which keeps a round linear.
@@ -33,6 +35,8 @@ struct Walk<'a> {
     used_stubs: Vec<BlockId>,
     /// The registers that new edges rely on, which `liveness` does not know.
     relied_on: RegSet,
+    /// The numbers that are added to. A test of such a sum would spoil the bounds of their copies.
+    offset: HashSet<Value>,
     edges: u64,
     fuel: usize,
     has_changed: bool,
@@ -58,6 +62,7 @@ impl<'a> Threader<'a> {
             waiting: vec![None; cfg.block_bound()],
             used_stubs: Vec::new(),
             relied_on: self.around.context.into(),
+            offset: HashSet::default(),
             edges: 0,
             fuel: SHARED_LOOK_AHEAD * (cfg.slots() + cfg.layout.len()),
             has_changed: false,
@@ -103,6 +108,7 @@ impl Walk<'_> {
             repeats.extend(self.run_block(&mut state, position, block, reusable));
             self.leave(block, state);
         }
+        repeats.retain(|repeat| !self.offset.contains(&repeat.value));
         repeats
     }
 
@@ -122,6 +128,11 @@ impl Walk<'_> {
         }
         let mut repeats = Vec::new();
         for (index, insn) in insns.iter().enumerate() {
+            if let Op::Alu { op: AluOp::Add, width: Width::W64, dst, .. } = insn.op
+                && self.values.class(state[dst]) == Class::Number
+            {
+                self.offset.insert(state[dst]);
+            }
             state.step(&insn.op, &mut self.values, self.around);
             repeats.extend(reuse::note(
                 state,

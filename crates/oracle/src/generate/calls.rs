@@ -18,12 +18,12 @@ fn in_frame(b: &mut Builder, length: i16) -> Place {
     place
 }
 
-fn pass(b: &mut Builder, dst: u8, place: Place) {
+pub fn pass(b: &mut Builder, dst: u8, place: Place) {
     b.mov(dst, place.base);
     advance(b, dst, place.offset);
 }
 
-fn pass_map(b: &mut Builder, dst: u8, map: u32) {
+pub fn pass_map(b: &mut Builder, dst: u8, map: u32) {
     b.emit(Op::LoadWide { dst, value: Wide::Map(map) });
     b.set(dst, Kind::Unusable);
 }

@@ -11,6 +11,7 @@ mod calls;
 mod control;
 mod dispatcher;
 mod inputs;
+mod links;
 mod memory;
 mod object;
 mod pointers;
@@ -102,6 +103,7 @@ const IDIOMS: &[(u32, Idiom)] = &[
     (3, calls::update),
     (3, calls::buffer_helper),
     (2, calls::early_address),
+    (2, links::guarded_size),
     (2, calls::plain_helper),
     (3, calls::subprogram),
     (2, calls::probe_read),

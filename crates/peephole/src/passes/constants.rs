@@ -35,7 +35,7 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
             if right.is_some_and(|right| is_identity(op, width, right))
                 && (width == Width::W64
                     || state[dst].fits(Size::B4) && cx.env.target.sees_analysis())
-                && (!state[dst].is_scalar() || cx.env.may_stay_linked(state[dst].copies))
+                && !state[dst].is_linked()
             {
                 return Some(Rewrite::Delete);
             }
@@ -43,11 +43,6 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
                 (Some(left), Some(right)) if !op.is_division() => {
                     Some(Op::constant(dst, op.apply(width, left, right)))
                         .filter(|folded| folded.slots() == 1)
-                }
-                (Some(0), None)
-                    if op == AluOp::Add && src.reg().is_some_and(|src| state[src].is_scalar()) =>
-                {
-                    Some(Op::Alu { op: AluOp::Mov, width, dst, src })
                 }
                 (_, Some(right)) if src.reg().is_some() => {
                     with_immediate(op, width, dst, right, state, cx)

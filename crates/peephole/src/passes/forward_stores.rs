@@ -10,7 +10,7 @@
 use ebpf_ir::analysis::{Bounds, Region, State};
 use ebpf_ir::{AluOp, Op, Reg, RegSet, Size};
 
-use super::reuse::copy_from;
+use super::reuse::{copy_from, linkable};
 use crate::forward::{Rewrite, Rule};
 use crate::unit::Context;
 
@@ -31,6 +31,7 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     let holders: RegSet =
         state.holders_of(bytes).iter().filter(|&reg| exact && !reveals(reg)).collect();
     let whole = holders.iter().filter(|&reg| size == Size::B8 || state[reg].fits(size)).collect();
+    let whole = if bytes.starts_slot() { whole } else { linkable(whole, state, cx) };
     copy_from(dst, whole, state, cx).or_else(|| {
         let constant =
             state.result(op, &cx.env)?.as_constant().map(|value| Op::constant(dst, value));

@@ -81,8 +81,8 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     constants.retain(|constant| is_freed(constant.2) && !candidates.is_empty());
     unit.edit(|cfg, _| {
         candidates.iter().for_each(|&(block, index, _, op)| cfg[block].insns[index].op = op);
-        constants.iter().rev().for_each(|&(block, index, _)| _ = cfg[block].insns.remove(index));
         if candidates.is_empty() { Change::Nothing } else { Change::Instructions }
     });
+    unit.replace(constants.iter().map(|&(block, index, _)| (block, index, Vec::new())).collect());
     candidates.len()
 }

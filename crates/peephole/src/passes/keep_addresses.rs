@@ -132,11 +132,11 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                     *from = Address::new(holder, offset);
                 }
             }
-            needless.extend(others.map(|(read, _)| (read.block, read.index)));
+            needless.extend(others.map(|(read, _)| (read.block, read.index, Vec::new())));
         }
-        needless.sort_unstable();
-        needless.iter().rev().for_each(|&(block, index)| _ = cfg[block].insns.remove(index));
         if needless.is_empty() { Change::Nothing } else { Change::Instructions }
     });
-    needless.len()
+    let rewrites = needless.len();
+    unit.replace(needless);
+    rewrites
 }

@@ -9,6 +9,7 @@
 
 use ebpf_ir::{AluOp, Op, Operand, Reg, Width};
 
+use super::constants::is_identity;
 use crate::backward::{Edit, Rule, Site};
 
 pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
@@ -20,20 +21,25 @@ fn insn(site: &Site) -> Option<Edit> {
         (AluOp::Mov, Operand::Reg(src)) if src == dst && width == Width::W32 => width.mask(),
         // What `widen-loads` added, once the narrow store that called for it is gone.
         (AluOp::Or, Operand::Reg(src)) if src == dst && !site.is_watched(dst) => width.mask(),
+        (_, Operand::Imm(imm)) if is_identity(op, width, imm as u64) => width.mask(),
         (AluOp::Rsh, Operand::Imm(count)) => return shift_after_mask(site, dst, width, count),
         _ => return None,
     };
     let (value, verifier) = (site.note.dst, site.needs.verifier);
-    let may_link = site.cx.env.may_stay_linked(value.copies);
     let keeps_low_half = kept as u32 == u32::MAX;
     let is_seen =
         verifier.wide_bounds.contains(dst) || verifier.bounds.contains(dst) && !keeps_low_half;
     let is_read = value.possible_ones & !kept & site.needs.bits(dst) != 0;
-    if value.is_scalar && may_link && !is_seen && !is_read {
+    if value.is_scalar
+        && site.may_link(dst, &value)
+        && (value.is_within(kept) || !is_seen && !is_read)
+    {
         return Some(Edit::DELETE);
     }
-    (op == AluOp::And && kept == Width::W32.mask() && (may_link || !site.is_watched(dst)))
-        .then(|| Edit::replace(Op::alu32(AluOp::Mov, dst, dst)))
+    let extension = site.zero_extension(dst, &value);
+    let is_extension =
+        kept == Width::W32.mask() && (op == AluOp::And || op == AluOp::Add && value.is_scalar);
+    (is_extension && extension != site.op).then(|| Edit::replace(extension))
 }
 
 /// `w1 &= 0xf0000000; r1 >>= 28` is `w1 >>= 28`: the shift drops the same bits.

@@ -19,18 +19,19 @@ pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
 fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     if let Some(origin) = state.origin_of(op, &cx.env) {
         let dst = op.pure_result().unwrap_or(Reg::R0);
-        if let Some(rewrite) = copy_from(dst, state.holders_from(origin), state, cx) {
+        let holders = linkable(state.holders_from(origin), state, cx);
+        if let Some(rewrite) = copy_from(dst, holders, state, cx) {
             return Some(rewrite);
         }
     }
     match *op {
         Op::Alu { op: AluOp::And, width, dst, src: Operand::Imm(mask) } => {
-            keeps_all(&state[dst], mask as u64 & width.mask(), cx)
+            keeps_all(&state[dst], mask as u64 & width.mask())
         }
         Op::Alu { op: AluOp::Mov, width: Width::W32, dst, src: Operand::Reg(src) }
             if dst == src =>
         {
-            keeps_all(&state[dst], Width::W32.mask(), cx)
+            keeps_all(&state[dst], Width::W32.mask())
         }
         Op::Alu { op: AluOp::Mov, dst, src, .. } => {
             let is_held = state[dst].kind != Kind::Unknown
@@ -70,10 +71,10 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     }
 }
 
-/// Drops a mask that the verifier knows to clear nothing. The register then stays linked to its copies.
-fn keeps_all(value: &Value, mask: u64, cx: &Context) -> Option<Rewrite> {
+/// Drops a mask that the verifier knows to clear nothing. One that cuts a link is left to `masks`.
+fn keeps_all(value: &Value, mask: u64) -> Option<Rewrite> {
     let is_needless = value.is_scalar() && value.bounds().possible_ones() & !mask == 0;
-    (is_needless && cx.env.may_stay_linked(value.copies)).then_some(Rewrite::Delete)
+    (is_needless && !value.is_linked()).then_some(Rewrite::Delete)
 }
 
 /// How far apart two addresses of read-only variables are, if they lie in one section.
@@ -91,6 +92,11 @@ fn same_value(dst: Reg, value: &Value, state: &State, cx: &Context) -> Option<Re
         state,
         cx,
     )
+}
+
+/// Those of `holders` to which an instruction that makes no link may be linked.
+pub(super) fn linkable(holders: RegSet, state: &State, cx: &Context) -> RegSet {
+    holders.iter().filter(|&reg| !(cx.offsets_repeatable && state[reg].is_scalar())).collect()
 }
 
 /// Sets `dst` from one of `holders`, unless that makes a link that could do harm.

@@ -32,9 +32,9 @@ fn insn(site: &Site) -> Option<Edit> {
         && !verifier.unbounded.contains(dst)
     {
         // What may be a pointer must still become a number.
-        return Some(match value.is_scalar && site.cx.env.may_stay_linked(value.copies) {
+        return Some(match value.is_scalar && site.may_link(dst, &value) {
             true => Edit::DELETE.and(left, Rewrite::Delete),
-            false => Edit::fuse(left, Op::alu32(AluOp::Mov, dst, dst)),
+            false => Edit::fuse(left, site.zero_extension(dst, &value)),
         });
     }
     // Linux 6.12 keeps fewer bounds across the single instruction than across the shifts.

@@ -10,7 +10,7 @@
 
 use ebpf_ir::{AluOp, BlockId, Insn, Op, Operand, Reg, RegSet, Width};
 
-use crate::unit::{Change, Unit};
+use crate::unit::Unit;
 use crate::webs::FIXED;
 
 /// What the function does with one web.
@@ -62,7 +62,7 @@ fn in_place_of(copy: Insn, Insn { mut op, .. }: Insn) -> Insn {
 }
 
 pub(super) fn run(unit: &mut Unit) -> usize {
-    let (cfg, usages, mut edits) = (unit.cfg(), usages(unit), Vec::new());
+    let (cfg, usages, mut edits, mut rewrites) = (unit.cfg(), usages(unit), Vec::new(), 0);
     for (id, block) in cfg.blocks() {
         for start in 0..block.insns.len() {
             let Some(length) = forms_address(&block.insns[start..]) else { continue };
@@ -74,15 +74,12 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 let index = index as usize;
                 let copy = cfg[place].insns[index];
                 let moved = block.insns[range.clone()].iter().map(|&insn| in_place_of(copy, insn));
-                edits.extend([(place, index..index + 1, moved.collect()), (id, range, Vec::new())]);
+                edits.push((place, index, moved.collect()));
+                edits.extend(range.map(|index| (id, index, Vec::new())));
+                rewrites += 1;
             }
         }
     }
-    let rewrites = edits.len() / 2;
-    edits.sort_by_key(|(block, range, _)| std::cmp::Reverse((*block, range.start)));
-    unit.edit(|cfg, _| {
-        edits.into_iter().for_each(|(block, range, new)| _ = cfg[block].insns.splice(range, new));
-        if rewrites > 0 { Change::Instructions } else { Change::Nothing }
-    });
+    unit.replace(edits);
     rewrites
 }

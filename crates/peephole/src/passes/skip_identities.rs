@@ -43,6 +43,8 @@ struct Plan {
     arm: Vec<Insn>,
     /// The indices of the join's instructions that go.
     consumed: Vec<usize>,
+    /// The registers that keep their links on the skipping side, and what they hold.
+    linked: Vec<(Reg, Summary)>,
 }
 
 fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
@@ -68,7 +70,7 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
 
 impl Plan {
     /// Takes over an instruction that names the register, if the skipping side can do without it.
-    fn absorb(&mut self, insn: &Insn, note: &Note, unit: &Unit) -> Option<()> {
+    fn absorb(&mut self, insn: &Insn, note: &Note) -> Option<()> {
         let Op::Alu { op, width, dst, src } = insn.op else { return None };
         let [skipping, working] = self.values;
         let (other, known): (Reg, Summary) = match src {
@@ -81,11 +83,12 @@ impl Plan {
             Operand::Reg(_) if dst != self.reg => (dst, note.dst),
             _ => return None,
         };
-        let commutes = matches!(op, AluOp::Add | AluOp::Or | AluOp::Xor | AluOp::Mul);
+        // A copy that is added to would stay linked to its source.
+        let commutes = matches!(op, AluOp::Or | AluOp::Xor | AluOp::Mul);
         let is_needless = is_identity(op, width, skipping)
             && known.is_scalar
-            && (width == Width::W64 || known.fits_32_bits)
-            && unit.cx.env.may_stay_linked(known.copies);
+            && (width == Width::W64 || known.fits_32_bits);
+        self.linked.push((other, known));
         // A copy is made before the branch, where its source must have its value already.
         let is_ready = commutes && self.arm.iter().all(|insn| !insn.op.defs().contains(other));
         let imm = width.immediate(working).filter(|&imm| op.accepts_immediate(width, imm))?;
@@ -99,7 +102,8 @@ impl Plan {
 /// The instruction to put before the branch, if any, and the rest of the plan.
 fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Plan)> {
     let (Choice { reg, join, .. }, cfg) = (choice, unit.cfg());
-    let mut plan = Plan { reg, values, copy_of: None, arm: Vec::new(), consumed: Vec::new() };
+    let (arm, consumed, linked) = Default::default();
+    let mut plan = Plan { reg, values, copy_of: None, arm, consumed, linked };
     // What the instructions that stay name, and so what later ones cannot take past them.
     let mut passed = RegSet::EMPTY;
     let insns = || cfg[join].insns.iter().zip(unit.notes().of(join)).enumerate();
@@ -109,7 +113,7 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
             passed |= named;
         } else if plan.copy_of.is_none()
             && (named & passed).is_empty()
-            && plan.absorb(insn, note, unit).is_some()
+            && plan.absorb(insn, note).is_some()
         {
             plan.consumed.push(index);
         } else {
@@ -122,6 +126,8 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
         needs.step(&insn.op, note, &unit.cx.env);
     }
     let start = match plan.copy_of {
+        // Two live copies would be linked.
+        Some(source) if needs.regs.contains(source) => return None,
         Some(source) => Some(Op::mov(reg, source)),
         None if needs.regs.contains(reg) => {
             let working = Op::constant(reg, plan.values[1]);
@@ -133,9 +139,14 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
     let ops = || plan.arm.iter().map(|insn| insn.op).chain(start);
     let works = plan.arm.iter().any(|insn| insn.op.as_constant().is_none());
     let is_short = ops().map(|op| op.slots()).sum::<usize>() <= plan.consumed.len() + 2;
+    let verifier = &unit.liveness().before(join).verifier;
     // Linux 6.1 bounds the result of an immediate where it may not bound that of a register.
-    let may_be_bounded = unit.liveness().before(join).verifier.unbounded.is_empty();
-    (works && is_short && may_be_bounded).then_some((start, plan))
+    let may_be_bounded = verifier.unbounded.is_empty();
+    needs.join(unit.liveness().before(join));
+    let may_link =
+        |(reg, value): &(Reg, Summary)| unit.cx.env.may_stay_linked(*reg, value, &needs.verifier);
+    (works && is_short && may_be_bounded && plan.linked.iter().all(may_link))
+        .then_some((start, plan))
 }
 
 pub(super) fn run(unit: &mut Unit) -> usize {

@@ -8,6 +8,7 @@
 
 use ebpf_ir::{AluOp, Op, Operand, Reg, Width};
 
+use super::narrow::is_modular;
 use crate::backward::{Edit, Rule, Site};
 
 pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
@@ -22,6 +23,10 @@ fn insn(site: &Site) -> Option<Edit> {
         {
             absorb(site, dst)
         }
+        Op::Alu { op: AluOp::Add, width: Width::W32, dst, src: Operand::Imm(0) } => {
+            let is_copy = matches!(site.producer(dst)?.op, Op::Alu { op: AluOp::Mov, .. });
+            absorb(site, dst).filter(|_| !is_copy)
+        }
         _ => None,
     }
 }
@@ -32,11 +37,7 @@ fn shift_pair(site: &Site, dst: Reg, width: Width, count: i32) -> Option<Edit> {
         .filter(|left| left.op == Op::Alu { op: AluOp::Lsh, width, dst, src: count.into() })?;
     let kept = width.mask() >> count;
     let op = if kept == Width::W32.mask() {
-        // Unlike the shifts, the move leaves a value that fits linked to its copies.
-        let keeps_bad_link = !site.cx.env.may_stay_linked(left.note.dst.copies)
-            && site.is_watched(dst)
-            && left.note.dst.is_scalar;
-        (!keeps_bad_link).then_some(Op::alu32(AluOp::Mov, dst, dst))?
+        site.zero_extension(dst, &left.note.dst)
     } else {
         // Unlike the shifts, a mask forgets a lower bound.
         let mask = i32::try_from(kept)
@@ -47,7 +48,7 @@ fn shift_pair(site: &Site, dst: Reg, width: Width, count: i32) -> Option<Edit> {
     Some(Edit::fuse(left, op))
 }
 
-/// Makes the instruction that feeds `wN = wN` a 32-bit one.
+/// Makes the instruction that feeds a zero extension a 32-bit one.
 fn absorb(site: &Site, dst: Reg) -> Option<Edit> {
     let producer = site.producer(dst)?;
     let (note, verifier) = (producer.note, site.needs.verifier);
@@ -70,8 +71,12 @@ fn absorb(site: &Site, dst: Reg) -> Option<Edit> {
             // After these, Linux 6.1 knows nothing of the upper half unless the source is constant.
             let keeps_bounds = matches!(op, AluOp::Add | AluOp::Sub | AluOp::And)
                 || src.imm().is_some() && op != AluOp::Mul;
-            (super::narrow::is_modular(op, src) && (keeps_bounds || !site.is_watched(dst)))
-                .then_some(Op::Alu { op, width: Width::W32, dst, src })?
+            (is_modular(op, src) && (keeps_bounds || !site.is_watched(dst))).then_some(Op::Alu {
+                op,
+                width: Width::W32,
+                dst,
+                src,
+            })?
         }
         _ => return None,
     };
