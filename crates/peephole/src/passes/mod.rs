@@ -12,6 +12,7 @@ mod dead_stores;
 mod fold_offsets;
 mod fold_selects;
 mod forward_stores;
+mod hoist;
 mod immediate_stores;
 pub(crate) mod inline;
 mod keep_addresses;
@@ -125,5 +126,6 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("share-edges",      Modern,  Late(share_edges::run),          "Set a register once on the way to a block, not before each branch to it"),
     pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),
     pass("merge-tails",      Modern,  Late(merge_tails::run),          "Share equal ends of blocks"),
+    pass("hoist",            Modern,  Late(hoist::run),                "Form constants and addresses before paths part, instead of after they meet"),
     pass("inline",           Modern,  Calls,                           "Inline static functions where that takes no more slots"),
 ];
