@@ -212,6 +212,8 @@ impl Op {
                 }
                 Op::Swap { size, .. } => size != Size::B1,
                 Op::SignExtend { width, from, .. } => from.bits() < width.bits(),
+                // A map has no second immediate. For a variable, Linux puts a module's BTF there.
+                Op::Wide { value: Wide::Pseudo { source: 1 | 5, value }, .. } => value >> 32 == 0,
                 Op::Load { size: Size::B8, signed, .. } => !signed,
                 Op::Store { src, .. } => !matches!(src, Operand::Core(_)),
                 Op::Atomic { size, .. } => size >= Size::B4,

@@ -33,6 +33,8 @@ fn newer_and_illegal_instructions_make_a_function_opaque() {
         ("a stack argument", raw(0x7b, 11, 1, -8, 0)),
         ("a shift by 64", raw(0x67, 1, 0, 0, 64)),
         ("a division by zero", raw(0x37, 1, 0, 0, 0)),
+        ("a map by descriptor, with a second immediate", raw(0x18, 1, 1, 0, 3)),
+        ("a map by index, with a second immediate", raw(0x18, 1, 5, 0, 3)),
     ] {
         let lifted = Cfg::lift(&function(insn));
         assert!(matches!(lifted, Err(Opaque::Instruction { slot: 0, .. })), "{what}");
