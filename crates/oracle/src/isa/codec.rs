@@ -99,6 +99,11 @@ impl Fields {
         slot
     }
 
+    /// The second slot of a wide load.
+    fn second(upper: u32) -> Self {
+        Self { imm: upper as i32, ..Self::default() }
+    }
+
     /// The instruction at slot `at`, with a slot number as its target.
     fn parse(self, upper: u32, at: usize) -> Option<Op> {
         let Self { opcode, dst, src, offset, imm } = self;
@@ -138,7 +143,14 @@ impl Fields {
             }
             (_, class @ (4 | 7), _) => {
                 let op = ALU.iter().find(|row| (row.1, row.2) == (opcode & 0xf0, offset))?.0;
-                Op::Alu { op, wide: class == 7, dst, src: operand }
+                let wide = class == 7;
+                let is_defined = match (op, operand) {
+                    (Alu::Neg, _) => operand == Operand::Imm(0),
+                    (Alu::MovSigned(_), Operand::Imm(_)) => false,
+                    (Alu::MovSigned(bits), Operand::Reg(_)) => wide || bits < 32,
+                    _ => true,
+                };
+                is_defined.then_some(Op::Alu { op, wide, dst, src: operand })?
             }
             (_, class @ (5 | 6), _) => Op::Branch {
                 cond: meaning(&CONDITIONS, opcode & 0xf0)?,
@@ -205,6 +217,8 @@ impl Fields {
 }
 
 /// Decodes a whole program. A field that should be zero and is not makes an instruction invalid.
+///
+/// So do the wide loads that no image can hold: of a platform variable, or of a map by index.
 pub fn decode(bytes: &[u8], order: Order) -> Result<Vec<Op>, DecodeError> {
     if !bytes.len().is_multiple_of(8) {
         return Err(DecodeError::Truncated);
@@ -212,14 +226,19 @@ pub fn decode(bytes: &[u8], order: Order) -> Result<Vec<Op>, DecodeError> {
     let slots: Vec<Fields> = bytes.chunks(8).map(|slot| Fields::read(slot, order)).collect();
     let (mut ops, mut starts, mut at) = (Vec::new(), Vec::new(), 0);
     while let Some(&fields) = slots.get(at) {
-        let upper = match fields.opcode {
-            LOAD_WIDE => slots.get(at + 1).ok_or(DecodeError::Truncated)?.imm as u32,
-            _ => 0,
+        let second = match fields.opcode {
+            LOAD_WIDE => *slots.get(at + 1).ok_or(DecodeError::Truncated)?,
+            _ => Fields::default(),
         };
-        let mut op = fields.parse(upper, at).ok_or(DecodeError::Invalid(at))?;
+        let mut op = fields.parse(second.imm as u32, at).ok_or(DecodeError::Invalid(at))?;
         let distance = op.target_mut().map_or(0, |target| target.wrapping_sub(at + 1) as i32);
-        let canonical = fields.opcode == LONG_GOTO || Fields::of(op, distance).0 == fields;
-        if !canonical || fields.dst > 10 || fields.src > 10 {
+        let (first, upper) = match fields.opcode {
+            // The encoder would pick the short form for a near target.
+            LONG_GOTO => (Fields { opcode: LONG_GOTO, imm: distance, ..Fields::default() }, 0),
+            _ => Fields::of(op, distance),
+        };
+        let is_exact = first == fields && Fields::second(upper) == second;
+        if !is_exact || fields.dst > 10 || fields.src > 10 {
             return Err(DecodeError::Invalid(at));
         }
         starts.push(at);
@@ -252,7 +271,7 @@ pub fn encode(ops: &[Op], order: Order) -> Vec<u8> {
         let (fields, upper) = Fields::of(op, distance);
         bytes.extend(fields.write(order));
         if op.slots() == 2 {
-            bytes.extend(Fields { imm: upper as i32, ..Fields::default() }.write(order));
+            bytes.extend(Fields::second(upper).write(order));
         }
     }
     bytes

@@ -1,7 +1,9 @@
 //! The reference interpreter.
 //!
-//! It is stricter than a processor: whatever a verifier would refuse on the path taken, such as
-//! reading an unset register or stack byte, or a misaligned stack access, is a [`Fault`].
+//! It is stricter than a processor: much that a verifier would refuse on the path taken, such as
+//! reading an unset register or stack byte, or a misaligned stack access, is a [`Fault`]. A
+//! division by an immediate zero and a shift by too large an immediate run as RFC 9669 defines
+//! them, although Linux takes neither.
 
 mod context;
 mod execute;

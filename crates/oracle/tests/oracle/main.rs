@@ -1,6 +1,7 @@
 //! Tests of the judges, and of the optimizer by them.
 
 mod interpreter;
+mod isa;
 mod optimizer;
 mod planted;
 mod validator;
