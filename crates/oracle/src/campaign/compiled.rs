@@ -1,7 +1,7 @@
 //! The campaign on generated C, loaded by libbpf against kernels whose structures differ.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use ebpf_ir::{CoreReloc, Object};
 use ebpf_opt::KernelVersion;
@@ -60,11 +60,15 @@ impl Campaign {
     ) -> Result<(), Trouble> {
         let compiler = COMPILERS[number as usize % COMPILERS.len()];
         tally.count("C programs");
-        // A few programs need more stack, or an instruction, that the compiler does not have.
-        let Ok(before) = compile(&source(number), compiler) else { return Ok(()) };
+        let before = match compile(&source(number), compiler) {
+            Ok(object) => object,
+            // A few programs need more stack, or an instruction, that the compiler does not have.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => return Ok(()),
+            Err(error) => return Err(format!("cannot run {}: {error}", compiler.0).into()),
+        };
         tally.count("C programs compiled");
-        let settings =
-            Settings::numbered(number, KernelVersion::new(6, 1))[number as usize / 11 % 2];
+        let settings = Settings::numbered(number, KernelVersion::new(6, 1))
+            [number as usize / COMPILERS.len() % 2];
         let title = format!("C program {number} ({} -mcpu={}, {settings})", compiler.0, compiler.1);
         let optimize =
             |settings: Settings| attempt(|| ebpf_opt::optimize(&before, &settings.options()));

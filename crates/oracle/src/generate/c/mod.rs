@@ -41,7 +41,7 @@ pub fn kernel_source(members: &str) -> String {
     )
 }
 
-/// Compiles a source to an object.
+/// Compiles a source to an object. If the compiler refuses it, the error is `InvalidInput`.
 pub fn compile(source: &str, (compiler, cpu): (&str, &str)) -> io::Result<Vec<u8>> {
     let mut child = Command::new(compiler)
         .args([
@@ -63,8 +63,11 @@ pub fn compile(source: &str, (compiler, cpu): (&str, &str)) -> io::Result<Vec<u8
         .spawn()?;
     child.stdin.take().expect("a pipe").write_all(source.as_bytes())?;
     let output = child.wait_with_output()?;
-    let complaint = || io::Error::other(String::from_utf8_lossy(&output.stderr).into_owned());
-    if output.status.success() { Ok(output.stdout) } else { Err(complaint()) }
+    if !output.status.success() {
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, complaint));
+    }
+    Ok(output.stdout)
 }
 
 const TYPES: [&str; 10] = ["u8", "u16", "u32", "u32", "u64", "u64", "s8", "s16", "s32", "s64"];
