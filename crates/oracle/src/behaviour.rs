@@ -34,10 +34,12 @@ impl Behaviour {
             return Some(format!("events {:x?} became {:x?}", a.events, b.events));
         }
         let in_maps = || {
-            let (name, entries) =
-                self.maps.iter().find(|map| other.maps.get(map.0) != Some(map.1))?;
-            let theirs = other.maps.get(name).cloned().unwrap_or_default();
-            let in_value = entries.iter().find_map(|(key, value)| {
+            let mut names = self.maps.keys().chain(other.maps.keys());
+            let name = names.find(|&name| self.maps.get(name) != other.maps.get(name))?;
+            let (Some(ours), Some(theirs)) = (self.maps.get(name), other.maps.get(name)) else {
+                return Some(format!("{name} is on one side only"));
+            };
+            let in_value = ours.iter().find_map(|(key, value)| {
                 bytes_difference(&format!("{name}{key:x?}"), value, theirs.get(key)?)
             });
             in_value.or_else(|| Some(format!("{name} has other keys")))

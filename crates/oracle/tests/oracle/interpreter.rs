@@ -52,6 +52,15 @@ fn the_kernel_accepts_generated_programs_and_agrees_with_the_interpreter() {
     assert!(accepted > PROGRAMS * 9 / 10, "only {accepted} programs were accepted");
 }
 
+#[test]
+fn a_map_on_either_side_alone_is_a_difference() {
+    let image = Recipe::numbered(0).image(Order::Little);
+    let all = Behaviour::interpreted(&image, PROGRAM, &inputs(&image, 0).next().unwrap()).unwrap();
+    let mut fewer = all.clone();
+    fewer.maps.remove("hash");
+    assert!(all.difference(&fewer).is_some() && fewer.difference(&all).is_some());
+}
+
 proptest! {
     #![proptest_config(crate::seeded(1000))]
 
