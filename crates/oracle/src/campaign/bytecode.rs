@@ -5,11 +5,11 @@ use std::cell::RefCell;
 use ebpf_opt::KernelVersion;
 
 use super::case::{Case, Outcome};
+use super::in_kernel::{compare_in, takes_all};
 use super::{Failure, Job, Settings, Symptom, Tally, Trouble, interpret, running_kernel};
 use crate::generate::{Recipe, shrink};
-use crate::image::{Image, Program};
 use crate::isa::{Op, Order, decode, encode, listing};
-use crate::kernel::{Kernel, is_repeatable};
+use crate::kernel::Kernel;
 use crate::smt::{Solver, Verdict};
 use crate::validate::validate_entries;
 
@@ -57,90 +57,6 @@ pub fn loads(
         }
     }
     Ok(true)
-}
-
-fn has_loop(program: &Program) -> bool {
-    let goes_back = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) | Op::Branch { target: to, .. } if to <= at);
-    program.code.iter().enumerate().any(goes_back)
-}
-
-/// The same program, with the other edge of each branch walked first.
-fn mirrored(program: &Program) -> Program {
-    let mut starts = vec![0];
-    for op in &program.code {
-        starts.push(starts[starts.len() - 1] + 1 + usize::from(matches!(op, Op::Branch { .. })));
-    }
-    let mut code = Vec::new();
-    for mut op in program.code.iter().copied() {
-        op.target_mut().into_iter().for_each(|target| *target = starts[*target]);
-        let Op::Branch { cond, wide, left, right, target } = op else {
-            code.push(op);
-            continue;
-        };
-        let next = code.len() + 2;
-        code.extend(match cond.opposite() {
-            Some(cond) => [Op::Branch { cond, wide, left, right, target: next }, Op::Goto(target)],
-            None => [op, Op::Goto(next)],
-        });
-    }
-    Program { code, ..program.clone() }
-}
-
-/// Whether a program holds a path that the verifier rejects, and overlooks only by pruning it.
-fn loads_by_luck(kernel: &Kernel, case: &Case, low_capabilities: bool) -> bool {
-    let fails = |program| matches!(kernel.load(&mirrored(program), low_capabilities), Ok(Err(_)));
-    case.image.programs.iter().any(fails)
-}
-
-fn takes_all(kernel: &Kernel, case: &Case, low_capabilities: bool) -> bool {
-    let loads = |program| kernel.load(program, low_capabilities).is_ok_and(|answer| answer.is_ok());
-    case.image.programs.iter().all(loads)
-}
-
-fn compare_in(
-    kernel: &Kernel,
-    runs: bool,
-    case: &Case,
-    after: &Image,
-    tally: &mut Tally,
-) -> Result<Option<Failure>, Trouble> {
-    let checks = [
-        (false, Symptom::Rejected, "outputs accepted as root"),
-        (true, Symptom::RejectedWithLowCapabilities, "outputs accepted with low capabilities"),
-    ];
-    // With low capabilities 6.1 walks a loop to its limit, which takes minutes under emulation.
-    let has_loop = case.image.programs.iter().any(has_loop) || case.may_call_in_circles();
-    for (low, symptom, check) in checks.into_iter().filter(|check| !(check.0 && has_loop)) {
-        let new = match kernel.load(&after.programs[0], low)? {
-            Ok(new) => new,
-            // A member with a tail call stays a subprogram, whose BTF is not loaded here.
-            Err(log) if log.contains("in subprogs without BTF") => break,
-            Err(_) if !takes_all(kernel, case, low) => break,
-            Err(_) if low && loads_by_luck(kernel, case, low) => {
-                tally.count("rejected with low capabilities, as is the original's mirror image");
-                break;
-            }
-            Err(log) => return Ok(Some(symptom.with(log))),
-        };
-        tally.count(check);
-        if low || !runs || !case.image.programs.iter().all(is_repeatable) {
-            continue;
-        }
-        let reference = case.reference().programs.into_iter();
-        let old = reference.map(|program| kernel.load(&program, false));
-        let Ok(old) = old.collect::<Result<Result<Vec<_>, _>, _>>()? else { continue };
-        tally.count("outputs run in the kernel");
-        let _slots = kernel.fill_slots(&old[1..])?;
-        for input in &case.inputs {
-            let expected = kernel.run(&old[0], input)?;
-            if let Some(difference) = expected.difference(&kernel.run(&new, input)?) {
-                // A shrunk program may show an address, which differs from run to run.
-                let is_steady = kernel.run(&old[0], input)? == expected;
-                return Ok(is_steady.then(|| Symptom::KernelBehaviour.with(difference)));
-            }
-        }
-    }
-    Ok(None)
 }
 
 impl Judge {
