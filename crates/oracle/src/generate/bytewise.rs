@@ -2,7 +2,8 @@
 
 use super::arithmetic::noise;
 use super::builder::Builder;
-use super::memory::{self, Place, place, read, readable, write};
+use super::memory;
+use super::place::{Place, place, read, readable, write};
 use super::state::Kind;
 use crate::isa::Alu::{Add, And, Lsh, Mov, Or, Rsh, Xor};
 use crate::isa::Operand::{Imm, Reg};

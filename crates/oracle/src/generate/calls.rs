@@ -1,10 +1,10 @@
 //! Calls of helpers and subprograms, and the memory that they reach.
 
 use super::builder::{Builder, Function};
-use super::memory::{self, Place, initialize, place_at, prepare_write, write};
+use super::place::{Place, global, initialize, place_at, prepare_write, write};
 use super::pointers::{advance, window};
 use super::state::{Area, Kind, Pointer};
-use super::{ARRAY, HASH, Idiom, JUMPS, PAIRS, RING, control, maps};
+use super::{ARRAY, HASH, Idiom, JUMPS, PAIRS, RING, control, maps, memory};
 use crate::image::Context;
 use crate::isa::Alu::{Add, And};
 use crate::isa::Cond::{Eq, Ne};
@@ -245,7 +245,7 @@ fn arguments(b: &mut Builder, wanted: &[Kind]) -> Vec<Kind> {
             Kind::Pointer(pointer) if pointer.area == Area::Stack => window(b, reg, FRAME, 16),
             Kind::Pointer(_) => match b.find(|held| held == kind) {
                 Some(src) => b.mov(reg, src),
-                None => memory::global(b, reg),
+                None => global(b, reg),
             },
             _ => {
                 let src = b.scalar();

@@ -13,6 +13,7 @@ mod dispatcher;
 mod inputs;
 mod memory;
 mod object;
+mod place;
 mod pointers;
 mod shrink;
 mod state;

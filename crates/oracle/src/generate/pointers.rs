@@ -3,7 +3,8 @@
 use super::arithmetic::noise;
 use super::builder::{Builder, Label};
 use super::control::test;
-use super::memory::{self, global, initialize, observe_register, place_at, read, write};
+use super::memory::observe_register;
+use super::place::{SIZES, global, initialize, place_at, read, write};
 use super::state::{Area, Kind, Pointer, SCRATCH};
 use crate::image::Context;
 use crate::isa::Alu::{Add, And, Arsh, Lsh, Mod, Mov, Or, Rsh};
@@ -91,7 +92,7 @@ pub fn derive(b: &mut Builder) {
 
 fn access_through(b: &mut Builder, base: u8) {
     let Kind::Pointer(pointer) = b.kind(base) else { return };
-    let size = b.pick(&memory::SIZES).min(1 << (pointer.end - pointer.start).ilog2());
+    let size = b.pick(&SIZES).min(1 << (pointer.end - pointer.start).ilog2());
     let place = place_at(b, base, size, size);
     if b.chance(50) {
         let src = b.operand();
