@@ -110,15 +110,11 @@ impl Linker<'_> {
             (BPF_MAP_TYPE_RINGBUF, MapKind::Stream),
             (BPF_MAP_TYPE_PERF_EVENT_ARRAY, MapKind::Stream),
         ];
-        let word = |value: u64| {
-            let mut bytes = vec![0; 4];
-            order(self.object).write(&mut bytes, value);
-            bytes
-        };
+        let order = order(self.object);
         let initial = map.initial_values.iter().filter_map(|&(index, target)| {
             let function = self.object.pointed_function(target)?;
             let program = self.programs.iter().position(|&program| program == function)?;
-            Some((word(index.into()), word(program as u64)))
+            Some((order.word(index), order.word(program as u32)))
         });
         MapSpec {
             name: self.object.symbol_name(map.symbol).into(),

@@ -102,14 +102,9 @@ impl Case {
             }
         };
         let mut image = Image { order, maps: crate::generate::maps(), programs };
-        for (index, program) in image.programs.iter_mut().enumerate().skip(1) {
+        for (index, program) in (0..).zip(&mut image.programs).skip(1) {
             program.name = format!("program{index}");
-            let word = |value: usize| {
-                let mut bytes = vec![0; 4];
-                order.write(&mut bytes, value as u64);
-                bytes
-            };
-            let slot = (job == Job::Inline).then(|| (word(index - 1), word(index)));
+            let slot = (job == Job::Inline).then(|| (order.word(index - 1), order.word(index)));
             image.maps[JUMPS as usize].initial.extend(slot);
         }
         Self { inputs: inputs(&image, recipe.style).take(INPUTS).collect(), image, form }

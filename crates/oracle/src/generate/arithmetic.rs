@@ -54,7 +54,7 @@ pub fn copy(b: &mut Builder) {
 
 /// Now and then puts something into the middle of an idiom, which may or may not spoil it.
 pub fn noise(b: &mut Builder, percent: u32) {
-    if b.chance(percent) && b.function.locked.count_ones() < 8 {
+    if b.chance(percent) && b.locked_count() < 8 {
         let idiom = b.pick::<super::Idiom>(&[operation, constant, copy, mask]);
         b.idiom(idiom);
     }

@@ -234,6 +234,10 @@ impl Builder {
         reg
     }
 
+    pub fn locked_count(&self) -> u32 {
+        self.function.locked.count_ones()
+    }
+
     pub fn is_free(&self, reg: Reg) -> bool {
         self.function.locked & 1 << reg == 0
     }

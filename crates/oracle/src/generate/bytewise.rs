@@ -21,7 +21,7 @@ pub fn order(b: &mut Builder, count: i16) -> Vec<i16> {
 
 /// Rarely, an access that may touch the bytes of the idiom around it.
 pub fn interference(b: &mut Builder) {
-    if b.function.locked.count_ones() < 8 && b.chance(5) {
+    if b.locked_count() < 8 && b.chance(5) {
         let idiom = b.pick::<super::Idiom>(&[memory::store, memory::load]);
         b.idiom(idiom);
     }
@@ -151,7 +151,7 @@ pub fn copy(b: &mut Builder) {
     let count = b.rng.i16(2..=(16 / unit).min(10));
     let (from, to) = (readable(b, unit * count, unit), place(b, unit * count, unit));
     let mut holders = vec![b.temporary()];
-    while b.function.locked.count_ones() < 8 && b.chance(40) {
+    while b.locked_count() < 8 && b.chance(40) {
         holders.push(b.temporary());
     }
     let reversed = b.chance(10);

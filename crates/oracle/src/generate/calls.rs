@@ -144,7 +144,7 @@ pub fn buffer_helper(b: &mut Builder) {
 
 /// An argument that is formed in a saved register long before the call, or calls, that take it.
 pub fn early_address(b: &mut Builder) {
-    let has_room = b.function.locked.count_ones() <= 3;
+    let has_room = b.locked_count() <= 3;
     let Some(home) = b.choose(|b, reg| has_room && reg > 5 && b.is_free(reg)) else { return };
     b.lock(home);
     let (buffer, is_map) = (place_at(b, FRAME, 8, 4), b.chance(50));

@@ -140,7 +140,7 @@ pub fn repeated_test(b: &mut Builder) {
 
 /// Two arms that end in the same instructions, or nearly.
 pub fn repeated_tail(b: &mut Builder) {
-    if b.function.locked.count_ones() > 4 || !b.may_branch(1) {
+    if b.locked_count() > 4 || !b.may_branch(1) {
         return;
     }
     let (varies, otherwise, end) = (b.variable(), b.label(), b.label());
@@ -189,7 +189,7 @@ pub fn bounded_loop(b: &mut Builder) {
     // Each round must find what the first did: scalars are set again, pointers kept or dropped.
     for reg in (0..FRAME).filter(|&reg| locked & 1 << reg == 0) {
         if b.kind(reg) != Kind::Scalar && Some(reg) != saved {
-            if reg > 5 && b.kind(reg) != Kind::Unusable && b.function.locked.count_ones() < 3 {
+            if reg > 5 && b.kind(reg) != Kind::Unusable && b.locked_count() < 3 {
                 b.lock(reg);
             } else {
                 b.set(reg, Kind::Unusable);
@@ -240,7 +240,7 @@ pub fn bounded_loop(b: &mut Builder) {
 
 /// Checks that each set the same error code, and leave by the same way.
 pub fn error_code(b: &mut Builder) {
-    if b.function.locked.count_ones() > 3 || !b.may_branch(2) {
+    if b.locked_count() > 3 || !b.may_branch(2) {
         return;
     }
     let (code, value, out) = (b.temporary(), super::inputs::interesting(&mut b.rng), b.label());
@@ -286,7 +286,7 @@ pub fn choice(b: &mut Builder) {
 
 /// Arithmetic with one of two constants, the first of which often changes nothing.
 pub fn chosen_operand(b: &mut Builder) {
-    if b.function.locked.count_ones() > 4 || !b.may_branch(1) {
+    if b.locked_count() > 4 || !b.may_branch(1) {
         return;
     }
     let (chosen, end, other) = (b.temporary(), b.label(), b.immediate() as u64);

@@ -27,7 +27,7 @@ use builder::Builder;
 pub use dispatcher::dispatcher;
 pub use inputs::{Input, inputs};
 pub use object::object;
-pub use shrink::{shrink, without};
+pub use shrink::shrink;
 pub use windows::windows;
 
 /// The name of the one program in a generated image.

@@ -20,7 +20,7 @@ pub fn advance(b: &mut Builder, reg: u8, by: i16) {
 }
 
 pub fn packet(b: &mut Builder) {
-    if !b.function.has_context || b.function.locked.count_ones() > 4 {
+    if !b.function.has_context || b.locked_count() > 4 {
         return;
     }
     let mut index = None;
@@ -123,7 +123,7 @@ pub fn window(b: &mut Builder, dst: u8, base: u8, length: i16) {
 
 /// A pointer whose target depends on the path, even as far as being stack, packet or map.
 pub fn select(b: &mut Builder) {
-    if b.function.locked.count_ones() > 4 || !b.may_branch(1) {
+    if b.locked_count() > 4 || !b.may_branch(1) {
         return;
     }
     let (first, second, dst) = (any_pointer(b, 8, 50), any_pointer(b, 8, 50), b.temporary());
@@ -243,7 +243,7 @@ fn bound(b: &mut Builder, index: u8, other: u8, limit: i32, skip: Label) {
 
 /// An access at a variable offset, which is accepted only while the bound stays visible.
 pub fn indexed(b: &mut Builder) {
-    if b.function.locked.count_ones() > 4 || !b.may_branch(1) {
+    if b.locked_count() > 4 || !b.may_branch(1) {
         return;
     }
     let base = any_pointer(b, 16, 15);

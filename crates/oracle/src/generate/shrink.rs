@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::isa::Op;
 
 /// The program without some instructions, and without those that nothing then reaches.
-pub fn without(code: &[Op], removed: Range<usize>) -> Vec<Op> {
+fn without(code: &[Op], removed: Range<usize>) -> Vec<Op> {
     let (mut keeps, mut seen) = (vec![false; code.len()], vec![false; code.len()]);
     let mut pending = vec![0];
     while let Some(at) = pending.pop() {
@@ -13,7 +13,7 @@ pub fn without(code: &[Op], removed: Range<usize>) -> Vec<Op> {
             continue;
         }
         keeps[at] = !removed.contains(&at);
-        pending.extend({ code[at] }.target_mut().filter(|_| keeps[at]).copied());
+        pending.extend(code[at].target().filter(|_| keeps[at]));
         if !keeps[at] || !matches!(code[at], Op::Exit | Op::Goto(_)) {
             pending.push(at + 1);
         }
@@ -32,10 +32,9 @@ pub fn shrink(mut code: Vec<Op>, mut still_fails: impl FnMut(&[Op]) -> bool) -> 
         for run in [32, 8, 4, 3, 2, 1] {
             let mut end = code.len();
             while end >= run {
-                let mut candidate = without(&code, end - run..end);
-                let size = candidate.len();
+                let candidate = without(&code, end - run..end);
                 let is_closed = matches!(candidate.last(), Some(Op::Exit | Op::Goto(_)))
-                    && candidate.iter_mut().filter_map(Op::target_mut).all(|to| *to < size);
+                    && candidate.iter().filter_map(|op| op.target()).all(|to| to < candidate.len());
                 if is_closed && still_fails(&candidate) {
                     code = candidate;
                 }

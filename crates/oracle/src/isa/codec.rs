@@ -230,8 +230,8 @@ pub fn decode(bytes: &[u8], order: Order) -> Result<Vec<Op>, DecodeError> {
             LOAD_WIDE => *slots.get(at + 1).ok_or(DecodeError::Truncated)?,
             _ => Fields::default(),
         };
-        let mut op = fields.parse(second.imm as u32, at).ok_or(DecodeError::Invalid(at))?;
-        let distance = op.target_mut().map_or(0, |target| target.wrapping_sub(at + 1) as i32);
+        let op = fields.parse(second.imm as u32, at).ok_or(DecodeError::Invalid(at))?;
+        let distance = op.target().map_or(0, |target| target.wrapping_sub(at + 1) as i32);
         let (first, upper) = match fields.opcode {
             // The encoder would pick the short form for a near target.
             LONG_GOTO => (Fields { opcode: LONG_GOTO, imm: distance, ..Fields::default() }, 0),
@@ -266,8 +266,8 @@ pub fn slot_starts(ops: &[Op]) -> Vec<usize> {
 pub fn encode(ops: &[Op], order: Order) -> Vec<u8> {
     let starts = slot_starts(ops);
     let mut bytes = Vec::with_capacity(starts[ops.len()] * 8);
-    for (mut op, &start) in ops.iter().copied().zip(&starts) {
-        let distance = op.target_mut().map_or(0, |to| starts[*to] as i32 - start as i32 - 1);
+    for (&op, &start) in ops.iter().zip(&starts) {
+        let distance = op.target().map_or(0, |to| starts[to] as i32 - start as i32 - 1);
         let (fields, upper) = Fields::of(op, distance);
         bytes.extend(fields.write(order));
         if op.slots() == 2 {

@@ -39,6 +39,11 @@ impl Order {
             bytes.reverse();
         }
     }
+
+    /// The four bytes of an array's key, or of a program array's value.
+    pub fn word(self, value: u32) -> Vec<u8> {
+        Vec::from(if self == Self::Big { value.to_be_bytes() } else { value.to_le_bytes() })
+    }
 }
 
 /// The second operand of an instruction.
@@ -175,6 +180,11 @@ pub enum Op {
 
 impl Op {
     /// The index of the instruction that this one names, if any.
+    pub fn target(mut self) -> Option<usize> {
+        self.target_mut().copied()
+    }
+
+    /// The same, for editing.
     pub fn target_mut(&mut self) -> Option<&mut usize> {
         match self {
             Self::Goto(target)

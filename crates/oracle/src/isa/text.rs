@@ -7,8 +7,7 @@ use super::{Access, Alu, Atomic, Cond, Op, Operand, Order, Wide};
 
 /// One instruction a line, with a label on every target.
 pub fn listing(ops: &[Op]) -> String {
-    let targets: BTreeSet<usize> =
-        ops.iter().filter_map(|op| { *op }.target_mut().copied()).collect();
+    let targets: BTreeSet<usize> = ops.iter().filter_map(|op| op.target()).collect();
     let mut text = String::new();
     for (index, op) in ops.iter().enumerate() {
         if targets.contains(&index) {

@@ -240,8 +240,7 @@ impl Run<'_, '_> {
     fn tail_call(&mut self, registers: &mut Registers) -> Result<Flow, Fault> {
         expect_context(registers.get(1)?)?;
         let (map, image) = (self.map_index(registers.get(2)?)?, self.machine.image);
-        let mut key = [0; 4];
-        image.order.write(&mut key, registers.get(3)?);
+        let key = image.order.word(registers.get(3)? as u32);
         let Machine { maps, memory, .. } = self.machine;
         let slot = maps[map].lookup(memory, &key).map(|at| image.order.read(memory.whole(at)));
         let target = slot.and_then(|index| image.programs.get(index as usize));
