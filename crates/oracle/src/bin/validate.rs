@@ -59,10 +59,10 @@ fn main() -> Result<ExitCode, Trouble> {
                 unproved += 1;
                 is_refuted |= doubt.verdict == Verdict::Refuted;
                 println!("{unproved}. {}:{function}, {passes}: {doubt}", path.display());
-                for (folder, (side, listing)) in
-                    arguments.listings.iter().cycle().zip(["before", "after"].iter().zip(listings))
-                {
-                    fs::write(folder.join(format!("{unproved}.{side}")), listing)?;
+                if let Some(folder) = &arguments.listings {
+                    for (side, listing) in ["before", "after"].iter().zip(listings) {
+                        fs::write(folder.join(format!("{unproved}.{side}")), listing)?;
+                    }
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! Generated programs, and the ways in which they are handed to the product.
 
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 
 use ebpf_ir::Object;
 use ebpf_opt::fuse::{Chain, Member};
@@ -92,6 +92,7 @@ impl Case {
                 (members.iter().map(Recipe::program).collect(), Form::Chain(continues))
             }
             Job::Inline => {
+                // Only XDP programs make tail calls, and no multiple of three gives one.
                 let style = recipe.style / 6 * 3 + 1;
                 let parts = parts(&Recipe { style, ..recipe.clone() }, 3, &mut rng);
                 let program = |(index, part): (usize, &Recipe)| match index == 0 || rng.bool() {
@@ -238,8 +239,7 @@ impl Case {
 impl Display for Case {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Image { order, programs, .. } = &self.image;
-        write!(f, "{:?}, {:?}, {order:?}-endian", programs[0].context, self.form)?;
-        f.write_char('\n')?;
+        writeln!(f, "{:?}, {:?}, {order:?}-endian", programs[0].context, self.form)?;
         programs
             .iter()
             .try_for_each(|program| write!(f, "{}:\n{}", program.name, listing(&program.code)))

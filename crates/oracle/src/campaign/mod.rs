@@ -193,9 +193,9 @@ fn interpret(before: &Image, after: &Image, inputs: &[Input]) -> Result<(), Fail
         let Ok(expected) = Behaviour::interpreted(before, PROGRAM, input) else { continue };
         let got = Behaviour::interpreted(after, PROGRAM, input)
             .map_err(|fault| Symptom::Behaviour.with(fault))?;
-        expected
-            .difference(&got)
-            .map_or(Ok(()), |difference| Err(Symptom::Behaviour.with(difference)))?;
+        if let Some(difference) = expected.difference(&got) {
+            return Err(Symptom::Behaviour.with(difference));
+        }
     }
     Ok(())
 }

@@ -123,7 +123,7 @@ fn image(window: &str) -> Image {
     Image { order: Order::Little, maps: maps(), programs: vec![program] }
 }
 
-fn interpreter_objects(before: &Image, after: &Image) -> bool {
+fn runs_differ(before: &Image, after: &Image) -> bool {
     inputs(before, 0).take(200).any(|input| {
         let expected = Behaviour::interpreted(before, PROGRAM, &input).unwrap();
         Behaviour::interpreted(after, PROGRAM, &input) != Ok(expected)
@@ -133,11 +133,11 @@ fn interpreter_objects(before: &Image, after: &Image) -> bool {
 #[test]
 fn the_interpreter_catches_each() {
     for (name, before, right, wrong) in PLAIN.iter().chain(INTRICATE) {
-        assert!(!interpreter_objects(&image(before), &image(right)), "{name}");
-        assert!(interpreter_objects(&image(before), &image(wrong)), "{name}");
+        assert!(!runs_differ(&image(before), &image(right)), "{name}");
+        assert!(runs_differ(&image(before), &image(wrong)), "{name}");
     }
     for (name, before, wrong) in UNVERIFIABLE {
-        assert!(interpreter_objects(&image(before), &image(wrong)), "{name}");
+        assert!(runs_differ(&image(before), &image(wrong)), "{name}");
     }
 }
 
