@@ -2,13 +2,13 @@
 //!
 //! `EBPF_OPT_BENCH_OBJECT=FILE` adds an object of your own.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs};
 
 use criterion::{Criterion, Throughput};
 use ebpf_ir::Object;
 use ebpf_opt::{Options, optimize};
-use ebpf_opt_benches::enlarge;
+use ebpf_opt_benches::{enlarge, fixture};
 
 fn measure(criterion: &mut Criterion, name: &str, elf: &[u8]) {
     let object = Object::read(elf).expect("an eBPF object");
@@ -23,8 +23,6 @@ fn measure(criterion: &mut Criterion, name: &str, elf: &[u8]) {
 
 fn main() -> anyhow::Result<()> {
     let mut criterion = Criterion::default().configure_from_args();
-    let fixture =
-        |name| fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures").join(name));
     for name in ["xdp_ports.o", "packed.o", "core.o"] {
         measure(&mut criterion, name, &fixture(name)?);
     }

@@ -6,11 +6,12 @@
 #![allow(clippy::print_stdout, reason = "it prints its tables")]
 
 use std::ops::RangeInclusive;
-use std::path::Path;
 use std::time::Instant;
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
+use ebpf_opt_benches::in_repository;
+use ebpf_opt_benches::statistics::median;
 use ebpf_opt_seccomp::{Abi, Call, Encoding, Filter, Raw, Report, Verdict, evaluate, fuse};
 
 const STACKS: [&[&str]; 8] = [
@@ -49,7 +50,7 @@ fn main() -> Result<()> {
             let start = Instant::now();
             fuse_files(&files).map(|_| nanoseconds(start))
         };
-        let fusing = (0..ROUNDS).map(time_fusing).collect::<Result<_>>()?;
+        let fusing = (0..ROUNDS).map(time_fusing).collect::<Result<Vec<_>>>()?;
         let overheads = |part: usize| [before[part] - bare[part], after[part] - bare[part]];
         calls += &format!(
             "| {name} | `{}` | {} | {} | {} |\n",
@@ -92,13 +93,12 @@ fn compare(before: &[Filter], after: &[Filter], probes: [Call; 2]) -> Result<[[f
             samples.push(measured.expect("the thread does not panic")?);
         }
     }
-    Ok(samples.map(|samples| {
-        [0, 1, 2].map(|part| median(samples.iter().map(|sample| sample[part]).collect()))
-    }))
+    Ok(samples
+        .map(|samples| [0, 1, 2].map(|part| median(samples.iter().map(|sample| sample[part])))))
 }
 
 fn read(folders: &[&str]) -> Result<Vec<Vec<u8>>> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/seccomp");
+    let root = in_repository("fixtures/seccomp");
     let paths = folders.iter().flat_map(|folder| {
         let folder = root.join(folder);
         (0..)
@@ -172,11 +172,6 @@ fn measure(stack: &[Vec<Raw>], probes: [Call; 2]) -> io::Result<[f64; 3]> {
 
 fn nanoseconds(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e9
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn header(columns: &[&str]) -> String {

@@ -2,11 +2,11 @@
 //! on the running kernel and on 6.1 and 6.12.
 
 use std::fs;
-use std::path::Path;
 
 use ebpf_opt::compare::{self, Outcome};
 use ebpf_opt::fuse::Member;
 use ebpf_opt::{Level, Options, optimize};
+use ebpf_opt_benches::in_repository;
 use ebpf_opt_verify::{self as kernel, testing};
 
 struct Case {
@@ -18,7 +18,7 @@ struct Case {
 
 /// The fixtures that this kernel could load.
 fn cases() -> Vec<Case> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures");
+    let folder = in_repository("fixtures");
     let names = fs::read_dir(&folder)
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap());

@@ -32,13 +32,6 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// The mean of the middle half.
-fn typical(samples: &mut [f64]) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    let middle = &samples[samples.len() / 4..samples.len() - samples.len() / 4];
-    middle.iter().sum::<f64>() / middle.len() as f64
-}
-
 fn header(columns: &[&str]) {
     println!("| {} |\n|{}", columns.join(" | "), "---|".repeat(columns.len()));
 }

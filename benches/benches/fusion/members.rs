@@ -3,12 +3,14 @@
 use anyhow::Result;
 use ebpf_ir::Object;
 use ebpf_opt::fuse::{Chain, Member};
+use ebpf_opt_benches::fixture;
 
 /// A port that lies among those of the rules, and that none of them drops.
 pub const OPEN_PORT: u16 = 2001;
 
-pub fn fixture(name: &str) -> Result<Vec<u8>> {
-    Ok(std::fs::read(format!("{}/../fixtures/{name}.o", env!("CARGO_MANIFEST_DIR")))?)
+/// The port that rule `n` of a chain drops.
+pub fn dropped_port(n: usize) -> u16 {
+    (1000 + n * n * 7 + n * 13) as u16
 }
 
 /// Files of one program each.
@@ -21,11 +23,11 @@ pub struct Members {
 impl Members {
     /// Filters for `hook` that each drop another UDP port.
     pub fn rules(hook: &str, count: usize) -> Result<Members> {
-        let original = Object::read(&fixture(&format!("chains/rule_{hook}"))?)?;
+        let original = Object::read(&fixture(&format!("chains/rule_{hook}.o"))?)?;
         let rule = |n: usize| {
-            let (mut object, port) = (original.clone(), (1000 + n * n * 7 + n * 13) as u16);
+            let (mut object, port) = (original.clone(), dropped_port(n));
             let slots = object.functions.iter_mut().flat_map(|(_, one)| &mut one.code.slots);
-            let tests = slots.filter(|slot| slot.raw.imm == i32::from(1000u16.to_be()));
+            let tests = slots.filter(|slot| slot.raw.imm == i32::from(dropped_port(0).to_be()));
             tests.for_each(|slot| slot.raw.imm = port.to_be().into());
             Ok((format!("{n}.o"), object.write()?))
         };
@@ -43,7 +45,7 @@ impl Members {
         shared: &'static [&'static str],
         count: usize,
     ) -> Result<Members> {
-        let mut object = Object::read(&fixture(file)?)?;
+        let mut object = Object::read(&fixture(&format!("{file}.o"))?)?;
         let others =
             Vec::from_iter(object.programs().filter(|&id| object.function_name(id) != program));
         others.into_iter().for_each(|id| _ = object.functions.remove(id));

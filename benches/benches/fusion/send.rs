@@ -7,11 +7,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use ebpf_ir::Object;
 use ebpf_ir::text::assemble;
+use ebpf_opt_benches::statistics::interquartile_mean;
 use ebpf_opt_verify::attach::{self, Target};
 use ebpf_opt_verify::{Options, isolated, load};
 
+use crate::header;
 use crate::members::{Members, OPEN_PORT};
-use crate::{header, typical};
 
 const ROUNDS: usize = 120;
 const CHAIN_ROUNDS: usize = 8;
@@ -57,7 +58,7 @@ fn row(hook: &str, count: usize, attach_type: &str, target: Target<'_>) -> Resul
             samples[1].push(time(&variants[1])? - empty);
         }
     }
-    let [empty, chain, fused] = samples.map(|mut all| typical(&mut all));
+    let [empty, chain, fused] = samples.map(interquartile_mean);
     let gone = 100.0 * (1.0 - fused / chain);
     println!("| {count} on {hook} | {empty:.0} | {chain:+.0} | {fused:+.0} | {gone:.1}% |");
     Ok(())

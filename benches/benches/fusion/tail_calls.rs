@@ -4,10 +4,12 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::{Result, ensure};
 use ebpf_opt::inline::{Inliner, Slot};
+use ebpf_opt_benches::fixture;
+use ebpf_opt_benches::statistics::interquartile_mean;
 use ebpf_opt_verify::{Input, Options, Program, isolated, load};
 
-use crate::members::{OPEN_PORT, fixture};
-use crate::{header, typical};
+use crate::header;
+use crate::members::{OPEN_PORT, dropped_port};
 
 /// Where the JIT puts a program changes its time, so each is loaded again and again.
 const LOADS: usize = 12;
@@ -54,23 +56,23 @@ fn row(bytes: &[u8], kind: &str, count: u32) -> Result<()> {
             before.program(&baselines[1])?,
             before.program(&baselines[2])?,
         ];
-        let last = (count - 1) as u16;
+        let last = dropped_port(count as usize - 1);
         for program in &programs[1..] {
             let verdict = |port| program.run(&datagram(port)).map(|run| run.verdict);
-            let verdicts = (verdict(1000 + last * last * 7 + last * 13)?, verdict(OPEN_PORT)?);
+            let verdicts = (verdict(last)?, verdict(OPEN_PORT)?);
             ensure!(verdicts == (1, 2), "{} does not reach its last rule", program.name());
         }
         let [empty, times @ ..] = time(programs)?;
         samples.iter_mut().zip(times).for_each(|(all, time)| all.push(time - empty));
     }
-    let [linked, inlined, merged, switch] = samples.map(|mut all| typical(&mut all));
+    let [linked, inlined, merged, switch] = samples.map(interquartile_mean);
     println!("| {count}, {kind} | {linked:.1} | {inlined:.1} | {merged:.1} | {switch:.1} |");
     Ok(())
 }
 
 pub fn measure() -> Result<()> {
     header(&["Rules", "Tail calls, ns", "Inlined", "Merged in C", "One `switch` in C"]);
-    let bytes = fixture("chains/linked_rules")?;
+    let bytes = fixture("chains/linked_rules.o")?;
     let rows = ["constant", "dynamic", "opaque"].map(|kind| [(kind, 20), (kind, 33)]).concat();
     isolated(|| rows.iter().try_for_each(|&(kind, count)| row(&bytes, kind, count)))?
 }

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use ebpf_opt_benches::enlarge;
+use ebpf_opt_benches::statistics::median;
 
 use crate::change::print_table;
 use crate::objects::{Pair, slots};
@@ -40,14 +41,15 @@ pub fn run(pairs: &[Pair], optimizer: &Optimizer) -> Result<()> {
         let mut objdump = Command::new("llvm-objdump");
         objdump.arg("-d").arg(&input);
         // The two take turns, so that both see the same machine.
-        let mut times = [Vec::new(), Vec::new()];
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for _ in 0..RUNS {
-            times[0].push(milliseconds(&mut optimizer.command(&input, &output))?);
+            ours.push(milliseconds(&mut optimizer.command(&input, &output))?);
             // Only the real object is a fair input for the disassembler.
-            times[1].extend(first.is_none().then(|| milliseconds(&mut objdump)).transpose()?);
+            if first.is_none() {
+                theirs.push(milliseconds(&mut objdump)?);
+            }
         }
-        let [ours, theirs] = times.map(median);
-        let ours = ours.context("no run")?;
+        let ours = median(ours);
         let memory =
             peak_mebibytes(&optimizer.command(&input, &output), &folder.path().join("peak"))?;
         let (first_time, first_memory) = *first.get_or_insert((ours, memory));
@@ -56,7 +58,7 @@ pub fn run(pairs: &[Pair], optimizer: &Optimizer) -> Result<()> {
             slots(&bytes)?.to_string(),
             format!("{ours:.0} ms ({:.1}x)", ours / first_time),
             format!("{memory:.0} MiB ({:.1}x)", memory / first_memory),
-            theirs.map_or("-".to_owned(), |theirs| format!("{theirs:.0} ms")),
+            if theirs.is_empty() { "-".to_owned() } else { format!("{:.0} ms", median(theirs)) },
         ]);
     }
     let header = ["Input", "Slots", "Time", "Peak memory", "llvm-objdump -d"];
@@ -77,9 +79,4 @@ fn peak_mebibytes(command: &Command, file: &Path) -> Result<f64> {
     timed.args(["-f", "%M", "-o"]).arg(file).arg(command.get_program()).args(command.get_args());
     milliseconds(&mut timed)?;
     Ok(fs::read_to_string(file)?.trim().parse::<f64>()? / 1024.0)
-}
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
 }

@@ -8,12 +8,11 @@ mod expiry;
 mod network;
 mod structures;
 
-use std::path::{Path, PathBuf};
-
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use ebpf_opt::Output;
 use ebpf_opt::guard::{Guard, Report};
+use ebpf_opt_benches::fixture;
 
 const EXAMPLES: [&str; 6] =
     ["list", "hash_table", "red_black_tree", "skip_list", "sketches", "memcached"];
@@ -37,12 +36,8 @@ struct Args {
     clang: String,
 }
 
-fn in_repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
-}
-
 fn guarded(example: &str) -> Result<Output<Report>> {
-    let bytes = std::fs::read(in_repository(&format!("fixtures/guard/{example}.o")))?;
+    let bytes = fixture(&format!("guard/{example}.o"))?;
     Ok(Guard::new(&bytes).guard(&Default::default())?)
 }
 

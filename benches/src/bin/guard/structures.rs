@@ -6,9 +6,9 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use ebpf_opt::guard::Guard;
+use ebpf_opt_benches::in_repository;
+use ebpf_opt_benches::statistics::median;
 use ebpf_opt_verify::Loaded;
-
-use crate::in_repository;
 
 const GET: u64 = 0;
 const PUT: u64 = 1;
@@ -84,12 +84,6 @@ impl Pair {
         }
         Ok(total.map(|time| time / count as f64))
     }
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 pub fn measure(clang: &str) -> Result<()> {
