@@ -1,6 +1,6 @@
 //! The instructions that Linux 6.1 and 6.12 process for a fused program, over its members' sum.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ebpf_opt::Options;
 use ebpf_opt::verify::{Verification, Verifier};
 use ebpf_opt_verify::testing;
@@ -34,6 +34,11 @@ fn processed(answer: &Verification) -> Result<f64> {
 }
 
 pub fn measure() -> Result<()> {
+    let kernels = testing::stock_kernels();
+    ensure!(
+        !kernels.is_empty(),
+        "set EBPF_OPT_KERNELS to the folder that scripts/get-kernels filled"
+    );
     let mut objects = Vec::new();
     for (_, members) in FAMILIES {
         // Members differ at most in a constant, so the first stands for all.
@@ -42,7 +47,7 @@ pub fn measure() -> Result<()> {
             objects.push(members(count)?.fuse(&Options::new())?);
         }
     }
-    let verifier = testing::stock_kernels().into_iter().fold(Verifier::new(), Verifier::image);
+    let verifier = kernels.into_iter().fold(Verifier::new(), Verifier::image);
     let answers = verifier.verify_all(&Vec::from_iter(objects.iter().map(Vec::as_slice)))?;
     header(&["Members", "One alone, 6.1 / 6.12", "20 fused", "160 fused"]);
     for ((name, _), answers) in FAMILIES.iter().zip(answers.chunks(1 + COUNTS.len())) {
