@@ -1,12 +1,13 @@
 //! Folders of objects, each paired with its optimized form.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use object::Endianness;
 use object::elf::{FileHeader64, SHF_EXECINSTR};
 use object::read::elf::{FileHeader, SectionHeader};
+use walkdir::{DirEntry, WalkDir};
 
 /// An object as it was found.
 pub struct Original {
@@ -26,12 +27,18 @@ pub struct Pair {
 
 /// Every `*.o` under `folders`, but for those in or named by one of `excluded`.
 pub fn find(folders: &[PathBuf], excluded: &[String]) -> Result<Vec<Original>> {
+    let is_wanted = |entry: &DirEntry| !excluded.iter().any(|name| entry.path().ends_with(name));
     let mut originals = Vec::new();
     for folder in folders {
         let mut paths = Vec::new();
-        walk(folder, excluded, &mut paths).with_context(|| folder.display().to_string())?;
+        let walk = WalkDir::new(folder).min_depth(1).follow_links(true).sort_by_file_name();
+        for entry in walk.into_iter().filter_entry(is_wanted) {
+            let entry = entry?;
+            if entry.file_type().is_file() && entry.path().extension() == Some("o".as_ref()) {
+                paths.push(entry.into_path());
+            }
+        }
         ensure!(!paths.is_empty(), "{}: no *.o files", folder.display());
-        paths.sort();
         let root = folder.file_name().unwrap_or(folder.as_os_str()).display().to_string();
         for path in paths {
             let relative = path.strip_prefix(folder)?.to_owned();
@@ -48,21 +55,6 @@ pub fn find(folders: &[PathBuf], excluded: &[String]) -> Result<Vec<Original>> {
         }
     }
     Ok(originals)
-}
-
-fn walk(folder: &Path, excluded: &[String], found: &mut Vec<PathBuf>) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
-        if excluded.iter().any(|name| path.ends_with(name)) {
-            continue;
-        }
-        if path.is_dir() {
-            walk(&path, excluded, found)?;
-        } else if path.extension().is_some_and(|extension| extension == "o") {
-            found.push(path);
-        }
-    }
-    Ok(())
 }
 
 /// The rows of a table: each subfolder, then its folder as a whole, with what falls under them.
