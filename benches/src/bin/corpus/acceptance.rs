@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use ebpf_ir::ProgramType;
 use ebpf_opt_verify::{Cost, Options, ProgramReport, Report};
 
-use crate::change::{Changes, print_table, signed};
+use crate::change::{Changes, signed};
 use crate::kernels::{Answer, Kernel};
 use crate::objects::{Pair, groups};
+use crate::table::print_table;
 
 /// Growth in instructions processed, in per cent, past which a program is listed.
 const NOTABLE_GROWTH: f64 = 5.0;

@@ -5,8 +5,9 @@ use ebpf_opt::ErrorKind;
 use ebpf_opt::compare::{Comparison, Options, Outcome, Timing, compare};
 use ebpf_opt::fuse::Member;
 
-use crate::change::{Changes, print_table, signed};
+use crate::change::{Changes, signed};
 use crate::objects::{Pair, groups};
+use crate::table::print_table;
 
 const PACKETS: usize = 250;
 const LOADS: usize = 10;

@@ -11,8 +11,9 @@ mod objects;
 mod optimizer;
 mod passes;
 mod size;
-mod smallest;
+mod slots;
 mod speed;
+mod table;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -127,7 +128,7 @@ fn main() -> Result<ExitCode> {
         }
     }
     if arguments.wants(Measure::Slots) || arguments.require_gain.is_some() {
-        let change = size::run(&pairs)?;
+        let change = slots::run(&pairs)?;
         if let Some(gain) = arguments.require_gain.filter(|&gain| change.is_nan() || -change < gain)
         {
             failures.push(format!("less than {gain}% of the slots went"));
@@ -144,7 +145,7 @@ fn main() -> Result<ExitCode> {
         }
     }
     if arguments.wants(Measure::Size) {
-        smallest::run(&pairs, &optimizer)?;
+        size::run(&pairs, &optimizer)?;
     }
     if arguments.wants(Measure::Passes) || arguments.chart.is_some() {
         let gains = passes::run(&pairs, &optimizer)?;

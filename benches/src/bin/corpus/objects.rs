@@ -73,20 +73,12 @@ pub fn groups<T>(items: &[T], original: impl Fn(&T) -> &Original) -> Vec<(String
     rows
 }
 
-/// The name and bytes of each section of code. This does not use the optimizer's own reader.
-pub fn code_sections(elf: &[u8]) -> Result<Vec<(String, &[u8])>> {
+/// The slots in all sections of code. This does not use the optimizer's own reader.
+pub fn slots(elf: &[u8]) -> Result<u64> {
     let header = FileHeader64::<Endianness>::parse(elf)?;
     let endian = header.endian()?;
     let table = header.sections(endian, elf)?;
     let code =
         table.iter().filter(|section| section.sh_flags(endian) & u64::from(SHF_EXECINSTR) != 0);
-    code.map(|section| {
-        let name = String::from_utf8_lossy(table.section_name(endian, section)?).into_owned();
-        Ok((name, section.data(endian, elf)?))
-    })
-    .collect()
-}
-
-pub fn slots(elf: &[u8]) -> Result<u64> {
-    Ok(code_sections(elf)?.iter().map(|(_, code)| code.len() as u64 / 8).sum())
+    code.map(|section| Ok(section.data(endian, elf)?.len() as u64 / 8)).sum()
 }

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::change::print_table;
-use crate::objects::{Pair, groups};
+use crate::objects::Pair;
 use crate::optimizer::Optimizer;
+use crate::table::print_table;
 
 #[derive(Deserialize)]
 struct Reports {
@@ -39,11 +39,10 @@ pub fn run(pairs: &[Pair], optimizer: &Optimizer) -> Result<Gains> {
             serde_json::from_slice::<Reports>(&json)?.objects.pop().context("an empty report")?;
         reports.push((pair, report));
     }
-    let mut folders = groups(&reports, |(pair, _)| &pair.old);
-    folders.retain(|(name, _)| name.starts_with("**"));
+    let folders: Vec<_> = reports.chunk_by(|a, b| a.0.old.root == b.0.old.root).collect();
 
     let mut passes: Vec<(String, Vec<f64>)> = Vec::new();
-    for (column, (_, reports)) in folders.iter().enumerate() {
+    for (column, reports) in folders.iter().enumerate() {
         let slots: usize = reports.iter().map(|(_, report)| report.slots_before).sum();
         for pass in reports.iter().flat_map(|(_, report)| &report.passes) {
             let row = passes.iter().position(|(name, _)| *name == pass.name).unwrap_or_else(|| {
@@ -54,8 +53,7 @@ pub fn run(pairs: &[Pair], optimizer: &Optimizer) -> Result<Gains> {
         }
     }
     passes.sort_by(|a, b| b.1.iter().sum::<f64>().total_cmp(&a.1.iter().sum()));
-    let folders: Vec<_> =
-        folders.iter().map(|(name, _)| name.trim_matches('*').to_owned()).collect();
+    let folders: Vec<_> = folders.iter().map(|reports| reports[0].0.old.root.clone()).collect();
 
     let row = |(name, gains): &(String, Vec<f64>)| {
         [name.clone()].into_iter().chain(gains.iter().map(|gain| format!("{gain:.2}%"))).collect()

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use ebpf_opt_benches::enlarge;
 use ebpf_opt_benches::statistics::median;
 
-use crate::change::print_table;
 use crate::objects::{Pair, slots};
 use crate::optimizer::Optimizer;
+use crate::table::print_table;
 
 const RUNS: usize = 7;
 const LONG_FUNCTION_SLOTS: usize = 1_000_000;
