@@ -1,10 +1,10 @@
 //! Calls of helpers and subprograms, and the memory that they reach.
 
 use super::builder::{Builder, Function};
-use super::memory::{self, Place, initialize, place_at, prepare_write, write};
+use super::place::{Place, global, initialize, place_at, prepare_write, write};
 use super::pointers::{advance, window};
 use super::state::{Area, Kind, Pointer};
-use super::{ARRAY, HASH, Idiom, JUMPS, PAIRS, RING, control, maps};
+use super::{ARRAY, HASH, Idiom, JUMPS, PAIRS, RING, control, maps, memory};
 use crate::image::Context;
 use crate::isa::Alu::{Add, And};
 use crate::isa::Cond::{Eq, Ne};
@@ -144,7 +144,7 @@ pub fn buffer_helper(b: &mut Builder) {
 
 /// An argument that is formed in a saved register long before the call, or calls, that take it.
 pub fn early_address(b: &mut Builder) {
-    let has_room = b.function.locked.count_ones() <= 3;
+    let has_room = b.locked_count() <= 3;
     let Some(home) = b.choose(|b, reg| has_room && reg > 5 && b.is_free(reg)) else { return };
     b.lock(home);
     let (buffer, is_map) = (place_at(b, FRAME, 8, 4), b.chance(50));
@@ -245,7 +245,7 @@ fn arguments(b: &mut Builder, wanted: &[Kind]) -> Vec<Kind> {
             Kind::Pointer(pointer) if pointer.area == Area::Stack => window(b, reg, FRAME, 16),
             Kind::Pointer(_) => match b.find(|held| held == kind) {
                 Some(src) => b.mov(reg, src),
-                None => memory::global(b, reg),
+                None => global(b, reg),
             },
             _ => {
                 let src = b.scalar();

@@ -2,7 +2,7 @@
 
 use super::builder::Builder;
 use super::calls::{pass, pass_map};
-use super::memory::{initialize, place_at};
+use super::place::{initialize, place_at};
 use super::state::Kind;
 use super::{RING, SETTINGS};
 use crate::isa::Alu::{Add, And, Arsh, Lsh, Mul, Or, Rsh};
