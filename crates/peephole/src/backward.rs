@@ -5,7 +5,7 @@ use ebpf_ir::analysis::{Liveness, Needs, Note, Summary, Value, VerifierNeeds};
 use ebpf_ir::{AluOp, Block, Insn, Op, Operand, Reg, RegSet, Terminator};
 
 use crate::forward::Rewrite;
-use crate::passes::dead_code::MapReferences;
+use crate::map_references::MapReferences;
 use crate::report::Tally;
 use crate::unit::{Change, Context, Unit};
 

@@ -8,7 +8,7 @@ use crate::function::{Observer, Optimizer, Outcome};
 use crate::passes::{Body, PASSES, inline};
 use crate::report::Tally;
 use crate::signatures::Signatures;
-use crate::{Error, FunctionReport, Options, Report, freeze, parallel};
+use crate::{Error, FunctionReport, Options, Report, freeze, parallel, uncalled};
 
 /// Each round carries what is learnt of a function to its callers, and a kernel takes few levels of calls.
 const MAX_ROUNDS: usize = 20;
@@ -73,7 +73,7 @@ impl Optimizer<'_> {
         let (keep, leave) = (named(&self.options.keep), named(&self.options.leave));
         let inlining = PASSES.iter().position(|pass| matches!(pass.body, Body::Calls));
         let inlining = inlining.filter(|&pass| self.pipeline.is_enabled(pass));
-        let removable = inline::removable_functions(object, &(&keep | &leave));
+        let removable = uncalled::removable_functions(object, &(&keep | &leave));
         let (mut tally, mut signatures) = (Tally::default(), Signatures::new(object));
         let mut pending: BTreeSet<FuncId> =
             report.functions.iter().map(|function| function.id).collect();
@@ -96,7 +96,7 @@ impl Optimizer<'_> {
                 }
             }
             let slots = object.slots();
-            inline::remove_uncalled(object, &removable);
+            uncalled::remove_uncalled(object, &removable);
             pending = signatures.refine(object, &self.globals, self.options.target);
             if let Some(pass) = inlining.filter(|_| pending.is_empty() && self.has_fuel()) {
                 let inliner = inline::Inliner {
@@ -105,7 +105,7 @@ impl Optimizer<'_> {
                     signatures: &signatures,
                 };
                 pending = inliner.run(object, &removable, &leave);
-                inline::remove_uncalled(object, &removable);
+                uncalled::remove_uncalled(object, &removable);
                 report.changed |= !pending.is_empty();
                 tally.record(pass, pending.len(), slots, object.slots());
             }

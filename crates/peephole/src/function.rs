@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use ebpf_ir::analysis::{Environment, Globals, speculates};
 use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque, Slot};
 
-use crate::passes::dead_code::MapReferences;
+use crate::map_references::MapReferences;
 use crate::pipeline::{Pipeline, Watcher};
 use crate::report::Tally;
 use crate::signatures::Signatures;

@@ -5,10 +5,11 @@
 
 mod backward;
 mod driver;
-mod edges;
 mod forward;
 mod freeze;
 mod function;
+mod handovers;
+mod map_references;
 mod memory;
 mod options;
 mod parallel;
@@ -17,6 +18,7 @@ mod pipeline;
 mod report;
 mod signatures;
 mod stubs;
+mod uncalled;
 mod unit;
 mod webs;
 

@@ -6,7 +6,7 @@ use ebpf_ir::analysis::{Environment, Liveness, Notes};
 use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Insn, Op, Order};
 
 use crate::Level;
-use crate::edges::{Handover, handovers};
+use crate::handovers::{Handover, handovers};
 use crate::webs::Webs;
 
 /// What a rule may consult besides the code.

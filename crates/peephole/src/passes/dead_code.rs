@@ -7,46 +7,14 @@
 //! exit                    exit
 //! ```
 
-use std::collections::HashMap;
-
-use ebpf_ir::analysis::{Kind, Needs, Note};
+use ebpf_ir::analysis::{Needs, Note};
 use ebpf_ir::helpers::Returns;
-use ebpf_ir::{Cfg, Op, Reg, Terminator, Wide};
+use ebpf_ir::{Op, Reg, Terminator};
 
 use crate::backward::{Edit, Rule, Site};
 use crate::unit::Context;
 
 pub(super) const RULE: Rule = Rule { insn, terminator, ..Rule::NOTHING };
-
-/// How often the function loads each address that may be a map's. The last one stays even if it is
-/// unused: it ties the program to the map, which an arena needs.
-pub(crate) struct MapReferences(HashMap<Wide, usize>);
-
-impl MapReferences {
-    pub fn new(cfg: &Cfg, cx: &Context) -> MapReferences {
-        let mut counts = HashMap::new();
-        for insn in cfg.insns() {
-            if let Op::Wide { value: value @ (Wide::Symbol { .. } | Wide::Pseudo { .. }), .. } =
-                insn.op
-                && !matches!(cx.env.globals.value_of(value).kind, Kind::Data(_))
-            {
-                *counts.entry(value).or_default() += 1;
-            }
-        }
-        MapReferences(counts)
-    }
-
-    /// Whether every map that `other` refers to is referred to here.
-    pub fn covers(&self, other: &MapReferences) -> bool {
-        other.0.keys().all(|map| self.0.contains_key(map))
-    }
-
-    pub fn remove(&mut self, op: &Op) {
-        if let Op::Wide { value, .. } = op {
-            self.0.entry(*value).and_modify(|count| *count -= 1);
-        }
-    }
-}
 
 fn insn(site: &Site) -> Option<Edit> {
     let result = match site.op {
@@ -58,7 +26,7 @@ fn insn(site: &Site) -> Option<Edit> {
         return None;
     }
     let has_purpose = match site.op {
-        Op::Wide { value, .. } => site.maps.0.get(&value) == Some(&1),
+        Op::Wide { value, .. } => site.maps.is_last(value),
         op => op.as_copy().is_some_and(|(_, src)| {
             site.needs.verifier.ids.contains(src) && !site.note.src.is_pointer
         }),

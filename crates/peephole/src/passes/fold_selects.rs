@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use ebpf_ir::{BlockId, Entity, Op, Operand, Reg};
 
-use crate::edges::Handover;
+use crate::handovers::Handover;
 use crate::unit::{Change, Unit};
 
 /// The new constant for each handover, and the index of the instruction that they make needless.

@@ -7,7 +7,7 @@ mod coalesce;
 mod constants;
 mod copies;
 mod core_offsets;
-pub(crate) mod dead_code;
+mod dead_code;
 mod dead_stores;
 mod fold_offsets;
 mod fold_selects;

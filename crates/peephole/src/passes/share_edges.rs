@@ -16,7 +16,7 @@ use std::collections::HashMap;
 
 use ebpf_ir::{AluOp, Block, Entity, Insn, Op, Terminator};
 
-use crate::edges::Handover;
+use crate::handovers::Handover;
 use crate::stubs;
 use crate::unit::{Change, Unit};
 
