@@ -75,6 +75,12 @@ impl Op {
         self.with_named_regs(self.implicit_regs().1, Role::Use)
     }
 
+    /// The registers that are read, written or clobbered.
+    #[inline]
+    pub fn regs(&self) -> RegSet {
+        self.uses() | self.defs()
+    }
+
     #[inline(always)]
     fn with_named_regs(mut self, mut regs: RegSet, except: Role) -> RegSet {
         self.visit_named_regs(|reg, role| {

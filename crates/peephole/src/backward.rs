@@ -148,8 +148,7 @@ impl<'a> Site<'a> {
 
     fn producer_before(&self, end: usize, reg: Reg) -> Option<Earlier<'a>> {
         let insns = &self.sheet.insns;
-        let touches =
-            |&index: &usize| (insns[index].op.uses() | insns[index].op.defs()).contains(reg);
+        let touches = |&index: &usize| insns[index].op.regs().contains(reg);
         let index = (0..end).rev().take(LOOK_BACK).find(touches)?;
         let Insn { op, frozen, .. } = insns[index];
         (op.pure_result() == Some(reg) && !frozen).then(|| Earlier {
@@ -200,7 +199,7 @@ impl Edit {
 
     /// Also rewrites an earlier instruction.
     pub fn and(mut self, earlier: Earlier, rewrite: Rewrite) -> Edit {
-        self.earlier[usize::from(self.earlier[0].is_some())] = Some((earlier.index, rewrite));
+        self.earlier[self.earlier.iter().flatten().count()] = Some((earlier.index, rewrite));
         self
     }
 

@@ -19,8 +19,6 @@ pub struct Step<'a> {
     pub function: FuncId,
     /// The passes that fired.
     pub passes: &'a [&'static str],
-    /// What the function's surroundings were taken to be.
-    pub environment: &'a Environment<'a>,
     /// The function before.
     pub before: &'a Cfg,
     /// The function after.
@@ -99,7 +97,7 @@ impl<'a> Optimizer<'a> {
                 check(passes, after)?;
             }
             if let (Some(observer), Some(before)) = (self.observer, &mut previous) {
-                observer(&Step { function: id, passes, environment: &env, before, after });
+                observer(&Step { function: id, passes, before, after });
                 before.clone_from(after);
             }
             Ok(self.fuel.fetch_sub(1, Ordering::Relaxed) > 1)

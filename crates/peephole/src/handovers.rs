@@ -27,7 +27,7 @@ pub(crate) fn handovers(unit: &Unit) -> Vec<Handover> {
             if insn.op.pure_result().is_some_and(|reg| !touched.contains(reg)) && !insn.frozen {
                 found.extend(follow(unit, &predecessors, id, index));
             }
-            touched |= insn.op.uses() | insn.op.defs();
+            touched |= insn.op.regs();
         }
     }
     found

@@ -43,6 +43,13 @@ pub(crate) enum Change {
     Edges,
 }
 
+impl Change {
+    /// What this many such edits amount to.
+    pub fn times(self, edits: usize) -> Change {
+        if edits == 0 { Change::Nothing } else { self }
+    }
+}
+
 impl<'a> Unit<'a> {
     pub fn new(mut cfg: Cfg, env: Environment<'a>, level: Level) -> Unit<'a> {
         cfg.remove_unreachable();
@@ -120,7 +127,7 @@ impl<'a> Unit<'a> {
             }
             insns.extend(&old[start..]);
         }
-        self.forget(if edits.is_empty() { Change::Nothing } else { Change::Instructions });
+        self.forget(Change::Instructions.times(edits.len()));
     }
 
     /// Like [`Unit::edit`], for a walk that reads the notes and works out liveness as it goes.

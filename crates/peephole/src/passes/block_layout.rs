@@ -74,7 +74,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             }
         }
         relayout(cfg, &chains);
-        if rewrites > 0 { Change::Layout } else { Change::Nothing }
+        Change::Layout.times(rewrites)
     });
     rewrites
 }

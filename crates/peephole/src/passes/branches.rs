@@ -32,7 +32,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         }
         cfg.remove_unreachable();
         rewrites += join_blocks(cfg) + exit_early(cfg);
-        if rewrites > 0 { Change::Edges } else { Change::Nothing }
+        Change::Edges.times(rewrites)
     });
     rewrites
 }

@@ -85,13 +85,13 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         taken: Default::default(),
     };
     let insns = || cfg.blocks().flat_map(|(id, block)| block.insns.iter().zip(webs.of(id)));
-    let (mut accesses, mut used, mut is_idle) =
-        (BTreeMap::<WebId, u32>::new(), RegSet::CALLER_SAVED, true);
+    let (mut accesses, mut used, mut has_idle_copy) =
+        (BTreeMap::<WebId, u32>::new(), RegSet::CALLER_SAVED, false);
     for (insn, operands) in insns() {
         used |= insn.op.defs();
         operands.slot.into_iter().for_each(|slot| *accesses.entry(slot).or_default() += 1);
         if let Some(sides) = sides(&insn.op, operands) {
-            is_idle &= sides[0].1 != sides[1].1;
+            has_idle_copy |= sides[0].1 == sides[1].1;
             renamer.coalesce(sides);
         }
     }
@@ -102,7 +102,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         used |= candidates.iter().find(|&reg| renamer.try_move(slot, reg));
     }
     let names = renamer.names;
-    let rewrites = names.iter().flatten().count() + usize::from(!is_idle);
+    let rewrites = names.iter().flatten().count() + usize::from(has_idle_copy);
     if rewrites == 0 {
         return 0;
     }

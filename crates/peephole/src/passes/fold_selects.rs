@@ -17,7 +17,7 @@ use crate::unit::{Change, Unit};
 /// The new constant for each handover, and the index of the instruction that they make needless.
 fn folded(unit: &Unit, target: BlockId, reg: Reg, sites: &[&Handover]) -> Option<(Vec<Op>, usize)> {
     let insns = &unit.cfg()[target].insns;
-    let index = insns.iter().position(|insn| (insn.op.uses() | insn.op.defs()).contains(reg))?;
+    let index = insns.iter().position(|insn| insn.op.regs().contains(reg))?;
     let Op::Alu { op, width, src: Operand::Imm(imm), .. } = insns[index].op else { return None };
     let fold = |site: &&Handover| {
         // The verifier knows nothing of a quotient, and would start to tell the paths apart by it.
@@ -56,7 +56,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             .iter()
             .for_each(|&((block, index), constant)| cfg[block].insns[index].op = constant);
         deletions.iter().rev().for_each(|&(block, index)| _ = cfg[block].insns.remove(index));
-        if deletions.is_empty() { Change::Nothing } else { Change::Instructions }
+        Change::Instructions.times(deletions.len())
     });
     deletions.len()
 }

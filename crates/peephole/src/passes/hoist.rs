@@ -22,10 +22,6 @@ const MAX_BLOCKS: usize = 40;
 /// How many instructions at the start of a block are looked at.
 const LOOK_AHEAD: usize = 16;
 
-fn named(op: &Op) -> RegSet {
-    op.uses() | op.defs()
-}
-
 /// Gives the value that `insns[0]` makes a register out of `free`, if the value ends within `insns`.
 fn rename(insns: &mut [Insn], free: RegSet) -> Option<()> {
     let old = insns[0].op.pure_result()?;
@@ -37,7 +33,7 @@ fn rename(insns: &mut [Insn], free: RegSet) -> Option<()> {
     let last = 1 + insns[1..].iter().take(LOOK_AHEAD).position(|insn| replaces(&insn.op))?;
     let life = &mut insns[..=last];
     let is_fixed = |insn: &Insn| insn.frozen || insn.op.implicit_regs().0.contains(old);
-    let new = life.iter().fold(free, |free, insn| free - named(&insn.op)).iter().next();
+    let new = life.iter().fold(free, |free, insn| free - insn.op.regs()).iter().next();
     let new = new.filter(|_| !life.iter().any(is_fixed))?;
     for (index, insn) in life.iter_mut().enumerate() {
         insn.op.visit_named_regs(|reg, role| {
@@ -79,7 +75,7 @@ fn take_independent(join: &mut Block, mut busy: RegSet, cx: &Context) -> Vec<Op>
             (ready, busy) = (ready | op.defs(), busy | op.defs());
             taken.push(op);
         } else {
-            (ready, busy, index) = (ready - named(&op), busy | named(&op), index + 1);
+            (ready, busy, index) = (ready - op.regs(), busy | op.regs(), index + 1);
         }
     }
     taken
@@ -120,7 +116,7 @@ impl Hoister<'_> {
                 busy |= regs;
                 hoisted.extend(taken);
             }
-            busy = cfg[next].insns.iter().fold(busy, |busy, insn| busy | named(&insn.op));
+            busy = cfg[next].insns.iter().fold(busy, |busy, insn| busy | insn.op.regs());
             last = next;
         }
         hoisted
@@ -140,7 +136,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 cfg[fork].insns.extend(hoisted.into_iter().map(|op| Insn::new(op, line)));
             }
         }
-        if rewrites > 0 { Change::Instructions } else { Change::Nothing }
+        Change::Instructions.times(rewrites)
     });
     rewrites
 }

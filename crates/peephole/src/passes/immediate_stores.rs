@@ -81,7 +81,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     constants.retain(|constant| is_freed(constant.2) && !candidates.is_empty());
     unit.edit(|cfg, _| {
         candidates.iter().for_each(|&(block, index, _, op)| cfg[block].insns[index].op = op);
-        if candidates.is_empty() { Change::Nothing } else { Change::Instructions }
+        Change::Instructions.times(candidates.len())
     });
     unit.replace(constants.iter().map(|&(block, index, _)| (block, index, Vec::new())).collect());
     candidates.len()

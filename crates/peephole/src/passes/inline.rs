@@ -104,8 +104,7 @@ impl Inliner<'_> {
         let depth = stack_reach(&cfg, &env);
         let liveness = Liveness::new(&cfg, &order, &Notes::new(&cfg, &order, &env), &env);
         let sets_result = !liveness.before(cfg.entry()).regs.contains(Reg::R0);
-        let named =
-            cfg.insns().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.defs() | insn.op.uses());
+        let named = cfg.insns().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.regs());
         Some(Leaf {
             saved: named & RegSet::CALLEE_SAVED,
             depth: depth.next_multiple_of(8),

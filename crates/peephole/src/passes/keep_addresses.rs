@@ -134,7 +134,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             }
             needless.extend(others.map(|(read, _)| (read.block, read.index, Vec::new())));
         }
-        if needless.is_empty() { Change::Nothing } else { Change::Instructions }
+        Change::Instructions.times(needless.len())
     });
     let rewrites = needless.len();
     unit.replace(needless);

@@ -101,7 +101,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 [block].into_iter().chain(pieces[block.index()].iter().rev().copied())
             })
             .collect();
-        if rewrites > 0 { Change::Edges } else { Change::Nothing }
+        Change::Edges.times(rewrites)
     });
     rewrites
 }

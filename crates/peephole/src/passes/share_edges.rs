@@ -106,7 +106,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         }
         stubs::follow(cfg, &pieces);
         stubs::place(cfg, added);
-        if groups.is_empty() { Change::Nothing } else { Change::Edges }
+        Change::Edges.times(groups.len())
     });
     groups.len()
 }

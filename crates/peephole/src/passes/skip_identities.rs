@@ -108,7 +108,7 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
     let mut passed = RegSet::EMPTY;
     let insns = || cfg[join].insns.iter().zip(unit.notes().of(join)).enumerate();
     for (index, (insn, note)) in insns().take(LOOK_AHEAD) {
-        let named = insn.op.uses() | insn.op.defs();
+        let named = insn.op.regs();
         if !named.contains(reg) {
             passed |= named;
         } else if plan.copy_of.is_none()
@@ -175,7 +175,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             cfg[arm].insns = plan.arm;
             plan.consumed.iter().rev().for_each(|&index| _ = cfg[join].insns.remove(index));
         }
-        if rewrites > 0 { Change::Instructions } else { Change::Nothing }
+        Change::Instructions.times(rewrites)
     });
     rewrites
 }

@@ -21,7 +21,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             cfg[block].insns.remove(mask);
             cfg[block].terminator = terminator;
         }
-        if changes.is_empty() { Change::Nothing } else { Change::Edges }
+        Change::Edges.times(changes.len())
     });
     changes.len()
 }
@@ -31,8 +31,7 @@ fn fused(unit: &Unit, id: BlockId) -> Option<(usize, Terminator)> {
     let block = &unit.cfg()[id];
     let Terminator::Branch { condition, taken, next } = block.terminator else { return None };
     let reg = condition.left;
-    let index =
-        block.insns.iter().rposition(|insn| (insn.op.uses() | insn.op.defs()).contains(reg))?;
+    let index = block.insns.iter().rposition(|insn| insn.op.regs().contains(reg))?;
     let Op::Alu { op: AluOp::And, width, dst, src: Operand::Imm(mask) } = block.insns[index].op
     else {
         return None;

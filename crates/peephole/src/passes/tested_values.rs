@@ -33,7 +33,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             (cfg[block].insns[index].op, cfg[block].terminator) = (copy, branch);
             cfg[arm.0].insns[0].op = arm.1;
         }
-        if choices.is_empty() { Change::Nothing } else { Change::Instructions }
+        Change::Instructions.times(choices.len())
     });
     choices.len()
 }

@@ -85,7 +85,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         }
         stubs::follow(cfg, &bare_exits);
         stubs::place(cfg, added);
-        if shortcuts.is_empty() { Change::Nothing } else { Change::Edges }
+        Change::Edges.times(shortcuts.len())
     });
     shortcuts.len()
 }

@@ -128,7 +128,7 @@ fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
         Widener { cx, accesses, after, bases: Bases::default(), regs: Default::default(), patch };
     for (index, insn) in sheet.insns.iter().enumerate() {
         let result = widener.result(index, &insn.op);
-        (insn.op.uses() | insn.op.defs()).iter().for_each(|reg| widener.regs[reg.index()] = None);
+        insn.op.regs().iter().for_each(|reg| widener.regs[reg.index()] = None);
         if let (Some(dst), Some(mut assembly)) = (insn.op.pure_result(), result) {
             widener.try_widen(index, &insn.op, dst, &mut assembly);
             widener.regs[dst.index()] = Some(assembly);
