@@ -73,6 +73,9 @@ impl Optimizer<'_> {
         let (keep, leave) = (named(&self.options.keep), named(&self.options.leave));
         let inlining = PASSES.iter().position(|pass| matches!(pass.body, Body::Calls));
         let inlining = inlining.filter(|&pass| self.pipeline.is_enabled(pass));
+        // As with blocks that are cut off, functions count for the pass that folds branches.
+        let cutting =
+            PASSES.iter().position(|pass| matches!(pass.body, Body::Forward(_))).unwrap_or(0);
         let removable = uncalled::removable_functions(object, &(&keep | &leave));
         let (mut tally, mut signatures) = (Tally::default(), Signatures::new(object));
         let mut pending: BTreeSet<FuncId> =
@@ -97,6 +100,9 @@ impl Optimizer<'_> {
             }
             let slots = object.slots();
             uncalled::remove_uncalled(object, &removable);
+            report.changed |= object.slots() < slots;
+            tally.record(cutting, 0, slots, object.slots());
+            let slots = object.slots();
             pending = signatures.refine(object, &self.globals, self.options.target);
             if let Some(pass) = inlining.filter(|_| pending.is_empty() && self.has_fuel()) {
                 let inliner = inline::Inliner {
@@ -106,7 +112,10 @@ impl Optimizer<'_> {
                 };
                 pending = inliner.run(object, &removable, &leave);
                 uncalled::remove_uncalled(object, &removable);
-                report.changed |= !pending.is_empty();
+                if !pending.is_empty() {
+                    report.changed = true;
+                    self.spend_fuel();
+                }
                 tally.record(pass, pending.len(), slots, object.slots());
             }
         }

@@ -65,6 +65,11 @@ impl<'a> Optimizer<'a> {
         self.fuel.load(Ordering::Relaxed) > 0
     }
 
+    /// Counts a step, and says whether another may follow.
+    pub fn spend_fuel(&self) -> bool {
+        self.fuel.fetch_sub(1, Ordering::Relaxed) > 1
+    }
+
     pub fn run(
         &self,
         object: &Object,
@@ -100,7 +105,7 @@ impl<'a> Optimizer<'a> {
                 observer(&Step { function: id, passes, before, after });
                 before.clone_from(after);
             }
-            Ok(self.fuel.fetch_sub(1, Ordering::Relaxed) > 1)
+            Ok(self.spend_fuel())
         })?;
         if tally.rewrites() == 0 {
             return Ok(Outcome::Unchanged);

@@ -19,9 +19,10 @@
 use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ebpf_ir::{Binding, CoreReloc, Object, Place, Section, Symbol, SymbolKind, TypeId, text};
-use ebpf_opt_peephole::{Level, Options, optimize, passes};
+use ebpf_opt_peephole::{Level, Options, Step, optimize, optimize_observed, passes};
 
 fn surroundings() -> Object {
     let mut object = Object::default();
@@ -99,11 +100,19 @@ fn run(case: &str, file: &str) -> Result<String, String> {
     let (source, expected) = case.split_once("-->\n").map_or((case, None), |(a, b)| (a, Some(b)));
     let (mut object, options) = parse(source, file);
     let before = print(&object);
-    optimize(&mut object, &options).map_err(|error| error.to_string())?;
+    // A step that makes the code longer is thrown away, and only an observer sees it.
+    let has_grown = AtomicBool::new(false);
+    let watch = |step: &Step| {
+        has_grown.fetch_or(step.after.slots() > step.before.slots(), Ordering::Relaxed);
+    };
+    optimize_observed(&mut object, &options, &watch).map_err(|error| error.to_string())?;
     let after = print(&object);
     optimize(&mut object, &options).map_err(|error| error.to_string())?;
     match expected {
         _ if print(&object) != after => Err(format!("a second run gave\n{}", print(&object))),
+        None if after == before && has_grown.into_inner() => {
+            Err("a rule made it longer".to_owned())
+        }
         None if after == before => Ok(case.to_owned()),
         None => Err(format!("it must not change, and became\n{after}")),
         Some(_) if after == before => Err("it did not change".to_owned()),

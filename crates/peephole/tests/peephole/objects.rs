@@ -103,3 +103,22 @@ fn a_long_function_shrinks_as_much_as_its_parts() {
     };
     assert!(saved(3000) >= 29 * saved(100) && saved(100) > 0);
 }
+
+#[test]
+fn a_function_that_goes_is_reported() {
+    let behind_dead_branch =
+        ["r0 = 0\n if r0 == 0 goto out\n call fn1\n out:\n exit", "call 7\n exit"];
+    let calling_itself = ["r0 = 0\n exit", "call fn1\n exit"];
+    for bodies in [behind_dead_branch, calling_itself] {
+        let mut object = Object::default();
+        for (name, body) in ["xdp", Section::TEXT].into_iter().zip(bodies) {
+            let section = object.sections.push(Section::code(name));
+            object.add_function(name, Binding::Local, section, text::assemble(body).unwrap());
+        }
+        let before = object.slots();
+        let options = Options { skip: vec!["inline".into()], ..Options::default() };
+        let report = optimize(&mut object, &options).unwrap();
+        let saved: isize = report.passes.iter().map(|pass| pass.slots_saved).sum();
+        assert_eq!((report.changed, object.slots(), saved as usize), (true, 2, before - 2));
+    }
+}
