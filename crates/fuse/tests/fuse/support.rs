@@ -57,7 +57,7 @@ pub fn edited(bytes: &[u8], edit: impl FnOnce(&mut Object)) -> Vec<u8> {
 pub fn generated(recipe: &Recipe, slots: u32) -> Object {
     let mut image =
         Recipe { style: recipe.style / 6 * 3 + 1, ..recipe.clone() }.image(Order::Little);
-    image.maps.last_mut().unwrap().max_entries = slots as usize;
+    image.maps[generate::JUMPS as usize].max_entries = slots as usize;
     let mut object = generate::object(&image);
     let zeros = object.section_named(".bss").unwrap();
     object.sections[zeros] = Section::zeros(".bss", 512);

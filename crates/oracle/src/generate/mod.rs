@@ -37,25 +37,25 @@ pub const PROGRAM: &str = "generated";
 // The indices of the maps.
 const DATA: u32 = 0;
 const RESULTS: u32 = 1;
-const SETTINGS: u32 = 2;
-const ARRAY: u32 = 3;
-const HASH: u32 = 4;
-const PAIRS: u32 = 5;
-const RING: u32 = 6;
+const ARRAY: u32 = 2;
+const HASH: u32 = 3;
+const PAIRS: u32 = 4;
+const RING: u32 = 5;
 /// The index of the program array.
-pub const JUMPS: u32 = 7;
+pub const JUMPS: u32 = 6;
+const SETTINGS: u32 = 7;
 
 /// The maps of every generated program.
 pub fn maps() -> Vec<MapSpec> {
     vec![
         MapSpec::new(".data", MapKind::Array, 64, 1),
         MapSpec::new(".bss", MapKind::Array, 512, 1),
-        MapSpec::new(".rodata", MapKind::Array, 32, 1),
         MapSpec::new("array", MapKind::Array, 48, 4),
         MapSpec::new("hash", MapKind::Hash, 16, 64),
         MapSpec { key_size: 12, ..MapSpec::new("pairs", MapKind::Hash, 8, 64) },
         MapSpec { key_size: 0, ..MapSpec::new("ring", MapKind::Stream, 0, 4096) },
         MapSpec::new("jumps", MapKind::Programs, 4, 2),
+        MapSpec::new(".rodata", MapKind::Array, 32, 1),
     ]
 }
 

@@ -26,7 +26,7 @@ use self::rules::{SLOTS, Style};
 use crate::support::{describe_functions, generated};
 
 pub const FOLDER_VARIABLE: &str = "EBPF_OPT_SAMPLES";
-const SHARED: [&str; 7] = [".data", ".bss", "array", "hash", "pairs", "ring", "jumps"];
+const SHARED: [&str; 8] = [".data", ".bss", ".rodata", "array", "hash", "pairs", "ring", "jumps"];
 const OUTPUT: &str = "output.o";
 const LOOPING_OUTPUT: &str = "looping.o";
 const PACKETS: usize = 40;
