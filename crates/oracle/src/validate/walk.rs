@@ -229,7 +229,12 @@ impl<'a> Walk<'a> {
     }
 
     fn arrive(&mut self, mut pair: Pair, meeting: Meeting, from: usize) {
+        let earlier = self.round.ledger.claims.len();
         pair.settle_memory(&mut self.world, &mut self.round.ledger);
+        if matches!(meeting, Meeting::One(_)) {
+            // The other side has run on, and may have written what this one still will.
+            self.round.ledger.claims[earlier..].iter_mut().for_each(|claim| claim.is_exact = false);
+        }
         let point = ([0, 1].map(|side| self.shapes[side].ranks[pair.at()[side]]), meeting);
         if let Some(&index) = self.round.indices.get(&point) {
             let closes_loop = self.common_dominator(index, from) == index;
