@@ -251,7 +251,7 @@ impl Walk<'_> {
                 block.terminator = new;
             }
         }
-        sheet.needs.step_terminator(block.terminator);
+        sheet.needs.step_terminator(block.terminator, &note);
         sheet.insns.append(&mut block.insns);
         for &(pass, rule) in self.rules {
             if let Some(patch) = (rule.block)(sheet, &self.cx) {
@@ -285,6 +285,10 @@ impl Walk<'_> {
 
     fn apply(&mut self, pass: usize, edit: Edit, sheet: &mut Sheet) {
         let (mut before, mut after) = (0, 0);
+        if let (Some(_), Some(note)) = (edit.earlier[0], sheet.notes.last_mut()) {
+            // What fed the instruction is about to change.
+            note.dst = Summary::UNKNOWN;
+        }
         for (index, rewrite) in
             [Some((sheet.insns.len() - 1, edit.own))].into_iter().chain(edit.earlier).flatten()
         {

@@ -101,7 +101,10 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool 
     let Op::Alu { op: AluOp::Mov, width, dst, src: Operand::Reg(src) } = *op else { return false };
     let either = RegSet::from(dst) | src;
     // A test of one may cost the verifier its bounds, which the other keeps.
-    if speculates && note.src.is_scalar && after.verifier.bounds & either == either {
+    if speculates && note.src.may_be_number && after.verifier.bounds & either == either {
+        return false;
+    }
+    if either.iter().any(|reg| after.verifier.needs_cut(reg, &note.src)) {
         return false;
     }
     if width == Width::W64 {
@@ -118,7 +121,7 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool 
         && !verifier.fears_link(dst, &note.src)
         && !splits_paths
         && (verifier.unbounded & either).is_empty();
-    note.src.is_scalar && (note.src.fits_32_bits || is_unread && is_unseen)
+    note.src.is_scalar && (note.src.fits_32_bits() || is_unread && is_unseen)
 }
 
 struct Builder<'a> {
@@ -215,7 +218,7 @@ impl Builder<'_> {
         let slot_of =
             |insn, note| spill_slot(insn, note).filter(|(slot, _)| private >> slot & 1 == 1);
         let mut needs = unit.liveness().after(unit.cfg(), id);
-        needs.step_terminator(block.terminator);
+        needs.step_terminator(block.terminator, unit.notes().at_end(id));
         let mut slots = block
             .terminator
             .successors()
@@ -230,7 +233,7 @@ impl Builder<'_> {
         }
         self.enter(id);
         for ((insn, note), (live, is_move)) in insns().zip(after.drain(..).rev()) {
-            self.add_insn(insn, slot_of(insn, note), live, is_move);
+            self.add_insn(insn, note, slot_of(insn, note), live, is_move);
         }
         let mut operands = Operands::default();
         match block.terminator {
@@ -251,6 +254,7 @@ impl Builder<'_> {
     fn add_insn(
         &mut self,
         insn: &Insn,
+        note: &Note,
         slot: Option<(usize, Size)>,
         mut live: Locations,
         is_move: bool,
@@ -259,6 +263,7 @@ impl Builder<'_> {
         let is_store = matches!(op, Op::Store { .. });
         let is_spill = slot.is_some_and(|(_, size)| size == Size::B8)
             && !self.unit.cx.env.speculates
+            && !(is_store && note.src.is_linked_sum)
             && !matches!(op, Op::Store { src: Operand::Imm(_), .. });
         let mut operands = Operands { is_copy: is_move || is_spill, ..Operands::default() };
         self.fix(if insn.frozen || !(implicit_uses | implicit_defs).is_empty() {

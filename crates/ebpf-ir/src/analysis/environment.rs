@@ -67,7 +67,6 @@ pub struct Globals {
     lacks_dynptrs: bool,
     lacks_kptrs: bool,
     all_need_perfmon: bool,
-    checks_no_result: bool,
 }
 
 impl Globals {
@@ -103,8 +102,6 @@ impl Globals {
             }
             _ => slot.raw.is_kfunc_call(),
         };
-        let names_callback =
-            |slot: &Slot| slot.raw.is_wide() && matches!(slot.reloc, Some(Reloc::Function(_)));
         let is_bare = object.symbols.id_bound() == 0;
         Globals {
             endian: object.endian,
@@ -126,8 +123,6 @@ impl Globals {
             reaches,
             releases_sockets: code().any(|code| code.calls_helper(SK_RELEASE)),
             lacks_kptrs: !is_bare && !object.btf.as_ref().is_some_and(has_pointer_tags),
-            checks_no_result: !code().flat_map(|code| &code.slots).any(names_callback)
-                && object.programs().all(|id| !has_checked_result(object.program_type(id))),
             all_need_perfmon: object.programs().next().is_some()
                 && object
                     .programs()
@@ -227,7 +222,7 @@ pub struct Environment<'a> {
     pub program_type: Option<ProgramType>,
     /// Whether it can only be loaded with `CAP_PERFMON`.
     pub privileged: bool,
-    /// Whether the verifier may require its result to lie in a range, at its own exit or at a caller's.
+    /// Whether the verifier may require its result to lie in a range, as it may any subprogram's.
     pub has_checked_result: bool,
     /// Whether a test may cost the verifier what it needs to know of a register. See [`super::speculates`].
     pub speculates: bool,
@@ -251,10 +246,7 @@ impl<'a> Environment<'a> {
             is_entry: is_root && program_type != Some(ProgramType::Ext),
             program_type,
             privileged: program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
-            has_checked_result: match is_root {
-                true => has_checked_result(program_type),
-                false => !globals.checks_no_result,
-            },
+            has_checked_result: has_checked_result(program_type),
             speculates: false,
         }
     }

@@ -114,6 +114,11 @@ impl<'a> Flow<'a> {
                 _ => flow.follow(*target, state),
             }
         };
+        let tested = terminator.uses();
+        if terminator != Terminator::Exit && tested.iter().any(|reg| state[reg].is_linked_sum) {
+            let sums = tested.iter().filter(|&reg| state[reg].is_linked_sum).collect();
+            state.forget_linked_ranges(sums);
+        }
         match &mut terminator {
             Terminator::Exit => self.spare.push(state),
             Terminator::Jump(next) => send(self, next, state),
@@ -122,11 +127,7 @@ impl<'a> Flow<'a> {
                 send(self, taken, state.clone());
                 send(self, next, state);
             }
-            Terminator::Branch { condition, taken, next }
-                if self.speculates
-                    && (state[condition.left].is_scalar()
-                        || state[condition.left].is_looked_up()) =>
-            {
+            Terminator::Branch { condition, taken, next } if self.speculates => {
                 condition.uses().iter().for_each(|reg| state.distrust(reg));
                 send(self, taken, state.clone());
                 send(self, next, state);

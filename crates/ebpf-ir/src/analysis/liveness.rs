@@ -36,7 +36,7 @@ impl Liveness {
         let mut settled = true;
         for &block in order.blocks().iter().rev() {
             let mut needs = self.after(cfg, block);
-            needs.step_terminator(cfg[block].terminator);
+            needs.step_terminator(cfg[block].terminator, notes.at_end(block));
             for (insn, note) in cfg[block].insns.iter().zip(notes.of(block)).rev() {
                 needs.step(&insn.op, note, env);
             }

@@ -5,7 +5,7 @@ use super::frame::ByteSet;
 use super::notes::adds_offset;
 use super::{Environment, FrameUse, Note, Span, Summary};
 use crate::helpers::Argument;
-use crate::{AluOp, Op, Operand, Reg, RegSet, Size, Terminator, Width};
+use crate::{AluOp, Callee, Op, Operand, Reg, RegSet, Size, Terminator, Width};
 
 /// What the verifier may rely on later, beyond the values themselves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,12 +38,21 @@ pub struct VerifierNeeds {
 
 impl VerifierNeeds {
     /// Whether a bound could be lost if `reg`, which holds `value`, stayed linked to its copies.
-    ///
-    /// Linux 6.12 keeps the link when a constant is added. A test of the sum then sets each copy to the
-    /// sum less the constant, and that has no unsigned bounds.
+    /// See [`super::Value::is_linked_sum`].
     pub fn fears_link(&self, reg: Reg, value: &Summary) -> bool {
-        value.has_offset_link && self.bounds.contains(reg)
-            || value.copies > 0 && self.exposed.contains(reg)
+        self.needs_cut(reg, value) || value.copies > 0 && self.exposed.contains(reg)
+    }
+
+    /// Whether `reg` holds a linked sum that may be tested. Even a dead move or spill of it has a purpose.
+    pub fn needs_cut(&self, reg: Reg, value: &Summary) -> bool {
+        value.is_linked_sum && self.bounds.contains(reg)
+    }
+
+    /// Moves back past a place where `sums` are added to, or where a sum is tested.
+    fn expose(&mut self, sums: RegSet, after: &VerifierNeeds) {
+        self.offset |= sums;
+        self.exposed |= after.bounds | sums;
+        self.exposed_slots |= after.bound_slots;
     }
 }
 
@@ -166,7 +175,10 @@ impl Needs {
     }
 
     /// Moves back past a terminator.
-    pub fn step_terminator(&mut self, terminator: Terminator) {
+    pub fn step_terminator(&mut self, terminator: Terminator, note: &Note) {
+        if terminator.taken().is_some() && (note.dst.is_linked_sum || note.src.is_linked_sum) {
+            self.verifier.expose(RegSet::EMPTY, &self.verifier.clone());
+        }
         let width = if let Terminator::Branch { condition, .. } = terminator {
             condition.width
         } else {
@@ -194,13 +206,13 @@ impl Needs {
                     && reliance != Reliance::None
                     && adds_offset(&note.dst, &note.src)
                 {
-                    self.verifier.offset.insert(dst);
-                    self.verifier.exposed |= after.bounds;
-                    self.verifier.exposed_slots |= after.bound_slots;
+                    self.verifier.expose(dst.into(), &after);
                 }
                 let reliance = match (op, width) {
                     (AluOp::Mov, Width::W64) => reliance,
-                    (AluOp::Mov, _) if note.src.fits_32_bits && reliance == Reliance::Wide => wide,
+                    (AluOp::Mov, _) if note.src.fits_32_bits() && reliance == Reliance::Wide => {
+                        wide
+                    }
                     // Arithmetic on a pointer is checked whether or not the result is used.
                     (AluOp::Add | AluOp::Sub, Width::W64)
                         if !(note.dst.is_scalar && note.src.is_scalar) =>
@@ -301,6 +313,9 @@ impl Needs {
                 }
             }
             _ => op.uses().iter().for_each(|reg| self.read(reg, u64::MAX, Reliance::Wide)),
+        }
+        if let Op::Call { callee: Callee::Function(_), args } = *op {
+            self.verifier.expose(args, &self.verifier.clone());
         }
     }
 

@@ -12,14 +12,14 @@ pub struct Summary {
     pub is_scalar: bool,
     /// Whether it is sure to be a pointer or null.
     pub is_pointer: bool,
-    /// Whether the verifier knows that it is a number of 32 bits.
-    pub fits_32_bits: bool,
+    /// Whether it is a number, or an argument or the like that may be one.
+    pub may_be_number: bool,
     /// How it was extended.
     pub extension: Extension,
     /// How often it has been copied or spilled.
     pub copies: u8,
-    /// Whether a constant may have been added to it or to a copy of it.
-    pub has_offset_link: bool,
+    /// See [`Value::is_linked_sum`].
+    pub is_linked_sum: bool,
     /// How many of its low bits the verifier takes to matter.
     seen_bits: u8,
     is_constant: bool,
@@ -37,10 +37,10 @@ impl Summary {
         possible_ones: u64::MAX,
         is_scalar: false,
         is_pointer: false,
-        fits_32_bits: false,
+        may_be_number: true,
         extension: Extension::None,
         copies: Value::MANY_COPIES,
-        has_offset_link: true,
+        is_linked_sum: true,
         seen_bits: 64,
         is_constant: false,
     };
@@ -48,6 +48,11 @@ impl Summary {
     /// The number, if the verifier knows it.
     pub fn as_constant(&self) -> Option<u64> {
         self.is_constant.then_some(self.possible_ones)
+    }
+
+    /// Whether the verifier knows that it is a number of 32 bits.
+    pub fn fits_32_bits(&self) -> bool {
+        self.seen_bits <= 32
     }
 
     /// Whether the verifier knows that `mask` clears nothing.
@@ -59,7 +64,7 @@ impl Summary {
 /// Whether their 64-bit sum may stay linked to the copies of `dst`. The verifier knows more constants than we do.
 pub(super) fn adds_offset(dst: &Summary, src: &Summary) -> bool {
     let may_be_positive = src.as_constant().is_none_or(|addend| addend as i64 > 0);
-    dst.is_scalar && !dst.is_constant && src.is_scalar && may_be_positive
+    dst.may_be_number && !dst.is_constant && src.may_be_number && may_be_positive
 }
 
 impl From<&Value> for Summary {
@@ -68,11 +73,11 @@ impl From<&Value> for Summary {
             possible_ones: value.as_constant().unwrap_or(value.possible_ones()),
             is_scalar: value.is_scalar(),
             is_pointer: value.is_pointer(),
-            fits_32_bits: value.fits(Size::B4),
+            may_be_number: value.may_be_number(),
             extension: value.extension,
             copies: value.copies,
-            has_offset_link: value.has_offset_link,
-            seen_bits: (64 - value.bounds().possible_ones().leading_zeros()) as u8,
+            is_linked_sum: value.is_linked_sum,
+            seen_bits: (64 - value.bounds().max().leading_zeros()) as u8,
             is_constant: value.as_constant().is_some(),
         }
     }
@@ -184,6 +189,11 @@ impl Notes {
         self.notes.push(note);
         self.ranges[block.index()] =
             ((self.notes.len() - insns - 1) as u32, self.notes.len() as u32);
+    }
+
+    /// The note of a block's terminator.
+    pub fn at_end(&self, block: BlockId) -> &Note {
+        &self.notes[self.ranges[block.index()].1 as usize - 1]
     }
 
     /// The notes of a block's instructions, and then that of its terminator.

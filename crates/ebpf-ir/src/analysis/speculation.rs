@@ -2,11 +2,11 @@
 //!
 //! Without `CAP_PERFMON` the verifier also walks the edge of a branch that it knows is not taken, and
 //! knows nothing there of the registers that were compared. That matters where such a register can go
-//! on to be an index, a size or a checked result.
+//! on to be an index, a size or a checked result, here or in another function.
 
 use super::{Environment, Flow, Kind, Value};
 use crate::helpers::Argument;
-use crate::{AluOp, Cfg, Op, Operand, Order, ProgramType, Reg, Width};
+use crate::{AluOp, Callee, Cfg, Op, Operand, Order, ProgramType, Reg, Width};
 
 pub(super) fn has_checked_result(program_type: Option<ProgramType>) -> bool {
     use ProgramType::*;
@@ -48,6 +48,10 @@ pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
                     && op == AluOp::Sub
                     && index.kind == Kind::Packet;
             }
+        }
+        Some(Op::Call { callee: Callee::Function(_), args }) => {
+            needs_bounds |=
+                args.iter().any(|reg| state[reg].may_be_number() || state[reg].may_be_frame());
         }
         Some(Op::Call { callee, .. }) => {
             let buffers = callee.helper().into_iter().flat_map(|helper| helper.parameters());

@@ -230,6 +230,17 @@ impl State {
         Rc::make_mut(&mut self.spills).iter_mut().for_each(|(_, value)| value.forget_range());
     }
 
+    /// Forgets the ranges that a test of a sum may wipe. See [`Value::is_linked_sum`].
+    pub(super) fn forget_linked_ranges(&mut self, tested: RegSet) {
+        for reg in (RegSet::WRITABLE - tested).iter() {
+            if self[reg].is_linked() {
+                self.values[reg.index()].forget_range();
+                self.equalities[reg.index()].passed = None;
+            }
+        }
+        Rc::make_mut(&mut self.spills).iter_mut().for_each(|(_, value)| value.forget_range());
+    }
+
     pub(super) fn spill(&self, slot: u8) -> Option<&Value> {
         self.spills
             .binary_search_by_key(&slot, |spill| spill.0)

@@ -159,10 +159,7 @@ impl State {
                 && let Op::Alu { op: AluOp::Add, width: Width::W64, src, .. } = *op
                 && adds_offset(&(&self[dst]).into(), &(&self.operand(src)).into())
             {
-                self.copies(dst)
-                    .iter()
-                    .for_each(|reg| self.values[reg.index()].has_offset_link = true);
-                value.has_offset_link = true;
+                value.is_linked_sum = true;
             }
             // New verifiers link a 32-bit copy too.
             if let Op::Alu { op: AluOp::Mov, src: Operand::Reg(src), .. } = *op
@@ -170,7 +167,6 @@ impl State {
                 && src != dst
             {
                 self.count_copy(src);
-                value.has_offset_link = self[src].has_offset_link;
                 return self.set(dst, Value::copied(value));
             }
             self.set(dst, value);
@@ -196,6 +192,8 @@ impl State {
         if value.is_scalar() {
             (value.kind, value.extension) = (Kind::Scalar, Extension::None);
             value.narrow_to(Bounds::ANY);
+        }
+        if value.may_be_number() {
             self.set(reg, value);
         }
     }
@@ -203,6 +201,7 @@ impl State {
     fn count_copy(&mut self, reg: Reg) {
         for reg in (self.copies(reg) | reg).iter().filter(|&reg| reg != Reg::R10) {
             self.values[reg.index()] = Value::copied(self[reg]);
+            self.values[reg.index()].is_linked_sum = false;
         }
     }
 
@@ -304,6 +303,12 @@ impl State {
         if matches!(callee, Callee::Extern(_) | Callee::Kfunc { .. }) {
             self.forget_ranges();
         }
+        // The callee may add to an argument and test the sum.
+        let passes_link = matches!(callee, Callee::Function(_))
+            && op.uses().iter().any(|reg| self[reg].is_linked());
+        if passes_link {
+            self.forget_linked_ranges(RegSet::EMPTY);
+        }
         let is_plain_map = match self[Reg::R1].kind {
             Kind::Map { plain, .. } => plain,
             _ => env.globals.lookups_are_plain(),
@@ -323,6 +328,7 @@ impl State {
         };
         RegSet::ARGUMENTS.iter().for_each(|reg| self.set(reg, State::UNSET));
         self.set(Reg::R0, result);
+        self.values[Reg::R0.index()].is_linked_sum = passes_link;
         self.equalities[Reg::R0.index()].origin = self.origin_of(op, env);
     }
 }

@@ -90,8 +90,9 @@ pub struct Value {
     pub extension: Extension,
     /// How often it has been copied or spilled, up to a few. The verifier links such copies.
     pub copies: u8,
-    /// Whether a constant may have been added to it or to a copy of it. See [`super::VerifierNeeds::fears_link`].
-    pub has_offset_link: bool,
+    /// Whether it may be a copy plus a constant. Linux 6.12 keeps those linked until the sum is moved or
+    /// spilled. A test of the sum sets each copy to the sum less the constant, which has no unsigned bounds.
+    pub is_linked_sum: bool,
     /// Whether it is the result of a lookup, which a test for null turns into the number zero.
     is_looked_up: bool,
     /// The bounds of a number, or of a pointer's offset.
@@ -115,7 +116,7 @@ impl Value {
             kind,
             extension: Extension::None,
             copies: 0,
-            has_offset_link: false,
+            is_linked_sum: false,
             is_looked_up: false,
             seen: offset,
             possible_ones: u64::MAX,
@@ -167,9 +168,14 @@ impl Value {
         matches!(self.kind, Kind::Frame | Kind::MaybeFrame)
     }
 
+    /// Whether this is a number, or an argument or the like that may be one.
+    pub fn may_be_number(&self) -> bool {
+        self.is_scalar() || self.kind == Kind::Unknown
+    }
+
     /// Whether this may be a number that the verifier links to another.
     pub fn is_linked(&self) -> bool {
-        self.is_scalar() && (self.copies > 0 || self.has_offset_link)
+        self.may_be_number() && (self.copies > 0 || self.is_linked_sum)
     }
 
     /// What the verifier knows of the number.
@@ -256,7 +262,7 @@ impl Value {
                 Extension::None
             },
             copies: self.copies.max(other.copies),
-            has_offset_link: self.has_offset_link || other.has_offset_link,
+            is_linked_sum: self.is_linked_sum || other.is_linked_sum,
             is_looked_up: kind == Kind::Memory
                 && [self, other].iter().all(|value| value.is_looked_up || value.is_scalar()),
             seen,

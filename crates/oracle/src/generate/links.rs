@@ -1,4 +1,5 @@
-//! Programs that load only because an instruction without effect cuts a copy off from its source.
+//! Programs that load only because an instruction without effect cuts a copy off from its source,
+//! or gives back what a test of the copy took.
 
 use super::builder::Builder;
 use super::calls::{pass, pass_map};
@@ -55,7 +56,7 @@ fn pair(b: &mut Builder) -> bool {
 
 /// A size whose bounds would not survive a test of a linked register.
 pub fn guarded_size(b: &mut Builder) {
-    if b.function.locked != 0 || !b.may_branch(2) {
+    if b.function.locked != 0 || !b.may_branch(3) {
         return;
     }
     let (buffer, end) = (place_at(b, FRAME, 8, 1), b.label());
@@ -64,8 +65,18 @@ pub fn guarded_size(b: &mut Builder) {
     if b.chance(60) {
         b.branch(Gt, true, SIZE, Imm(7), end);
         b.alu(Add, true, OTHER, Imm(4));
-        is_linked.then(|| cut(b, OTHER));
+        let remedy = is_linked.then(|| b.rng.u8(..5));
+        match remedy {
+            Some(0 | 1) => cut(b, OTHER),
+            Some(2) => b.mov(5, OTHER),
+            _ => {}
+        }
         b.branch(Gt, wide, OTHER, Imm(9), end);
+        match remedy {
+            Some(3) => b.branch(Gt, true, SIZE, Imm(7), end),
+            Some(4) => b.alu(And, true, SIZE, Imm(7)),
+            _ => {}
+        }
     } else {
         is_linked.then(|| cut(b, OTHER));
         b.branch(Lt, wide, OTHER, Imm(8), end);

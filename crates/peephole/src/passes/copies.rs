@@ -40,7 +40,7 @@ fn insn(op: &Op, state: &State, _: &Context) -> Option<Rewrite> {
 
 fn terminator(terminator: Terminator, state: &State, cx: &Context) -> Option<Terminator> {
     let Terminator::Branch { condition: old, taken, next } = terminator else { return None };
-    if cx.env.speculates && state[old.left].is_scalar() {
+    if cx.env.speculates && state[old.left].may_be_number() {
         return None;
     }
     let right = old.right.reg().map_or(old.right, |reg| Operand::Reg(original(reg, state)));

@@ -28,7 +28,9 @@ fn insn(site: &Site) -> Option<Edit> {
     let has_purpose = match site.op {
         Op::Wide { value, .. } => site.maps.is_last(value),
         op => op.as_copy().is_some_and(|(_, src)| {
-            site.needs.verifier.ids.contains(src) && !site.note.src.is_pointer
+            let verifier = &site.needs.verifier;
+            verifier.ids.contains(src) && !site.note.src.is_pointer
+                || verifier.needs_cut(src, &site.note.src)
         }),
     };
     (!has_purpose).then_some(Edit::DELETE)

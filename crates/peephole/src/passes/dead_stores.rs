@@ -16,14 +16,15 @@ use crate::backward::{Edit, Rule, Site};
 pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
 
 fn insn(site: &Site) -> Option<Edit> {
-    let Op::Store { size, .. } = site.op else { return None };
+    let Op::Store { size, src, .. } = site.op else { return None };
     let bytes = site.note.frame.writes;
     let verifier = site.needs.verifier;
     // The verifier may have forgotten zeros that are still there.
     let is_idle = site.note.overwrites_zeros
         && site.note.src.as_constant() == Some(0)
         && (verifier.bound_slots | verifier.key_slots) & bytes.slots() == 0;
-    if !site.note.frame.exact || site.needs.reads(bytes) && !is_idle {
+    let cuts_link = src.reg().is_some_and(|src| verifier.needs_cut(src, &site.note.src));
+    if cuts_link || !site.note.frame.exact || site.needs.reads(bytes) && !is_idle {
         return None;
     }
     // Overwriting a spill is what lets narrow accesses into its slot.

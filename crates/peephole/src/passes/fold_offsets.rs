@@ -27,10 +27,11 @@ fn insn(site: &Site) -> Option<Edit> {
             let sum = first.checked_add(second).filter(|_| width == earlier_width)?;
             // A second addition cuts a link that one would keep.
             let value = producer.note.dst;
-            (!value.is_scalar || width == Width::W32 || value.copies == 0 || !site.is_watched(dst))
-                .then(|| {
-                    Edit::fuse(producer, Op::Alu { op: AluOp::Add, width, dst, src: sum.into() })
-                })
+            (!value.may_be_number
+                || width == Width::W32
+                || value.copies == 0
+                || !site.is_watched(dst))
+            .then(|| Edit::fuse(producer, Op::Alu { op: AluOp::Add, width, dst, src: sum.into() }))
         }
         Op::Alu { op: AluOp::Add, width, dst, src: src @ Operand::Reg(_) }
             if site.note.dst.as_constant() == Some(0) && site.note.src.is_scalar =>
@@ -63,7 +64,7 @@ fn constant_last(site: &Site, dst: Reg, src: Reg) -> Option<Edit> {
     };
     let is_early_enough = site.since(producer).all(|op| !op.defs().contains(src));
     let value = site.note.src;
-    let makes_link = value.is_scalar && value.copies > 0 && site.is_watched(dst);
+    let makes_link = value.may_be_number && value.copies > 0 && site.is_watched(dst);
     (is_early_enough && !makes_link).then(|| {
         Edit::replace(Op::alu64(AluOp::Add, dst, constant))
             .and(producer, Rewrite::Replace(Op::mov(dst, src)))

@@ -129,7 +129,12 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     cfg.layout.iter().for_each(|&id| live[id.index()] = unit.liveness().before(id).regs);
     let mut hoister = Hoister { cx: unit.cx, predecessors: cfg.predecessor_counts(), live };
     unit.edit(|cfg, order| {
-        for &fork in order.blocks() {
+        // From the front, each value gets a register that lasts the whole way. From the back, it then
+        // goes on past any number of blocks.
+        for (turn, &fork) in order.blocks().iter().chain(order.blocks().iter().rev()).enumerate() {
+            if turn == order.blocks().len() && rewrites == 0 {
+                break;
+            }
             if matches!(cfg[fork].terminator, Terminator::Branch { .. }) && !order.in_loop(fork) {
                 let (hoisted, line) = (hoister.gather(cfg, fork), cfg[fork].terminator_line);
                 rewrites += hoisted.len();

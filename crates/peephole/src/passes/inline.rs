@@ -140,7 +140,7 @@ impl Inliner<'_> {
             Vec::from_iter(cfg.blocks().map(|(block, _)| (block, liveness.after(&cfg, block))))
         {
             let mut pieces = Vec::new();
-            needs.step_terminator(cfg[block].terminator);
+            needs.step_terminator(cfg[block].terminator, notes.at_end(block));
             for (index, note) in notes.of(block).iter().enumerate().rev().skip(1) {
                 let op = cfg[block].insns[index].op;
                 if let Op::Call { callee: Callee::Function(callee), .. } = op

@@ -30,7 +30,7 @@ fn insn(site: &Site) -> Option<Edit> {
     }
     let is_same = match (op, src) {
         (AluOp::And, Operand::Imm(mask)) => mask >= 0,
-        (AluOp::Rsh, Operand::Imm(count)) => count < 32 && note.dst.fits_32_bits,
+        (AluOp::Rsh, Operand::Imm(count)) => count < 32 && note.dst.fits_32_bits(),
         // Division is much faster at 32 bits, and the verifier learns nothing from either.
         (AluOp::Div | AluOp::Mod, Operand::Imm(divisor)) => {
             divisor > 0 && note.dst.possible_ones <= Width::W32.mask()
@@ -67,7 +67,7 @@ fn terminator(
         }
     };
     let is_relied_on = !(needs.verifier.wide_bounds & old.uses()).is_empty();
-    let relation = if is_made_by(Extension::Zero) && sides.iter().all(|side| side.fits_32_bits) {
+    let relation = if is_made_by(Extension::Zero) && sides.iter().all(|side| side.fits_32_bits()) {
         old.relation.unsigned()
     } else if is_made_by(Extension::Sign) && sides.iter().all(is_signed_half) {
         old.relation

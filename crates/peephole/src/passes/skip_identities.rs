@@ -87,7 +87,7 @@ impl Plan {
         let commutes = matches!(op, AluOp::Or | AluOp::Xor | AluOp::Mul);
         let is_needless = is_identity(op, width, skipping)
             && known.is_scalar
-            && (width == Width::W64 || known.fits_32_bits);
+            && (width == Width::W64 || known.fits_32_bits());
         self.linked.push((other, known));
         // A copy is made before the branch, where its source must have its value already.
         let is_ready = commutes && self.arm.iter().all(|insn| !insn.op.defs().contains(other));
@@ -121,7 +121,7 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
         }
     }
     let mut needs = unit.liveness().after(cfg, join);
-    needs.step_terminator(cfg[join].terminator);
+    needs.step_terminator(cfg[join].terminator, unit.notes().at_end(join));
     for (_, (insn, note)) in insns().skip(plan.consumed.last()? + 1).rev() {
         needs.step(&insn.op, note, &unit.cx.env);
     }

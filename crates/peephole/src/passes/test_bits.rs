@@ -54,6 +54,6 @@ fn fused(unit: &Unit, id: BlockId) -> Option<(usize, Terminator)> {
     let condition =
         Condition { relation: Relation::Overlaps, width, left: reg, right: mask.into() };
     let (taken, next) = if is_set { (taken, next) } else { (next, taken) };
-    (is_last_use && value.is_scalar && (is_set || can_exchange))
+    (is_last_use && value.is_scalar && !value.is_linked_sum && (is_set || can_exchange))
         .then_some((index, Terminator::Branch { condition, taken, next }))
 }

@@ -62,8 +62,8 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
     {
         return None;
     }
-    let known = unit.notes().of(block).last()?.dst;
-    let is_whole = condition.width == Width::W64 || known.fits_32_bits;
+    let known = unit.notes().at_end(block).dst;
+    let is_whole = condition.width == Width::W64 || known.fits_32_bits();
     let condition = Condition { relation: Relation::Eq, ..condition };
     (known.is_scalar && known.copies == 0 && is_whole).then(|| Choice {
         block,

@@ -118,7 +118,7 @@ impl Threader<'_> {
                 }
                 Terminator::Exit => {
                     let mut needs = Needs::default();
-                    needs.step_terminator(Terminator::Exit);
+                    needs.step_terminator(Terminator::Exit, unit.notes().at_end(block));
                     if !insns.is_empty()
                         && outdated(&path, &needs, state, &trial).is_some_and(RegSet::is_empty)
                     {

@@ -122,3 +122,18 @@ fn a_function_that_goes_is_reported() {
         assert_eq!((report.changed, object.slots(), saved as usize), (true, 2, before - 2));
     }
 }
+
+#[test]
+fn an_address_is_hoisted_past_any_number_of_choices_at_once() {
+    let choice = |n| format!("if r6 > {n} goto a{n}\n r6 ^= r7\n a{n}:\n r6 *= r7\n");
+    let choices: String = (1..3000).map(choice).collect();
+    let text = format!(
+        "call 7\n r6 = r0\n call 7\n r7 = r0\n {choices} r1 = r6\n r2 = 0\n call 23\n exit"
+    );
+    let mut object = Object::default();
+    let section = object.sections.push(Section::code("xdp"));
+    object.add_function("long", Binding::Global, section, text::assemble(&text).unwrap());
+    let options = Options { only: Some(vec!["hoist".into()]), ..Options::default() };
+    assert!(optimize(&mut object, &options).unwrap().changed);
+    assert!(!optimize(&mut object, &options).unwrap().changed);
+}
