@@ -7,8 +7,9 @@ use super::Surroundings;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Live {
     pub read: RegSet,
-    /// Those that are stored. On Linux 6.1 even a dead copy of one links it to its stack slot.
-    stored: RegSet,
+    /// Those that are stored or tested. Even a dead copy of one has an effect: on Linux 6.1 it links the
+    /// register to its stack slot, and on 6.12 it cuts a sum off from what it was made of.
+    watched: RegSet,
 }
 
 /// What is live at the start of each block.
@@ -19,14 +20,14 @@ impl Live {
         let stored =
             if let Op::Store { src: Operand::Reg(reg), .. } = *op { Some(reg) } else { None };
         self.read = (self.read - op.defs()) | op.uses();
-        self.stored = (self.stored - op.defs()) | stored;
+        self.watched = (self.watched - op.defs()) | stored;
     }
 
     fn needs(&self, insn: &Insn, around: &Surroundings) -> bool {
         insn.frozen
             || !around.is_pure(&insn.op)
             || !(insn.op.defs() & self.read).is_empty()
-            || insn.op.as_copy().is_some_and(|(_, src)| self.stored.contains(src))
+            || insn.op.as_copy().is_some_and(|(_, src)| self.watched.contains(src))
     }
 }
 
@@ -64,8 +65,10 @@ impl Liveness {
     /// What is live after a block's last instruction.
     pub fn after(&self, cfg: &Cfg, block: BlockId) -> Live {
         let terminator = cfg[block].terminator;
-        let both = |a: Live, b: Live| Live { read: a.read | b.read, stored: a.stored | b.stored };
-        let own = Live { read: terminator.uses(), ..Live::default() };
+        let both =
+            |a: Live, b: Live| Live { read: a.read | b.read, watched: a.watched | b.watched };
+        let tested = terminator.taken().map_or(RegSet::EMPTY, |_| terminator.uses());
+        let own = Live { read: terminator.uses(), watched: tested };
         terminator.successors().map(|next| self.0[next.index()]).fold(own, both)
     }
 }
