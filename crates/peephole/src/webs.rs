@@ -78,12 +78,22 @@ fn spill_slot(insn: &Insn, note: &Note) -> Option<(usize, Size)> {
     (is_whole && !insn.frozen).then_some((usize::from(bytes.start / 8), size))
 }
 
+fn spills_number(insn: &Insn, note: &Note) -> bool {
+    matches!(insn.op, Op::Store { .. })
+        && note.src.may_be_number
+        && note.src.as_constant().is_none()
+}
+
 /// The slots that only spills and fills of one size touch.
 fn private_slots(unit: &Unit) -> u64 {
     let (mut narrow, mut wide, mut shared) = (0, 0, 0);
     for (id, block) in unit.cfg().blocks() {
         for (insn, note) in block.insns.iter().zip(unit.notes().of(id)) {
             match spill_slot(insn, note) {
+                // A move makes a link where a spill on Linux 6.1 makes none.
+                Some((slot, _)) if unit.cx.env.speculates && spills_number(insn, note) => {
+                    shared |= 1 << slot
+                }
                 Some((slot, Size::B8)) => wide |= 1 << slot,
                 // A narrow spill keeps a link on Linux 6.1, and a 32-bit move does not.
                 Some((slot, _)) if note.frame.writes == Span::default() || note.src.copies == 0 => {
@@ -111,6 +121,10 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool 
         return note.src.is_pointer || (after.verifier.ids & either).is_empty();
     }
     let verifier = after.verifier;
+    // On Linux 6.1 this move makes no link.
+    if speculates && note.src.copies > 0 && verifier.bounds.contains(dst) {
+        return false;
+    }
     let is_unread = after.bits(dst) & note.src.possible_ones & !width.mask() == 0;
     // The copies of both become linked, and a check of the copy comes to bound the source.
     let links_too_many = note.src.copies >= Value::MANY_COPIES && verifier.bounds.contains(dst);

@@ -33,7 +33,8 @@ pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     }
     let (mut needs_bounds, mut needs_perfmon) = (env.has_checked_result, false);
     let varies = |value: &Value| !value.is_pointer() && value.as_constant().is_none();
-    Flow::walk(cfg, order, env, |_, op, state| match op {
+    // A constant that only a test has shown varies too.
+    Flow::walk(cfg, order, &Environment { speculates: true, ..*env }, |_, op, state| match op {
         Some(&Op::Alu {
             op: op @ (AluOp::Add | AluOp::Sub),
             width: Width::W64,

@@ -31,9 +31,11 @@ fn insn(site: &Site) -> Option<Edit> {
     let is_same = match (op, src) {
         (AluOp::And, Operand::Imm(mask)) => mask >= 0,
         (AluOp::Rsh, Operand::Imm(count)) => count < 32 && note.dst.fits_32_bits(),
-        // Division is much faster at 32 bits, and the verifier learns nothing from either.
+        // Division is much faster at 32 bits, and the verifier learns only that the result fits.
         (AluOp::Div | AluOp::Mod, Operand::Imm(divisor)) => {
-            divisor > 0 && note.dst.possible_ones <= Width::W32.mask()
+            !(site.cx.env.speculates && site.is_watched(dst))
+                && divisor > 0
+                && note.dst.possible_ones <= Width::W32.mask()
         }
         _ => false,
     };
