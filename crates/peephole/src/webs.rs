@@ -275,9 +275,10 @@ impl Builder<'_> {
     ) {
         let (mut op, (implicit_uses, implicit_defs)) = (insn.op, insn.op.implicit_regs());
         let is_store = matches!(op, Op::Store { .. });
+        let cuts_link = is_store && note.src.is_linked_sum;
         let is_spill = slot.is_some_and(|(_, size)| size == Size::B8)
             && !self.unit.cx.env.speculates
-            && !(is_store && note.src.is_linked_sum)
+            && !cuts_link
             && !matches!(op, Op::Store { src: Operand::Imm(_), .. });
         let mut operands = Operands { is_copy: is_move || is_spill, ..Operands::default() };
         self.fix(if insn.frozen || !(implicit_uses | implicit_defs).is_empty() {

@@ -19,17 +19,19 @@ mod speculation;
 mod state;
 mod transfer;
 mod value;
+mod verifier_needs;
 
 pub use bounds::Bounds;
 pub use environment::{Environment, Globals};
 pub use flow::Flow;
 pub use frame::{FRAME_BYTES, FrameUse, Span, stack_depth, stack_reach};
 pub use liveness::Liveness;
-pub use needs::{Needs, VerifierNeeds};
+pub use needs::Needs;
 pub use notes::{Note, Notes, Summary};
 pub use speculation::speculates;
 pub use state::{Origin, State};
 pub use value::{Extension, Kind, Region, Value};
+pub use verifier_needs::VerifierNeeds;
 
 /// Loops are walked this often at most. If that is not enough, their headers assume the worst.
 const MAX_ROUNDS: usize = 12;

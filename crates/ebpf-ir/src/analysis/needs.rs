@@ -3,58 +3,9 @@
 use super::bounds::smear;
 use super::frame::ByteSet;
 use super::notes::adds_offset;
-use super::{Environment, FrameUse, Note, Span, Summary};
+use super::{Environment, FrameUse, Note, Span, VerifierNeeds};
 use crate::helpers::Argument;
 use crate::{AluOp, Callee, Op, Operand, Reg, RegSet, Size, Terminator, Width};
-
-/// What the verifier may rely on later, beyond the values themselves.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct VerifierNeeds {
-    /// The registers whose bounds may decide a branch or prove an access, a size or a result legal.
-    pub bounds: RegSet,
-    /// Those among them for which the bounds of the low 32 bits are not enough.
-    pub wide_bounds: RegSet,
-    /// The registers that go on to be spilled and filled as such a bound. On Linux 6.1 only a move
-    /// gives a register the id that links it to its spill, so even a dead move of one has a purpose.
-    pub ids: RegSet,
-    /// The registers that go on to the start of a slot in `narrow_slots`. If the verifier learnt to
-    /// bound one, it would track that store as a spill, and reject the narrow one.
-    pub unbounded: RegSet,
-    /// The registers that go on to have a constant added, and then to be tested.
-    pub offset: RegSet,
-    /// Whether that happens to the value of a repeatable instruction.
-    pub offsets_repeatable: bool,
-    /// The registers whose bounds are relied on after such an addition, to any register.
-    pub exposed: RegSet,
-    /// The same for slots.
-    pub exposed_slots: u64,
-    /// The slots that are loaded as a bound.
-    pub bound_slots: u64,
-    /// The slots that are read as the key of a lookup.
-    pub key_slots: u64,
-    /// The slots whose next store may be of under eight bytes.
-    pub narrow_slots: u64,
-}
-
-impl VerifierNeeds {
-    /// Whether a bound could be lost if `reg`, which holds `value`, stayed linked to its copies.
-    /// See [`super::Value::is_linked_sum`].
-    pub fn fears_link(&self, reg: Reg, value: &Summary) -> bool {
-        self.needs_cut(reg, value) || value.copies > 0 && self.exposed.contains(reg)
-    }
-
-    /// Whether `reg` holds a linked sum that may be tested. Even a dead move or spill of it has a purpose.
-    pub fn needs_cut(&self, reg: Reg, value: &Summary) -> bool {
-        value.is_linked_sum && self.bounds.contains(reg)
-    }
-
-    /// Moves back past a place where `sums` are added to, or where a sum is tested.
-    fn expose(&mut self, sums: RegSet, after: &VerifierNeeds) {
-        self.offset |= sums;
-        self.exposed |= after.bounds | sums;
-        self.exposed_slots |= after.bound_slots;
-    }
-}
 
 /// What may be read later.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,22 +36,11 @@ impl Reliance {
 
 impl Needs {
     /// The needs that stand for all others.
-    pub(super) const EVERYTHING: Needs = {
-        let (regs, slots) = (RegSet::WRITABLE, u64::MAX);
-        let verifier = VerifierNeeds {
-            bounds: regs,
-            wide_bounds: regs,
-            ids: regs,
-            unbounded: regs,
-            offset: regs,
-            exposed: regs,
-            offsets_repeatable: true,
-            exposed_slots: slots,
-            bound_slots: slots,
-            key_slots: slots,
-            narrow_slots: slots,
-        };
-        Needs { regs, verifier, bits: [u64::MAX; Reg::COUNT], bytes: ByteSet::ALL }
+    pub(super) const EVERYTHING: Needs = Needs {
+        regs: RegSet::WRITABLE,
+        verifier: VerifierNeeds::EVERYTHING,
+        bits: [u64::MAX; Reg::COUNT],
+        bytes: ByteSet::ALL,
     };
 
     /// The bits of `reg` that can affect anything.
@@ -121,18 +61,7 @@ impl Needs {
     /// Adds the needs of another path.
     pub fn join(&mut self, other: &Needs) {
         self.regs |= other.regs;
-        let (mine, theirs) = (&mut self.verifier, &other.verifier);
-        mine.bounds |= theirs.bounds;
-        mine.wide_bounds |= theirs.wide_bounds;
-        mine.ids |= theirs.ids;
-        mine.unbounded |= theirs.unbounded;
-        mine.offset |= theirs.offset;
-        mine.exposed |= theirs.exposed;
-        mine.offsets_repeatable |= theirs.offsets_repeatable;
-        mine.exposed_slots |= theirs.exposed_slots;
-        mine.bound_slots |= theirs.bound_slots;
-        mine.key_slots |= theirs.key_slots;
-        mine.narrow_slots |= theirs.narrow_slots;
+        self.verifier.join(&other.verifier);
         self.bits.iter_mut().zip(other.bits).for_each(|(mine, theirs)| *mine |= theirs);
         self.bytes.add_all(&other.bytes);
     }
@@ -166,11 +95,8 @@ impl Needs {
     }
 
     fn write(&mut self, regs: RegSet) {
-        let VerifierNeeds { bounds, wide_bounds, ids, unbounded, offset, exposed, .. } =
-            &mut self.verifier;
-        [&mut self.regs, bounds, wide_bounds, ids, unbounded, offset, exposed]
-            .into_iter()
-            .for_each(|set| *set = *set - regs);
+        self.regs = self.regs - regs;
+        self.verifier.write(regs);
         regs.iter().for_each(|reg| self.bits[reg.index()] = 0);
     }
 
