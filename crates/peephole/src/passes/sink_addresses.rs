@@ -18,7 +18,7 @@ use crate::webs::FIXED;
 struct Usage {
     /// How often instructions and branches name it.
     mentions: u32,
-    /// A copy of it into an argument, outside loops.
+    /// A copy of it outside loops.
     passed_at: Option<(BlockId, u32)>,
 }
 
@@ -40,14 +40,13 @@ fn usages(unit: &Unit) -> Vec<Usage> {
     let mut usages = vec![Usage::default(); webs.webs.len()];
     for (id, block) in unit.cfg().blocks() {
         for (index, operands) in webs.of(id)[..=block.insns.len()].iter().enumerate() {
-            let [first, second] = operands.regs;
+            let source = operands.regs[0];
             operands.regs.iter().for_each(|&web| usages[web as usize].mentions += 1);
-            if second == FIXED
-                && first != FIXED
+            if source != FIXED
                 && block.insns.get(index).is_some_and(|insn| insn.op.as_copy().is_some())
                 && !unit.order().in_loop(id)
             {
-                usages[first as usize].passed_at = Some((id, index as u32));
+                usages[source as usize].passed_at = Some((id, index as u32));
             }
         }
     }
