@@ -238,6 +238,10 @@ impl<'a> Environment<'a> {
     ) -> Environment<'a> {
         let is_root = object.is_program(id) && !globals.called.contains(&id);
         let program_type = object.program_type(id).filter(|_| is_root);
+        // cilium/ebpf takes `tc/entry` for `tc`.
+        let section = &object.sections[object.functions[id].section].name;
+        let family =
+            section.split_once('/').and_then(|(prefix, _)| ProgramType::of_section(prefix));
         // A global subprogram may be linked into an object with other kinds of program.
         let callers_are_privileged = globals.all_need_perfmon && object.is_static(id);
         Environment {
@@ -246,7 +250,7 @@ impl<'a> Environment<'a> {
             is_entry: is_root && program_type != Some(ProgramType::Ext),
             program_type,
             privileged: program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
-            has_checked_result: has_checked_result(program_type),
+            has_checked_result: has_checked_result(program_type.or(family.filter(|_| is_root))),
             speculates: false,
         }
     }
