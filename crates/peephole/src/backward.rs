@@ -1,7 +1,7 @@
 //! Runs backward rules. These may change whatever is not needed later. The walk works out the needs
 //! from the code as already rewritten, so one rewrite cannot spoil what another relied on.
 
-use ebpf_ir::analysis::{Liveness, Needs, Note, Summary, Value, VerifierNeeds};
+use ebpf_ir::analysis::{Needs, Note, Summary, Value, VerifierNeeds};
 use ebpf_ir::{AluOp, Block, Insn, Op, Operand, Reg, RegSet, Terminator};
 
 use crate::forward::Rewrite;
@@ -221,8 +221,7 @@ struct Walk<'a> {
 pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally) {
     let maps = MapReferences::new(unit.cfg(), &unit.cx);
     let mut walk = Walk { rules, cx: unit.cx, tally, maps, change: Change::Nothing };
-    unit.edit_backward(|cfg, order, notes| {
-        let mut liveness = Liveness::for_walk(cfg, order, notes, &walk.cx.env);
+    unit.edit_backward(|cfg, order, notes, liveness| {
         let mut sheet = Sheet { insns: Vec::new(), notes: Vec::new(), needs: Needs::default() };
         for &id in order.blocks().iter().rev() {
             sheet.needs = liveness.after(cfg, id);
@@ -232,7 +231,7 @@ pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally)
                 liveness.set(id, sheet.needs);
             }
         }
-        (walk.change, liveness)
+        walk.change
     });
 }
 

@@ -1,7 +1,7 @@
 //! Runs forward rules. These keep the value of every register, so many can share one walk, each
 //! seeing the facts that the others' rewrites bring.
 
-use ebpf_ir::analysis::{Flow, Note, Notes, State};
+use ebpf_ir::analysis::{Flow, Note, State};
 use ebpf_ir::{Insn, Op, Terminator};
 
 use crate::report::Tally;
@@ -38,8 +38,8 @@ impl Rule {
 /// Each rule comes with its place in the table of passes.
 pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally) {
     let cx = unit.cx;
-    unit.edit_forward(|cfg, order| {
-        let (mut change, mut notes) = (Change::Nothing, Notes::with_room_for(cfg));
+    unit.edit_forward(|cfg, order, notes| {
+        let mut change = Change::Nothing;
         let mut flow = Flow::new(cfg, order, &cx.env);
         for &id in order.blocks() {
             let Some(mut state) = flow.enter(id) else { continue };
@@ -74,6 +74,6 @@ pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally)
             notes.end_block(id, block.insns.len(), Note::of_terminator(block.terminator, &state));
             flow.leave(id, block.terminator, state);
         }
-        (change, notes)
+        change
     });
 }

@@ -1,9 +1,8 @@
 //! Counts a function's references to maps.
 
-use std::collections::HashMap;
-
 use ebpf_ir::analysis::Kind;
 use ebpf_ir::{Cfg, Op, Wide};
+use rustc_hash::FxHashMap as HashMap;
 
 use crate::unit::Context;
 
@@ -13,7 +12,7 @@ pub(crate) struct MapReferences(HashMap<Wide, usize>);
 
 impl MapReferences {
     pub fn new(cfg: &Cfg, cx: &Context) -> MapReferences {
-        let mut counts = HashMap::new();
+        let mut counts = HashMap::default();
         for insn in cfg.insns() {
             if let Op::Wide { value: value @ (Wide::Symbol { .. } | Wide::Pseudo { .. }), .. } =
                 insn.op

@@ -1,6 +1,6 @@
 //! A function under optimization, with the analyses of its present form.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use ebpf_ir::analysis::{Environment, Liveness, Notes};
 use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Insn, Op, Order};
@@ -31,6 +31,9 @@ pub(crate) struct Unit<'a> {
     liveness: OnceCell<Liveness>,
     webs: OnceCell<Webs>,
     handovers: OnceCell<Vec<Handover>>,
+    /// The memory of outdated analyses. For a long function, fresh pages cost a fifth of the time.
+    spare_notes: Cell<Notes>,
+    spare_liveness: Cell<Liveness>,
 }
 
 /// How much an edit changed.
@@ -66,6 +69,8 @@ impl<'a> Unit<'a> {
             liveness: OnceCell::new(),
             webs: OnceCell::new(),
             handovers: OnceCell::new(),
+            spare_notes: Cell::default(),
+            spare_liveness: Cell::default(),
         }
     }
 
@@ -82,12 +87,14 @@ impl<'a> Unit<'a> {
     }
 
     pub fn notes(&self) -> &Notes {
-        self.notes.get_or_init(|| Notes::new(&self.cfg, self.order(), &self.cx.env))
+        self.notes
+            .get_or_init(|| self.spare_notes.take().renewed(&self.cfg, self.order(), &self.cx.env))
     }
 
     pub fn liveness(&self) -> &Liveness {
-        self.liveness
-            .get_or_init(|| Liveness::new(&self.cfg, self.order(), self.notes(), &self.cx.env))
+        self.liveness.get_or_init(|| {
+            self.spare_liveness.take().renewed(&self.cfg, self.order(), self.notes(), &self.cx.env)
+        })
     }
 
     /// Whether the function pays no jump for the edge, because `to` comes next in the layout.
@@ -133,11 +140,15 @@ impl<'a> Unit<'a> {
     /// Like [`Unit::edit`], for a walk that reads the notes and works out liveness as it goes.
     pub fn edit_backward(
         &mut self,
-        edit: impl FnOnce(&mut Cfg, &Order, &Notes) -> (Change, Liveness),
+        edit: impl FnOnce(&mut Cfg, &Order, &Notes, &mut Liveness) -> Change,
     ) {
         let order = self.order.get_or_init(|| Order::new(&self.cfg));
-        let notes = self.notes.get_or_init(|| Notes::new(&self.cfg, order, &self.cx.env));
-        let (change, liveness) = edit(&mut self.cfg, order, notes);
+        let notes = self
+            .notes
+            .get_or_init(|| self.spare_notes.take().renewed(&self.cfg, order, &self.cx.env));
+        let spare = self.liveness.take().unwrap_or_else(|| self.spare_liveness.take());
+        let mut liveness = spare.for_walk(&self.cfg, order, notes, &self.cx.env);
+        let change = edit(&mut self.cfg, order, notes, &mut liveness);
         let offsets = liveness.before(self.cfg.entry()).verifier.offsets_repeatable;
         if std::mem::replace(&mut self.cx.offsets_repeatable, offsets) && !offsets {
             // The forward rules may now do more.
@@ -148,9 +159,11 @@ impl<'a> Unit<'a> {
     }
 
     /// Like [`Unit::edit`], for a walk that takes the notes of the edited function as it goes.
-    pub fn edit_forward(&mut self, edit: impl FnOnce(&mut Cfg, &Order) -> (Change, Notes)) {
+    pub fn edit_forward(&mut self, edit: impl FnOnce(&mut Cfg, &Order, &mut Notes) -> Change) {
         let order = self.order.get_or_init(|| Order::new(&self.cfg));
-        let (change, notes) = edit(&mut self.cfg, order);
+        let spare = self.notes.take().unwrap_or_else(|| self.spare_notes.take());
+        let mut notes = spare.emptied_for(&self.cfg);
+        let change = edit(&mut self.cfg, order, &mut notes);
         self.forget(change);
         self.notes = notes.into();
     }
@@ -171,7 +184,9 @@ impl<'a> Unit<'a> {
         let moves_loops = change == Change::Layout && self.order().has_loops();
         let change = if moves_loops { Change::Edges } else { change };
         if change >= Change::Instructions {
-            (self.notes, self.liveness, self.webs) = Default::default();
+            self.notes.take().into_iter().for_each(|notes| self.spare_notes.set(notes));
+            self.liveness.take().into_iter().for_each(|liveness| self.spare_liveness.set(liveness));
+            self.webs.take();
         }
         if matches!(change, Change::Layout | Change::Edges) {
             (self.order, self.following) = Default::default();

@@ -4,7 +4,7 @@ use super::{Environment, MAX_ROUNDS, Needs, Notes};
 use crate::{BlockId, Cfg, Entity, Order};
 
 /// What is needed at the start of each block.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Liveness {
     entries: Vec<Needs>,
 }
@@ -12,7 +12,12 @@ pub struct Liveness {
 impl Liveness {
     /// Works out the needs of every block.
     pub fn new(cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> Liveness {
-        let mut liveness = Liveness { entries: vec![Needs::default(); cfg.block_bound()] };
+        Liveness::default().renewed(cfg, order, notes, env)
+    }
+
+    /// Like [`Liveness::new`], in this memory.
+    pub fn renewed(self, cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> Liveness {
+        let mut liveness = self.emptied_for(cfg);
         if !(0..MAX_ROUNDS).any(|_| liveness.round(cfg, order, notes, env)) {
             let headers = order.blocks().iter().filter(|&&block| order.is_loop_header(block));
             headers.for_each(|block| liveness.entries[block.index()] = Needs::EVERYTHING);
@@ -23,12 +28,14 @@ impl Liveness {
 
     /// Works out only what a walk in postorder cannot, which is the needs of loops' headers. The
     /// walker gives those of each block to [`Liveness::set`], and may rewrite it first.
-    pub fn for_walk(cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> Liveness {
-        if order.has_loops() {
-            Liveness::new(cfg, order, notes, env)
-        } else {
-            Liveness { entries: vec![Needs::default(); cfg.block_bound()] }
-        }
+    pub fn for_walk(self, cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> Liveness {
+        if order.has_loops() { self.renewed(cfg, order, notes, env) } else { self.emptied_for(cfg) }
+    }
+
+    fn emptied_for(mut self, cfg: &Cfg) -> Liveness {
+        self.entries.clear();
+        self.entries.resize(cfg.block_bound(), Needs::default());
+        self
     }
 
     /// Says whether the headers' needs have stopped growing.

@@ -161,7 +161,12 @@ pub struct Notes {
 impl Notes {
     /// Walks through the function.
     pub fn new(cfg: &Cfg, order: &Order, env: &Environment) -> Notes {
-        let mut notes = Notes::with_room_for(cfg);
+        Notes::default().renewed(cfg, order, env)
+    }
+
+    /// Like [`Notes::new`], in this memory.
+    pub fn renewed(self, cfg: &Cfg, order: &Order, env: &Environment) -> Notes {
+        let mut notes = self.emptied_for(cfg);
         Flow::walk(cfg, order, env, |block, op, state| match op {
             Some(op) => notes.push(Note::new(op, state, env)),
             None => notes.end_block(
@@ -174,9 +179,10 @@ impl Notes {
     }
 
     /// No notes yet, for a walker that takes them itself.
-    pub fn with_room_for(cfg: &Cfg) -> Notes {
-        let count = cfg.blocks().map(|(_, block)| block.insns.len() + 1).sum();
-        Notes { notes: Vec::with_capacity(count), ranges: vec![(0, 0); cfg.block_bound()] }
+    pub fn emptied_for(mut self, cfg: &Cfg) -> Notes {
+        self.notes.clear();
+        self.notes.reserve_exact(cfg.blocks().map(|(_, block)| block.insns.len() + 1).sum());
+        Notes { notes: self.notes, ranges: vec![(0, 0); cfg.block_bound()] }
     }
 
     /// Adds the note of a block's next instruction.

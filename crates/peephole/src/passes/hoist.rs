@@ -86,14 +86,18 @@ struct Hoister<'a> {
     predecessors: Vec<u32>,
     /// By block, the registers that are live at its start, hoisted values included.
     live: Vec<RegSet>,
+    /// The blocks since the present fork, and the edges that leave them.
+    passed: Vec<BlockId>,
+    edges: Vec<BlockId>,
 }
 
 impl Hoister<'_> {
     /// Takes what it can from the blocks that every path from `fork` reaches and no other does.
     fn gather(&mut self, cfg: &mut Cfg, fork: BlockId) -> Vec<Op> {
-        let (mut hoisted, mut passed, mut last) = (Vec::new(), Vec::new(), fork);
-        // The edges that leave the blocks passed so far.
-        let (mut edges, mut busy) = (Vec::new(), RegSet::EMPTY);
+        let (mut hoisted, mut last, mut busy) = (Vec::new(), fork, RegSet::EMPTY);
+        let Hoister { passed, edges, .. } = self;
+        passed.clear();
+        edges.clear();
         while let terminator @ (Terminator::Jump(_) | Terminator::Branch { .. }) =
             cfg[last].terminator
             && passed.len() < MAX_BLOCKS
@@ -116,6 +120,10 @@ impl Hoister<'_> {
                 busy |= regs;
                 hoisted.extend(taken);
             }
+            let calls = |insn: &Insn| matches!(insn.op, Op::Call { .. });
+            if cfg[next].insns.iter().any(calls) {
+                break;
+            }
             busy = cfg[next].insns.iter().fold(busy, |busy, insn| busy | insn.op.regs());
             last = next;
         }
@@ -127,7 +135,13 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     let (cfg, mut rewrites) = (unit.cfg(), 0);
     let mut live = vec![RegSet::EMPTY; cfg.block_bound()];
     cfg.layout.iter().for_each(|&id| live[id.index()] = unit.liveness().before(id).regs);
-    let mut hoister = Hoister { cx: unit.cx, predecessors: cfg.predecessor_counts(), live };
+    let mut hoister = Hoister {
+        cx: unit.cx,
+        predecessors: cfg.predecessor_counts(),
+        live,
+        passed: Vec::new(),
+        edges: Vec::new(),
+    };
     unit.edit(|cfg, order| {
         // From the front, each value gets a register that lasts the whole way. From the back, it then
         // goes on past any number of blocks.

@@ -10,11 +10,12 @@
 //!
 //! For speed it does so only where no path gains a jump.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use ebpf_ir::analysis::{Note, Region};
 use ebpf_ir::helpers::Argument;
 use ebpf_ir::{AluOp, BlockId, Callee, Entity, Insn, Op, Operand, Terminator, Width};
+use rustc_hash::FxHashMap as HashMap;
 
 use crate::Level;
 use crate::stubs::NEARBY_BLOCKS;
@@ -109,7 +110,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
 /// The sets of nearby blocks outside loops that have the same terminator.
 fn groups(unit: &Unit) -> impl Iterator<Item = Vec<Candidate>> + use<> {
     let cfg = unit.cfg();
-    let (mut groups, mut indices) = (Vec::<Vec<Candidate>>::new(), HashMap::new());
+    let (mut groups, mut indices) = (Vec::<Vec<Candidate>>::new(), HashMap::default());
     let (mut is_fallen_into, mut has_exit) = (true, false);
     for (position, (id, block)) in cfg.blocks().enumerate() {
         let (terminator, next) = (block.terminator, block.terminator.fall_through());
@@ -136,7 +137,7 @@ fn groups(unit: &Unit) -> impl Iterator<Item = Vec<Candidate>> + use<> {
 /// Each block either finds its longest end in an earlier one, or offers its own to the later ones.
 fn merge_group(unit: &Unit, group: &[Candidate], merges: &mut Vec<(Tail, Tail)>) {
     let mut tails = vec![Tail { owner: group[0], start: unit.cfg()[group[0].block].insns.len() }];
-    let mut longer: HashMap<(usize, Op, u8), usize> = HashMap::new();
+    let mut longer: HashMap<(usize, Op, u8), usize> = HashMap::default();
     for &owner in group {
         let insns = &unit.cfg()[owner.block].insns;
         let keys = insns.iter().zip(unit.notes().of(owner.block)).rev();

@@ -12,9 +12,8 @@
 //!
 //! Each check that passes runs one instruction fewer, and the one that fails takes at most one jump more.
 
-use std::collections::HashMap;
-
 use ebpf_ir::{AluOp, Block, Entity, Insn, Op, Terminator};
+use rustc_hash::FxHashMap as HashMap;
 
 use crate::handovers::Handover;
 use crate::stubs;
@@ -45,7 +44,7 @@ fn gain(unit: &Unit, site: &Handover) -> isize {
 }
 
 fn groups(unit: &Unit) -> Vec<Group> {
-    let (mut groups, mut indices) = (Vec::new(), HashMap::new());
+    let (mut groups, mut indices) = (Vec::new(), HashMap::default());
     for site in unit.handovers() {
         let block = &unit.cfg()[site.block];
         let insn = block.insns[site.index];

@@ -61,11 +61,12 @@ fn in_place_of(copy: Insn, Insn { mut op, .. }: Insn) -> Insn {
 }
 
 pub(super) fn run(unit: &mut Unit) -> usize {
-    let (cfg, usages, mut edits, mut rewrites) = (unit.cfg(), usages(unit), Vec::new(), 0);
+    let (cfg, mut counted, mut edits, mut rewrites) = (unit.cfg(), None, Vec::new(), 0);
     for (id, block) in cfg.blocks() {
         for start in 0..block.insns.len() {
             let Some(length) = forms_address(&block.insns[start..]) else { continue };
             let range = start..start + length;
+            let usages = counted.get_or_insert_with(|| usages(unit));
             let usage = usages[unit.webs().of(id)[range.end - 1].regs[0] as usize];
             if let Some((place, index)) = usage.passed_at
                 && usage.mentions as usize == length + 1

@@ -11,10 +11,9 @@
 //! Instructions on the way are skipped if their results are dead or already there. One other may be
 //! copied, where that gets past a flag which is then no longer needed. Loops are left alone.
 
-use std::collections::HashMap;
-
 use ebpf_ir::analysis::{Flow, Needs, State};
 use ebpf_ir::{Block, BlockId, Entity, Insn, Op, RegSet, Terminator};
+use rustc_hash::FxHashMap as HashMap;
 
 use crate::stubs;
 use crate::unit::{Change, Unit};
@@ -61,7 +60,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         });
     }
     unit.edit(|cfg, _| {
-        let (mut known, mut added) = (HashMap::new(), Vec::new());
+        let (mut known, mut added) = (HashMap::default(), Vec::new());
         let mut bare_exits = vec![None; cfg.block_bound()];
         for &(block, is_taken, Shortcut { block: destination, exits, residue }) in &shortcuts {
             let destination = match residue {
