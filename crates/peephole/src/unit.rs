@@ -164,8 +164,10 @@ impl<'a> Unit<'a> {
         let spare = self.notes.take().unwrap_or_else(|| self.spare_notes.take());
         let mut notes = spare.emptied_for(&self.cfg);
         let change = edit(&mut self.cfg, order, &mut notes);
+        // The states at loop headers date from before the edit, and fresh ones may know more.
+        let is_outdated = change != Change::Nothing && order.has_loops();
         self.forget(change);
-        self.notes = notes.into();
+        if is_outdated { self.spare_notes.set(notes) } else { self.notes = notes.into() }
     }
 
     /// Like [`Unit::edit`], for renaming webs.
