@@ -292,7 +292,6 @@ impl Side {
                     self.at = target;
                     continue;
                 }
-                Op::Branch { target, .. } if target == self.at + 1 => None,
                 Op::Branch { cond, wide, left, right, target } => {
                     let taken = self.condition(world, cond, wide, left, right);
                     let Some(taken) = taken.known() else { return Stop::Branch(taken, target) };

@@ -203,12 +203,22 @@ impl<'a> Walk<'a> {
                 moves.extend([(side, target), (side, pair.sides[side].at + 1)]);
             }
         }
+        let is_empty = [0, 1].map(
+            |side| matches!(stops[side], Stop::Branch(_, target) if target == pair.at()[side] + 1),
+        );
         if let [a, _, b, _] = claims[..] {
             let differ = self.world.terms.xor(a, b);
-            if let Some(opposite) = differ.known() {
+            // A rewrite may empty a branch, but one that was empty before may have no partner.
+            if let Some(opposite) = differ.known().filter(|_| !is_empty[0]) {
                 return Ok(Some(Meeting::Both { opposite }));
             }
             claims.extend([!differ, differ]);
+        }
+        if is_empty.contains(&true) {
+            for side in (0..2).filter(|&side| is_empty[side]) {
+                (pair.sides[side].at, leaving[side]) = (pair.sides[side].at + 1, false);
+            }
+            return Ok(None);
         }
         let Some(proved) = self.prove_any(pair.path, &claims)? else {
             return Ok(Some(Meeting::One(usize::from(!matches!(stops[0], Stop::Branch(..))))));
