@@ -52,12 +52,6 @@ const PLAIN: &[Planted] = &[
         "if w2 > 255 goto end | end:",
     ),
     (
-        "a store dropped with the empty branch before it",
-        "if r2 > 5 goto on | on: | *(u8 *)(r6 + 16) = 1 | if r2 > 5 goto end | r2 = 7 | end:",
-        "*(u8 *)(r6 + 16) = 1 | if r2 > 5 goto end | r2 = 7 | end:",
-        "if r2 > 5 goto end | r2 = 7 | end:",
-    ),
-    (
         "a jump threaded to the wrong side",
         "r4 = 0 | if r2 > r3 goto test | r4 = 1 | test: | if r4 == 0 goto end | r2 = 7 | end:",
         "if r2 > r3 goto end | r2 = 7 | end:",
@@ -89,6 +83,12 @@ const INTRICATE: &[Planted] = &[
         "call 8 | r7 = r0 | call 8 | r7 += r0 | call 5 | r7 += r0 | call 5 | r2 = r7 | r2 += r0",
         "call 8 | r7 = r0 | r7 += r0 | call 5 | r7 += r0 | call 5 | r2 = r7 | r2 += r0",
         "call 8 | r7 = r0 | r7 += r0 | call 5 | r7 += r0 | r2 = r7 | r2 += r0",
+    ),
+    (
+        "a store dropped with the empty branch before it",
+        "if r2 > 5 goto on | on: | *(u8 *)(r6 + 16) = 1 | if r2 > 5 goto end | r2 = 7 | end:",
+        "*(u8 *)(r6 + 16) = 1 | if r2 > 5 goto end | r2 = 7 | end:",
+        "if r2 > 5 goto end | r2 = 7 | end:",
     ),
     (
         "a counter taken for a constant",
