@@ -109,7 +109,8 @@ impl Bounds {
         let both =
             |min: Option<u64>, max: Option<u64>| min.zip(max).filter(|range| range.1 <= mask);
         let known = b.as_constant();
-        let count = known.filter(|&count| count < width.bits().into());
+        // Even for a 32-bit shift, the verifier looks at all 64 bits of the count.
+        let count = src.as_constant().filter(|&count| count < width.bits().into());
         let (ones, unknown, range) = match (op, known, count) {
             (AluOp::Mov, ..) => return b,
             (AluOp::Add, ..) => {
