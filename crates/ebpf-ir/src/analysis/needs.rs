@@ -177,6 +177,9 @@ impl Needs {
             }
             _ => {}
         }
+        if note.combines_copies && reliance != Reliance::None {
+            self.verifier.ids |= op.uses();
+        }
         if after.unbounded.contains(dst) {
             self.verifier.unbounded |= op.uses();
         }

@@ -1,7 +1,7 @@
 //! The forward facts that matter to each instruction, kept for passes that do not walk forwards.
 
 use super::{Environment, Extension, Flow, FrameUse, Region, State, Value};
-use crate::{Address, BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
+use crate::{Address, AluOp, BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
 
 /// The gist of a [`Value`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +102,9 @@ pub struct Note {
     pub overwrites_zeros: bool,
     /// Whether a second run of it could be replaced by a copy, which would make a new link.
     pub is_repeatable: bool,
+    /// Whether it adds or subtracts two copies of one unknown number. Linux 7.3 knows more of the
+    /// result if a move has given them an id.
+    pub combines_copies: bool,
 }
 
 impl Note {
@@ -115,6 +118,12 @@ impl Note {
             Op::SignExtend { src, .. } => note.src = summary(src.into()),
             Op::Store { src, .. } => note.src = summary(src),
             _ => {}
+        }
+        if let Op::Alu { op: AluOp::Add | AluOp::Sub, dst, src: Operand::Reg(src), .. } = *op {
+            note.combines_copies = (state.copies(dst) | dst).contains(src)
+                && note.dst.copies > 0
+                && note.dst.may_be_number
+                && !note.dst.is_constant;
         }
         if let Some((at, _)) = op.access() {
             note.region = state[at.base].region();

@@ -12,6 +12,7 @@ pub struct VerifierNeeds {
     pub wide_bounds: RegSet,
     /// The registers that go on to be spilled and filled as such a bound. On Linux 6.1 only a move
     /// gives a register the id that links it to its spill, so even a dead move of one has a purpose.
+    /// So has one before [`super::Note::combines_copies`].
     pub ids: RegSet,
     /// The registers that go on to the start of a slot in `narrow_slots`. If the verifier learnt to
     /// bound one, it would track that store as a spill, and reject the narrow one.
