@@ -3,7 +3,7 @@
 //! A helper that is not listed here, like a kfunc, is taken to read five arguments and to read and
 //! write all that it can reach through them.
 
-use crate::{Callee, Reg, RegSet};
+use crate::{Callee, KernelVersion, Reg, RegSet};
 
 /// `bpf_map_lookup_elem`.
 pub const MAP_LOOKUP_ELEM: i32 = 1;
@@ -73,6 +73,13 @@ impl Helper {
         HELPERS.get(usize::try_from(number).ok()?.checked_sub(1)?)
     }
 
+    /// The first kernel that has the helper with this number, for any type of program.
+    pub fn first_kernel(number: i32) -> Option<KernelVersion> {
+        Helper::get(number)?;
+        let &(_, major, minor) = FIRST_HELPERS.iter().rfind(|row| row.0 <= number)?;
+        Some(KernelVersion::new(major, minor))
+    }
+
     /// The registers that it reads.
     pub fn arguments(&self) -> RegSet {
         RegSet::arguments(self.signature.len())
@@ -110,6 +117,17 @@ impl Callee {
 const fn helper(name: &'static str, signature: &'static [u8], returns: Returns) -> Helper {
     Helper { name, signature, returns }
 }
+
+/// Helpers were numbered as they came. Each row has the first of a series, and that series.
+#[rustfmt::skip]
+const FIRST_HELPERS: &[(i32, u16, u16)] = &[
+    (1, 3, 19), (4, 4, 1), (12, 4, 2), (17, 4, 3), (23, 4, 4), (26, 4, 5), (27, 4, 6), (31, 4, 8),
+    (37, 4, 9), (42, 4, 10), (45, 4, 11), (46, 4, 12), (48, 4, 13), (51, 4, 14), (54, 4, 15),
+    (58, 4, 16), (60, 4, 17), (65, 4, 18), (81, 4, 19), (84, 4, 20), (91, 5, 0), (93, 5, 1),
+    (99, 5, 2), (109, 5, 3), (110, 5, 4), (111, 5, 5), (116, 5, 6), (119, 5, 7), (125, 5, 8),
+    (136, 5, 9), (142, 5, 10), (156, 5, 11), (163, 5, 12), (164, 5, 13), (166, 5, 14), (169, 5, 15),
+    (176, 5, 16), (180, 5, 17), (186, 5, 18), (194, 5, 19), (204, 6, 0), (208, 6, 1), (210, 6, 2),
+];
 
 use Returns::{Invariant, Lookup, Memory, Pointer, Scalar};
 
