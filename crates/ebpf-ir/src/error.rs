@@ -11,6 +11,12 @@ pub enum Error {
         "not an ELF file; give an object built with `clang -target bpf -c`, or use --raw for bare bytecode"
     )]
     NotElf,
+    /// The file has no bytes.
+    #[error("not an ELF file: it is empty; copy or build it again")]
+    Empty,
+    /// The file is in a format that is known, and is not code as a loader takes it.
+    #[error("not eBPF code: {0}")]
+    Foreign(crate::ForeignFormat),
     /// The file is ELF, for the machine with this number.
     #[error(
         "an ELF file for another machine (e_machine {0}), not eBPF; build it with `-target bpf`"
@@ -25,7 +31,9 @@ pub enum Error {
     )]
     NoSymbols,
     /// There is a `.maps` section and no BTF to describe it.
-    #[error("the maps in `.maps` are defined by BTF, which is missing; compile with `-g`")]
+    #[error(
+        "the maps in `.maps` are defined by BTF, which is missing or has no types; compile with `-g`"
+    )]
     MapsNeedBtf,
     /// The file contradicts its format.
     #[error("the file is damaged: {0}; build it again")]
@@ -34,7 +42,7 @@ pub enum Error {
     #[error("not supported: {0}")]
     Unsupported(String),
     /// The input is past one of the limits in [`crate::limits`].
-    #[error("more than {limit} {what}, which is the limit; split the input")]
+    #[error("more than {limit} {what}, which is the limit; make the input smaller")]
     TooLarge {
         /// What was counted.
         what: &'static str,

@@ -33,6 +33,7 @@ pub mod text;
 pub use cfg::{Block, Cfg, Opaque, Order, Terminator, Violation};
 pub use condition::{Condition, Relation};
 pub use effects::Role;
+pub use elf::ForeignFormat;
 pub use endian::Endian;
 pub use entity::{BlockId, CoreId, Entity, FuncId, LineId, SectionId, SymbolId, Table, TypeId};
 pub use error::{Error, Result};

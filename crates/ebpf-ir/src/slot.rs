@@ -20,6 +20,8 @@ impl RawInsn {
     const MOVE: u8 = 0xbf;
     pub(crate) const GOTO: u8 = 0x05;
     pub(crate) const GOTOL: u8 = 0x06;
+    pub(crate) const GOTOX: u8 = 0x0d;
+    pub(crate) const CALLX: u8 = 0x8d;
     pub(crate) const CALL: u8 = 0x85;
     pub(crate) const EXIT: u8 = 0x95;
     pub(crate) const MAY_GOTO: u8 = 0xe5;
@@ -76,10 +78,11 @@ impl RawInsn {
         self.opcode == RawInsn::CALL && self.src == 0 && self.imm == number
     }
 
-    /// How many slots a jump skips, known or not: everything in the jump classes but calls and exits.
+    /// How many slots a jump skips, known or not: everything in the jump classes but calls, exits
+    /// and `gotox`.
     pub fn jump_distance(self) -> Option<i64> {
         let is_jump = matches!(self.opcode & 7, 5 | 6) && !matches!(self.opcode >> 4, 8 | 9);
-        is_jump.then(|| {
+        (is_jump && self.opcode != RawInsn::GOTOX).then(|| {
             if self.opcode == RawInsn::GOTOL { self.imm.into() } else { self.offset.into() }
         })
     }
@@ -132,8 +135,10 @@ impl Slot {
                 .jump_distance()
                 .is_none_or(|distance| ((index + 1 + distance) as usize) < body.len())
         };
-        let ends =
-            |last: &Slot| matches!(last.raw.opcode, RawInsn::EXIT | RawInsn::GOTO | RawInsn::GOTOL);
+        let ends = |last: &Slot| {
+            [RawInsn::EXIT, RawInsn::GOTO, RawInsn::GOTOL, RawInsn::GOTOX]
+                .contains(&last.raw.opcode)
+        };
         body.iter().zip(0..).all(stays) && body.last().is_some_and(ends)
     }
 }

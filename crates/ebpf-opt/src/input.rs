@@ -12,11 +12,11 @@ const LISTED: usize = 20;
 
 /// Reads the ELF object that is the input at `position`.
 pub(crate) fn read(bytes: &[u8], position: usize) -> Result<Object> {
-    Object::read(bytes).map_err(|error| match crate::seccomp::is_filter(bytes) {
-        true => Error::in_input(position)(
+    Object::read(bytes).map_err(|error| match error {
+        ebpf_ir::Error::NotElf if crate::seccomp::is_filter(bytes) => Error::in_input(position)(
             "a seccomp filter, not an eBPF object; use `ebpf-opt seccomp fuse`",
         ),
-        false => Error::in_input(position)(error),
+        _ => Error::in_input(position)(error),
     })
 }
 

@@ -73,7 +73,10 @@ pub(crate) fn is_filter(bytes: &[u8]) -> bool {
 }
 
 fn read(bytes: &[u8], position: usize) -> Result<Filter> {
-    Filter::read(bytes).map_err(Error::in_input(position))
+    Filter::read(bytes).map_err(|error| match ebpf_ir::ForeignFormat::of(bytes) {
+        Some(format) => Error::in_input(position)(format!("not a seccomp filter: {format}")),
+        None => Error::in_input(position)(error),
+    })
 }
 
 fn read_all(stack: &[impl AsRef<[u8]>], first_position: usize) -> Result<Vec<Filter>> {

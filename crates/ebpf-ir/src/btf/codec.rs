@@ -31,6 +31,20 @@ pub(super) fn split_header<'a>(
 impl Btf {
     /// Parses a `.BTF` section.
     pub fn read(bytes: &[u8], endian: Endian) -> Result<Btf> {
+        Btf::parse(bytes, endian)?.checked()
+    }
+
+    /// As [`Btf::read`], but gives nothing for the BTF of `-gline-tables-only`. That holds only
+    /// functions, with a stray number for each prototype, and libbpf loads the object without it.
+    pub(crate) fn read_section(bytes: &[u8], endian: Endian) -> Result<Option<Btf>> {
+        let btf = Btf::parse(bytes, endian)?;
+        let is_function = |ty: &Type| matches!(ty.kind, Kind::Function { .. });
+        let has_no_types = btf.types.len() > 1 && btf.types[1..].iter().all(is_function);
+        if has_no_types { Ok(None) } else { btf.checked().map(Some) }
+    }
+
+    fn parse(bytes: &[u8], endian: Endian) -> Result<Btf> {
+        limits::enforce(bytes.len(), limits::BTF_BYTES, "bytes of BTF")?;
         let (mut header, body) = split_header(bytes, endian, ".BTF")?;
         let (mut words, strings) = (header.part_of(&body)?, header.part_of(&body)?.rest);
         if strings.first() != Some(&0) || strings.last() != Some(&0) {
@@ -41,18 +55,22 @@ impl Btf {
             limits::enforce(btf.types.len(), limits::BTF_TYPES, "BTF types")?;
             btf.types.push(read_type(&mut words)?);
         }
-        let count = btf.types.len();
-        for (id, ty) in btf.types.iter_mut().enumerate() {
+        Ok(btf)
+    }
+
+    fn checked(mut self) -> Result<Btf> {
+        let count = self.types.len();
+        for (id, ty) in self.types.iter_mut().enumerate() {
             let mut in_range = true;
             ty.visit_types(|target| in_range &= (target.0 as usize) < count);
-            ty.visit_strings(|name| in_range &= (name.0 as usize) < strings.len());
+            ty.visit_strings(|name| in_range &= (name.0 as usize) < self.strings.len());
             if !in_range {
                 return Err(malformed!(
                     "BTF type {id} refers to a type or string that does not exist"
                 ));
             }
         }
-        Ok(btf)
+        Ok(self)
     }
 
     /// Encodes a `.BTF` section.

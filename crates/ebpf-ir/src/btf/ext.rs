@@ -4,7 +4,7 @@ use super::StringOffset;
 use super::codec::{preamble, split_header};
 use crate::endian::Words;
 use crate::error::malformed;
-use crate::{Endian, Result};
+use crate::{Endian, Result, limits};
 
 const HEADER_SIZE: u32 = 32;
 
@@ -56,6 +56,7 @@ fn read_table<const N: usize>(mut words: Words) -> Result<Vec<Group<N>>> {
     if words.rest.is_empty() {
         return Ok(groups);
     }
+    let mut total = 0;
     let record_size = words.word()? as usize;
     while !words.rest.is_empty() {
         if record_size < N * 4 {
@@ -63,7 +64,10 @@ fn read_table<const N: usize>(mut words: Words) -> Result<Vec<Group<N>>> {
         }
         let (section, count) = (StringOffset(words.word()?), words.word()?);
         let mut records = Vec::new();
+        limits::enforce(groups.len() + 1, limits::SECTIONS, "sections in BTF")?;
         for _ in 0..count {
+            total += 1;
+            limits::enforce(total, limits::SLOTS, "records in a table of `.BTF.ext`")?;
             let (mut record, mut fields) = (words.take(record_size)?, [0; N]);
             for field in &mut fields {
                 *field = record.word()?;

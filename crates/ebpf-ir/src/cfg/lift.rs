@@ -23,11 +23,23 @@ pub enum Opaque {
     #[error("the jump in slot {0} does not land on an instruction of the function")]
     Jump(usize),
     /// Control can run past the last instruction.
-    #[error("it does not end in an exit or a jump")]
+    #[error("it ends without an `exit` or a jump, which kernels reject")]
     NoEnd,
     /// Addresses within the function's section are kept where they cannot be updated.
     #[error("addresses within its section are stored outside the code")]
     Pinned,
+    /// Data holds addresses within the function, which may only move as a whole.
+    #[error("it has a jump table, or other addresses within it are stored in data")]
+    AddressWithin,
+    /// Control passes from one function of the section into another, other than by a call.
+    #[error("another function of its section ends without an `exit`, or jumps out of itself")]
+    Entangled,
+    /// A symbol of the section neither lies on an instruction nor covers a whole function.
+    #[error("a symbol of its section does not match the functions there")]
+    StraySymbol,
+    /// Moving a function could make the kernel take a number for its address.
+    #[error("a read-only table of functions holds a number that could pass for an address")]
+    LookalikePointer,
     /// The function is past [`limits::FUNCTION_SLOTS`].
     #[error(
         "it has more than {} slots, which is far more than a kernel loads",

@@ -10,8 +10,8 @@ use super::{BTF, BTF_EXT, pointer_size};
 use crate::btf::ext::{Ext, Group};
 use crate::btf::{Btf, StringOffset};
 use crate::{
-    Binding, Contents, DataTarget, Entity, Error, FuncId, Object, Place, RawInsn, Reloc, Result,
-    Section, SectionId, Symbol, SymbolId, SymbolKind,
+    Binding, Contents, DataReloc, DataTarget, Entity, Error, FuncId, Object, Place, RawInsn, Reloc,
+    Result, Section, SectionId, Symbol, SymbolId, SymbolKind,
 };
 
 pub(super) struct Relocation {
@@ -221,16 +221,24 @@ impl<'a> Layout<'a> {
     fn encode_data(&mut self, section: &'a Section) -> Result<(Cow<'a, [u8]>, Vec<Relocation>)> {
         let (mut bytes, mut relocations) = (Cow::Borrowed(section.bytes()), Vec::new());
         for reloc in section.relocs() {
-            let symbol = match reloc.target {
-                DataTarget::Symbol(symbol) => self.symbol_index(symbol)?,
+            let (symbol, address) = match reloc.target {
+                DataTarget::Symbol(symbol) => (self.symbol_index(symbol)?, None),
                 DataTarget::Function(function) => {
+                    self.by_section(function).map(|(symbol, start)| (symbol, Some(start)))?
+                }
+                DataTarget::Slot { function, slot } => {
                     let (symbol, start) = self.by_section(function)?;
-                    let field =
-                        &mut bytes.to_mut()[reloc.offset as usize..][..pointer_size(reloc.kind)];
-                    self.object.endian.write(start, field);
-                    symbol
+                    (symbol, Some(start + u64::from(slot) * RawInsn::SIZE as u64))
                 }
             };
+            if let Some(address) = address {
+                let field =
+                    &mut bytes.to_mut()[reloc.offset as usize..][..pointer_size(reloc.kind)];
+                self.object.endian.write(address, field);
+                if reloc.kind == DataReloc::IMPLIED {
+                    continue;
+                }
+            }
             relocations.push(Relocation {
                 offset: reloc.offset,
                 kind: reloc.kind,

@@ -3,14 +3,15 @@
 use object::read::elf::{FileHeader as _, Rela as _, SectionHeader as _, Sym as _};
 use object::{Endianness, SectionIndex, elf};
 
+use super::measure::{Text, measure_data};
 use super::split::{CodeSection, Unsplit};
 use super::{BTF, BTF_EXT};
 use crate::btf::Btf;
 use crate::btf::ext::Ext;
 use crate::error::malformed;
 use crate::{
-    Binding, Contents, DataReloc, DataTarget, Endian, Error, Header, Object, Place, RawInsn,
-    Result, Section, SectionId, Slot, Symbol, SymbolId, SymbolKind, limits,
+    Binding, Contents, DataReloc, DataTarget, Endian, Error, ForeignFormat, Header, Object, Place,
+    RawInsn, Result, Section, SectionId, Slot, Symbol, SymbolId, SymbolKind, limits,
 };
 
 type FileHeader = elf::FileHeader64<Endianness>;
@@ -35,6 +36,7 @@ impl Object {
             order,
             table: header.sections(order, bytes)?,
             name_bytes: 0,
+            pointers: 0,
             section_ids: Vec::new(),
             symbol_ids: Vec::new(),
             unsplit: Unsplit::default(),
@@ -51,7 +53,11 @@ impl Object {
         reader.read_sections()?;
         reader.read_symbols()?;
         reader.read_relocations()?;
+        measure_data(&reader.unsplit.object)?;
+        let mut text = Text::default();
+        text.measure_btf(&reader.unsplit)?;
         let object = reader.unsplit.split()?;
+        text.measure_references(&object)?;
         let has_maps =
             object.section_named(".maps").is_some_and(|id| !object.sections[id].bytes().is_empty());
         if has_maps && object.btf.is_none() { Err(Error::MapsNeedBtf) } else { Ok(object) }
@@ -61,7 +67,8 @@ impl Object {
 /// Tells the usual ways of being the wrong file apart, which the ELF parser does not.
 fn read_header(bytes: &[u8]) -> Result<&FileHeader> {
     if !bytes.starts_with(&elf::ELFMAG) {
-        return Err(Error::NotElf);
+        let unknown = if bytes.is_empty() { Error::Empty } else { Error::NotElf };
+        return Err(ForeignFormat::of(bytes).map_or(unknown, Error::Foreign));
     }
     if bytes.len() < size_of::<FileHeader>() {
         return Err(Error::Truncated("the ELF header".into()));
@@ -92,6 +99,7 @@ struct Reader<'a> {
     order: Endianness,
     table: object::read::elf::SectionTable<'a, FileHeader>,
     name_bytes: usize,
+    pointers: usize,
     /// By the file's index. What is left out has no id.
     section_ids: Vec<Option<SectionId>>,
     symbol_ids: Vec<Option<SymbolId>>,
@@ -100,6 +108,7 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn name(&mut self, bytes: &'a [u8]) -> Result<&'a str> {
+        limits::enforce(bytes.len(), limits::NAME_LENGTH, "bytes in one name")?;
         self.name_bytes += bytes.len();
         limits::enforce(self.name_bytes, limits::NAME_BYTES, "bytes of names")?;
         str::from_utf8(bytes)
@@ -112,6 +121,7 @@ impl<'a> Reader<'a> {
     }
 
     fn read_sections(&mut self) -> Result<()> {
+        limits::enforce(self.table.len(), limits::SECTIONS, "sections")?;
         let (mut total_bytes, mut slots) = (0, 0);
         for header in self.table.iter() {
             let name = self.name(self.table.section_name(self.order, header)?)?;
@@ -153,7 +163,7 @@ impl<'a> Reader<'a> {
                 return Ok(None);
             }
             _ if name == BTF => {
-                object.btf = Some(Btf::read(data, object.endian)?);
+                object.btf = Btf::read_section(data, object.endian)?;
                 return Ok(None);
             }
             _ if name == BTF_EXT => {
@@ -191,6 +201,7 @@ impl<'a> Reader<'a> {
         if symbols.is_empty() {
             return Err(Error::NoSymbols);
         }
+        limits::enforce(symbols.len(), limits::SYMBOLS, "symbols")?;
         self.symbol_ids.push(None);
         for (index, symbol) in symbols.enumerate().skip(1) {
             let value = symbol.st_value(self.order);
@@ -254,6 +265,8 @@ impl<'a> Reader<'a> {
         let symbol = symbol.ok_or_else(|| fault("has no symbol that a loader could use"))?;
         match (contents, self.unsplit.code.get_mut(&id)) {
             (Contents::Data { bytes, relocs }, _) if offset < bytes.len() as u64 => {
+                self.pointers += 1;
+                limits::enforce(self.pointers, limits::POINTERS, limits::POINTERS_NAME)?;
                 relocs.push(DataReloc { offset, kind, target: DataTarget::Symbol(symbol), addend });
             }
             (_, Some(_)) if addend != 0 => {

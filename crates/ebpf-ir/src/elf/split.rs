@@ -5,30 +5,27 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::pointer_size;
 use crate::btf::StringOffset;
 use crate::btf::ext::{Ext, Group};
 use crate::error::malformed;
 use crate::{
-    Binding, Code, Contents, CoreReloc, DataTarget, Entity, FuncId, Function, Line, Object, Place,
-    RawInsn, Reloc, Result, Section, SectionId, Slot, SymbolId, SymbolKind, TypeId,
+    Binding, Code, Contents, CoreReloc, Entity, FuncId, Function, Line, Object, Opaque, Place,
+    RawInsn, Reloc, Result, Section, SectionId, Slot, SymbolId, SymbolKind, TypeId, limits,
 };
-
-/// Sections that hold offsets into code without relocations to say so.
-const OFFSET_TABLES: [&str; 2] = [".jumptables", ".bpf_cleanup"];
 
 pub(super) struct CodeSection {
     slots: Vec<Slot>,
     /// The slots at which functions start, each with its id once the section is cut.
     starts: BTreeMap<usize, FuncId>,
     types: HashMap<usize, TypeId>,
-    pinned: bool,
+    /// Why its functions must stay where they are.
+    pinned: Option<Opaque>,
 }
 
 impl CodeSection {
     pub fn new(slots: Vec<Slot>) -> CodeSection {
         let mut section =
-            CodeSection { slots, starts: BTreeMap::new(), types: HashMap::new(), pinned: false };
+            CodeSection { slots, starts: BTreeMap::new(), types: HashMap::new(), pinned: None };
         section.start_function(0);
         section
     }
@@ -47,8 +44,15 @@ impl CodeSection {
         self.index_of(offset).inspect(|&index| _ = self.starts.insert(index, FuncId(0)))
     }
 
-    fn function_at(&self, offset: u64) -> Option<FuncId> {
-        self.starts.get(&self.index_of(offset)?).copied()
+    /// The function that holds the slot at `offset`, and the slot's index there.
+    pub fn locate(&self, offset: u64) -> Option<(FuncId, u32)> {
+        let index = self.index_of(offset)?;
+        let (start, &function) = self.starts.range(..=index).next_back()?;
+        Some((function, (index - start) as u32))
+    }
+
+    pub fn pin(&mut self, reason: Opaque) {
+        self.pinned.get_or_insert(reason);
     }
 }
 
@@ -68,19 +72,21 @@ impl Unsplit {
         self.apply_ext()?;
         self.start_at_symbols()?;
         let references = self.start_at_references()?;
+        let count = self.code.values().map(|section| section.starts.len()).sum();
+        limits::enforce(count, limits::FUNCTIONS, "functions")?;
         let starts = self.code.values_mut().flat_map(|section| section.starts.values_mut());
         starts.enumerate().for_each(|(index, id)| *id = FuncId::new(index));
         for ((section, slot), (target_section, target_slot)) in references {
             let function = self.code[&target_section].starts[&target_slot];
             self.code.entry(section).and_modify(|code| code.slots[slot].refer_to(function));
         }
-        self.resolve_data_pointers();
         self.cut();
+        self.resolve_addresses()?;
         self.place_symbols();
-        let has_offset_table =
-            OFFSET_TABLES.iter().any(|name| self.object.section_named(name).is_some());
         for (_, function) in self.object.functions.iter_mut() {
-            function.pinned = has_offset_table || self.code[&function.section].pinned;
+            if let Some(reason) = self.code[&function.section].pinned {
+                function.pin(reason);
+            }
         }
         gather_subprograms(&mut self.object);
         Ok(self.object)
@@ -190,7 +196,9 @@ impl Unsplit {
                 }
             }
         }
-        self.code.iter_mut().for_each(|(id, section)| section.pinned |= pinned.contains(id));
+        for id in pinned {
+            self.code.entry(id).and_modify(|section| section.pin(Opaque::Entangled));
+        }
         let resolve = |(from, target, offset): (Position, SectionId, u64)| {
             let slot =
                 self.code.get_mut(&target).and_then(|section| section.start_function(offset));
@@ -202,47 +210,23 @@ impl Unsplit {
         found.into_iter().map(resolve).collect()
     }
 
-    fn resolve_data_pointers(&mut self) {
-        let Object { sections, symbols, endian, .. } = &mut self.object;
-        for (_, section) in sections.iter_mut() {
-            let Contents::Data { bytes, relocs } = &mut section.contents else { continue };
-            for reloc in relocs {
-                let DataTarget::Symbol(symbol) = reloc.target else { continue };
-                let Place::Section { section, offset } = symbols[symbol].place else { continue };
-                let Some(code) = self.code.get_mut(&section) else { continue };
-                let field = bytes[reloc.offset as usize..].get(..pointer_size(reloc.kind));
-                let addend = field.map(|field| endian.read(field)).filter(|_| reloc.addend == 0);
-                match addend.and_then(|addend| code.function_at(offset.wrapping_add(addend))) {
-                    Some(function) if symbols[symbol].kind == SymbolKind::Section => {
-                        reloc.target = DataTarget::Function(function);
-                    }
-                    Some(_) if addend == Some(0) => {}
-                    _ => code.pinned = true,
-                }
-            }
-        }
-    }
-
     fn cut(&mut self) {
         for (&section, code) in &mut self.code {
             let ends = code.starts.keys().skip(1).copied().chain([code.slots.len()]);
             for (&start, end) in code.starts.keys().zip(ends) {
                 let mut slots = code.slots[start..end].to_vec();
-                code.pinned |= !Slot::is_self_contained(&slots);
+                let btf = code.types.get(&start).copied();
+                // A compiler's function never runs into the next on purpose, as one in assembly may.
+                if btf.is_none() && !Slot::is_self_contained(&slots) {
+                    code.pinned.get_or_insert(Opaque::Entangled);
+                }
                 let mut line = None;
                 for slot in &mut slots {
                     line = slot.line.or(line);
                     slot.line = line;
                 }
-                let (btf, code) =
-                    (code.types.get(&start).copied(), Code { slots, labels: Vec::new() });
-                self.object.functions.push(Function {
-                    section,
-                    symbol: None,
-                    btf,
-                    code,
-                    pinned: false,
-                });
+                let code = Code { slots, labels: Vec::new() };
+                self.object.functions.push(Function { btf, ..Function::new(section, code) });
             }
         }
     }
@@ -261,7 +245,7 @@ impl Unsplit {
             let Some((&start, &function)) =
                 within.filter(|_| slot <= code.slots.len() && offset % 8 == 0)
             else {
-                code.pinned = true;
+                code.pin(Opaque::StraySymbol);
                 continue;
             };
             if slot > start {
@@ -271,7 +255,9 @@ impl Unsplit {
             }
             symbol.place = Place::Function(function);
             let size = (functions[function].code.slots.len() * RawInsn::SIZE) as u64;
-            code.pinned |= symbol.size != 0 && symbol.size != size;
+            if symbol.size != 0 && symbol.size != size {
+                code.pin(Opaque::StraySymbol);
+            }
             let rank =
                 Some((symbol.kind == SymbolKind::Function, symbol.binding != Binding::Local));
             if rank > ranks[function.index()] {

@@ -76,7 +76,7 @@ impl MapDefinition {
             b"pinning" => self.pinning = number,
             b"key" => (self.key_type, self.key_size) = (pointee, size),
             b"value" => (self.value_type, self.value_size) = (pointee, size),
-            b"values" => {
+            b"values" if self.initial_values.is_empty() => {
                 let first = start.saturating_add(u64::from(member.offset / 8));
                 let entry =
                     |p: &DataReloc| Some(((p.offset.checked_sub(first)? / 8) as u32, p.target));

@@ -13,8 +13,8 @@ use object::elf;
 
 use crate::btf::{Btf, StringOffset};
 use crate::{
-    Cfg, Code, CoreId, Endian, FuncId, LineId, Opaque, ProgramType, SectionId, SymbolId, Table,
-    TypeId,
+    Cfg, Code, CoreId, Endian, FuncId, LineId, Opaque, ProgramType, SectionId, Slot, SymbolId,
+    Table, TypeId,
 };
 
 /// What a section holds.
@@ -46,6 +46,11 @@ pub struct DataReloc {
     pub addend: i64,
 }
 
+impl DataReloc {
+    /// The type of an entry of a jump table, for which the file has no record.
+    pub const IMPLIED: u32 = u32::MAX;
+}
+
 /// What a pointer in a data section points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DataTarget {
@@ -53,6 +58,13 @@ pub enum DataTarget {
     Symbol(SymbolId),
     /// A function, spelled as its section and an offset.
     Function(FuncId),
+    /// An instruction, spelled in the same way. Its function is [kept](Function::kept).
+    Slot {
+        /// The function.
+        function: FuncId,
+        /// The index of the slot there.
+        slot: u32,
+    },
 }
 
 /// A section, other than the tables and BTF that the writer makes anew.
@@ -75,6 +87,8 @@ pub struct Section {
 impl Section {
     /// The section of functions that are not programs.
     pub const TEXT: &str = ".text";
+    /// The section of the tables that `gotox` jumps through.
+    pub const JUMP_TABLES: &str = ".jumptables";
 
     /// A section for functions.
     pub fn code(name: &str) -> Section {
@@ -199,12 +213,27 @@ pub struct Function {
     /// Whether offsets into its section are kept where they cannot be updated. Such a function must
     /// keep its place and length.
     pub pinned: bool,
+    /// Why its body must stay as it is, where that is not to be seen in the body itself.
+    pub kept: Option<Opaque>,
 }
 
 impl Function {
+    /// A function with no symbol and no type.
+    pub fn new(section: SectionId, code: Code) -> Function {
+        Function { section, symbol: None, btf: None, code, pinned: false, kept: None }
+    }
+
     /// The function's graph, or why it must be kept as it is.
     pub fn lift(&self) -> Result<Cfg, Opaque> {
-        if self.pinned { Err(Opaque::Pinned) } else { Cfg::lift(&self.code) }
+        let kept = self.kept.or(self.pinned.then_some(Opaque::Pinned));
+        kept.map_or_else(|| Cfg::lift(&self.code), Err)
+    }
+
+    /// Fixes its place and its body. A reason of its own says more than one about its section.
+    pub(crate) fn pin(&mut self, reason: Opaque) {
+        let is_open = !Slot::is_self_contained(&self.code.slots);
+        let own = self.kept.or_else(|| is_open.then(|| Cfg::lift(&self.code).err())?);
+        (self.pinned, self.kept) = (true, own.or(Some(reason)));
     }
 }
 
@@ -329,8 +358,7 @@ impl Object {
         section: SectionId,
         code: Code,
     ) -> FuncId {
-        let id =
-            self.functions.push(Function { section, symbol: None, btf: None, code, pinned: false });
+        let id = self.functions.push(Function::new(section, code));
         self.functions[id].symbol = Some(self.symbols.push(Symbol {
             name: name.to_owned(),
             kind: SymbolKind::Function,
@@ -377,10 +405,10 @@ impl Object {
         found
     }
 
-    /// The function that a pointer in a data section points to, if it points to one.
+    /// The function that a pointer in a data section points to or into, if there is one.
     pub fn pointed_function(&self, target: DataTarget) -> Option<FuncId> {
         match target {
-            DataTarget::Function(function) => Some(function),
+            DataTarget::Function(function) | DataTarget::Slot { function, .. } => Some(function),
             DataTarget::Symbol(symbol) => match self.symbols[symbol].place {
                 Place::Function(function) => Some(function),
                 _ => None,

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use super::{Function, Object, Section};
 use crate::error::malformed;
-use crate::{Code, Endian, Entity, FuncId, ProgramType, RawInsn, Reloc, Result, Slot, limits};
+use crate::{
+    Code, Endian, Entity, ForeignFormat, FuncId, Opaque, ProgramType, RawInsn, Reloc, Result, Slot,
+    limits,
+};
 
 /// The slot that a call or a callback's address refers to.
 fn function_reference(index: usize, raw: RawInsn) -> Option<usize> {
@@ -21,6 +24,7 @@ impl Object {
                 "an ELF object as bare bytecode; leave out --raw".into(),
             ));
         }
+        ForeignFormat::of(bytes).map_or(Ok(()), |format| Err(crate::Error::Foreign(format)))?;
         let mut slots = Slot::read_all(bytes, Endian::Little)
             .filter(|slots| !slots.is_empty())
             .ok_or_else(|| {
@@ -40,6 +44,7 @@ impl Object {
                 target => starts.extend(target),
             }
         }
+        limits::enforce(starts.len() - 1, limits::FUNCTIONS, "functions")?;
         let starts = Vec::from_iter(starts);
         for (index, slot) in slots.iter_mut().enumerate() {
             if let Some(target) = function_reference(index, slot.raw) {
@@ -53,8 +58,11 @@ impl Object {
             .map(|name| object.sections.push(Section::code(name)));
         for (index, body) in bodies().enumerate() {
             let code = Code { slots: body.to_vec(), labels: Vec::new() };
-            let section = sections[index.min(1)];
-            object.functions.push(Function { section, symbol: None, btf: None, code, pinned });
+            let mut function = Function::new(sections[index.min(1)], code);
+            if pinned {
+                function.pin(Opaque::Entangled);
+            }
+            object.functions.push(function);
         }
         Ok(object)
     }

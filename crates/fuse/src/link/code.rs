@@ -95,21 +95,12 @@ impl Linker<'_> {
         let part = &self.parts[number];
         let (object, function) = (part.object, &part.object.functions[id]);
         if function.pinned {
-            let name = object.function_name(id);
-            return Err(refuse!(
-                part.input,
-                "{name} cannot be moved: {}; build it without jump tables",
-                Opaque::Pinned
-            ));
+            let (name, why) = (object.function_name(id), function.kept.unwrap_or(Opaque::Pinned));
+            return Err(refuse!(part.input, "{name} cannot be moved: {why}"));
         }
         let section = self.section(&object.sections[function.section]);
-        let new = self.out.functions.push(Function {
-            section,
-            symbol: None,
-            btf: None,
-            code: Code::default(),
-            pinned: false,
-        });
+        let empty = Function::new(section, Code::default());
+        let new = self.out.functions.push(Function { kept: function.kept, ..empty });
         self.functions.insert((number, id), new);
         let typed = function.btf.zip(object.btf.as_ref());
         let own_name = function.symbol.map(|symbol| object.symbol_name(symbol).into());

@@ -66,6 +66,8 @@ impl Linker<'_> {
                 if section.contents == Contents::Code
                     || is_rebuilt(section)
                     || is_struct_ops(section) && !section.relocs().iter().all(is_kept)
+                    || section.name == Section::JUMP_TABLES
+                        && !self.needed.has_jump_tables(self.parts, number)
                     || section.name == "version" && self.sections.contains_key("version")
                 {
                     continue;
@@ -253,6 +255,9 @@ impl Linker<'_> {
         let addend = written.map_or(0, |bytes| part.object.endian.read(bytes));
         let (target, addend) = match (part.object.pointed_function(pointer.target), pointer.target)
         {
+            (_, DataTarget::Slot { function, slot }) => {
+                (DataTarget::Slot { function: *self.functions.get(&(number, function))?, slot }, 0)
+            }
             (Some(function), spelling) => {
                 let key = (number, function);
                 let function =

@@ -62,9 +62,12 @@ impl<'a> Index<'a> {
     fn add_types(&mut self, object: &'a Object, located: &HashMap<(SectionId, &[u8]), u64>) {
         let Some(btf) = &object.btf else { return };
         let mut listed = HashMap::new();
+        let sections =
+            object.sections.iter().rev().map(|(id, section)| (section.name.as_bytes(), id));
+        let sections = HashMap::<_, _>::from_iter(sections);
         for (id, ty) in btf.iter() {
             let Kind::Section { variables, .. } = &ty.kind else { continue };
-            let section = object.section_named(&btf.name(id));
+            let section = sections.get(btf.bytes(ty.name)).copied();
             for entry in variables {
                 listed.insert(entry.variable, (id, entry.size));
                 let name = btf.bytes(btf[entry.variable].name);

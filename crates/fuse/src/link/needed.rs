@@ -26,8 +26,10 @@ impl Needed {
             let sections = part.object.sections.values();
             let data =
                 sections.filter(|section| section.name != ".maps" && !is_struct_ops(section));
-            pending
-                .extend(data.flat_map(|section| section.relocs()).map(|r| (number, r.target, 0)));
+            // An address within a function is of use only to that function.
+            let targets = data.flat_map(|section| section.relocs()).map(|reloc| reloc.target);
+            let targets = targets.filter(|target| !matches!(target, DataTarget::Slot { .. }));
+            pending.extend(targets.map(|target| (number, target, 0)));
             pending.extend(part.kept.iter().map(|&id| (number, DataTarget::Function(id), 0)));
             for &member in &part.members {
                 needed.add_function(parts, number, member, &mut pending);
@@ -58,6 +60,12 @@ impl Needed {
             }
         }
         needed
+    }
+
+    /// Whether a function of this part may jump through a table.
+    pub fn has_jump_tables(&self, parts: &[Part], number: usize) -> bool {
+        let mut own = self.functions.range((number, FuncId(0))..(number + 1, FuncId(0)));
+        own.any(|&(_, id)| parts[number].object.functions[id].kept.is_some())
     }
 
     fn add_function(
