@@ -1,6 +1,6 @@
 //! The part of a report that all rewrites share.
 
-use ebpf_opt::{Report, printable};
+use ebpf_opt::{Need, Report, printable};
 
 use crate::failure::Failure;
 use crate::table::{Cell, Table};
@@ -45,7 +45,7 @@ pub fn print(report: &Report) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Tells on standard error what was kept, dropped or retried. Call it for every format.
+/// Tells on standard error what was kept, missing, dropped or retried. Call it for every format.
 pub fn warn(report: &Report) {
     warn_with("", report);
 }
@@ -58,9 +58,13 @@ pub fn warn_with(prefix: &str, report: &Report) {
             function.name, function.reason
         )));
     }
+    for feature in &report.missing_features {
+        let tell = if feature.need == Need::Certain { console::warn } else { console::note };
+        tell(printable(&format!("{prefix}{feature}")).into_owned());
+    }
     if report.dropped_dwarf {
         console::note(format_args!(
-            "{prefix}DWARF was dropped, as moved code makes it wrong; BTF keeps the source lines"
+            "{prefix}DWARF was dropped, as moved code makes it wrong; the BTF of `-g` keeps the source lines"
         ));
     }
     verdicts::warn(prefix, &report.verification);

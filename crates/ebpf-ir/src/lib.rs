@@ -20,6 +20,7 @@ mod encoding;
 mod endian;
 mod entity;
 mod error;
+pub mod features;
 pub mod helpers;
 mod insn;
 pub mod limits;

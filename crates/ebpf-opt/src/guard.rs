@@ -91,7 +91,7 @@ impl<'a> Guard<'a> {
     /// With [`Options::verify`], every program must be accepted.
     pub fn guard(&self, options: &Options) -> Result<Output<Report>> {
         let options =
-            options.clone().kernel(options.kernel.unwrap_or(KernelVersion(OLDEST_KERNEL)));
+            Options { default_kernel: Some(KernelVersion(OLDEST_KERNEL)), ..options.clone() };
         let unroll = options.level == Level::Speed;
         match self.attempt(&options, unroll) {
             // Unrolled loops give the verifier more paths to follow.

@@ -30,6 +30,7 @@ pub mod check;
 pub mod compare;
 mod dump;
 mod error;
+mod features;
 pub mod fuse;
 pub mod guard;
 pub mod inline;
@@ -44,6 +45,7 @@ pub mod verify;
 
 pub use dump::{DumpFormat, dump, printable};
 pub use error::{Error, ErrorKind, Result};
+pub use features::{FeatureKind, MissingFeature, Need};
 pub use input::MAX_INPUT_BYTES;
 pub use optimize::{Pass, optimize, optimize_all, optimize_raw, passes};
 pub use options::{KernelVersion, Level, Options, ProgramType};

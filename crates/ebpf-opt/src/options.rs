@@ -53,6 +53,12 @@ impl fmt::Display for KernelVersion {
     }
 }
 
+impl serde::Serialize for KernelVersion {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 /// The kind of hook that bare bytecode is written for. It is parsed from bpftool's spelling.
 ///
 /// ```
@@ -83,6 +89,11 @@ impl fmt::Display for ProgramType {
     }
 }
 
+/// Passes are named in lower case, with hyphens.
+fn pass_name(spelling: impl Into<String>) -> String {
+    spelling.into().trim().to_ascii_lowercase().replace('_', "-")
+}
+
 /// Where the output must load, and how hard to optimize it.
 ///
 /// ```
@@ -94,7 +105,10 @@ impl fmt::Display for ProgramType {
 #[must_use]
 pub struct Options {
     pub(crate) level: Level,
+    /// The kernel that the user named.
     pub(crate) kernel: Option<KernelVersion>,
+    /// The kernel that a job takes if none is named, where it is not the usual one.
+    pub(crate) default_kernel: Option<KernelVersion>,
     pub(crate) strict_alignment: bool,
     pub(crate) keep: Vec<String>,
     pub(crate) passes: Option<Vec<String>>,
@@ -116,7 +130,7 @@ impl Options {
     }
 
     /// The oldest kernel that the output must load on. A newer one allows more rewrites, and one
-    /// before 6.1 few.
+    /// before 6.1 few. The report lists what the object uses and that kernel lacks.
     pub fn kernel(self, oldest: KernelVersion) -> Options {
         Options { kernel: Some(oldest), ..self }
     }
@@ -134,12 +148,12 @@ impl Options {
 
     /// Runs only these passes.
     pub fn passes(self, passes: impl IntoIterator<Item = impl Into<String>>) -> Options {
-        Options { passes: Some(passes.into_iter().map(Into::into).collect()), ..self }
+        Options { passes: Some(passes.into_iter().map(pass_name).collect()), ..self }
     }
 
     /// Leaves out this pass.
     pub fn skip(mut self, pass: impl Into<String>) -> Options {
-        self.skip.push(pass.into());
+        self.skip.push(pass_name(pass));
         self
     }
 
@@ -162,7 +176,8 @@ impl Options {
     }
 
     pub(crate) fn target(&self) -> Target {
-        let kernel = self.kernel.map_or(Target::default().kernel, |kernel| kernel.0);
+        let kernel =
+            self.kernel.or(self.default_kernel).map_or(Target::default().kernel, |kernel| kernel.0);
         Target { kernel, strict_alignment: self.strict_alignment }
     }
 }

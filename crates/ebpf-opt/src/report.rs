@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::MissingFeature;
 use crate::verify::Verification;
 
 /// A rewritten object, and an account of it.
@@ -30,6 +31,8 @@ pub struct Report {
     pub passes: Vec<PassReport>,
     /// The functions that were not understood, and so were carried through unchanged.
     pub kept: Vec<KeptFunction>,
+    /// What the object uses, and the kernel that the options name lacks.
+    pub missing_features: Vec<MissingFeature>,
     /// Whether the input had DWARF that the output lacks. BTF keeps the source lines.
     pub dropped_dwarf: bool,
     /// What each kernel that was asked made of the output.

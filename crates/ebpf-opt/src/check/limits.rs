@@ -54,7 +54,7 @@ impl FromStr for Metric {
 
     /// Takes the name that a baseline uses, as in `stack_depth`, also with hyphens.
     fn from_str(text: &str) -> Result<Metric, Error> {
-        let name = text.trim().replace('-', "_");
+        let name = text.trim().to_ascii_lowercase().replace('-', "_");
         NAMES.iter().find(|row| row.1 == name).map(|row| row.0).ok_or_else(|| {
             let names = input::list(NAMES.map(|row| row.1));
             Error::new(ErrorKind::Usage, format!("no figure is called {text:?}; there are {names}"))
@@ -108,7 +108,7 @@ impl FromStr for Growth {
             Some(percent) => (percent.trim().parse().ok())
                 .filter(|percent| (0.0..f64::INFINITY).contains(percent))
                 .map(Growth::Percent),
-            None if text.trim() == "any" => Some(Growth::Any),
+            None if text.trim().eq_ignore_ascii_case("any") => Some(Growth::Any),
             None => text.trim().parse().ok().map(Growth::By),
         };
         let message = || format!("{text:?} is no growth; write it as in 12, 2.5% or any");

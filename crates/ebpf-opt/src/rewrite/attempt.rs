@@ -49,6 +49,7 @@ pub(super) fn run(
         Origins::Raw(..) => object.write_raw(),
         _ => object.write().map_err(|cause| Error::new(ErrorKind::Input, cause))?,
     };
+    report.missing_features = crate::features::missing(&object, options);
     report.dropped_dwarf = report.changed && object.had_dwarf;
     (report.slots_before, report.slots_after) = (rewrite.object.slots(), object.slots());
     report.programs = programs(&before, &object)?;
