@@ -75,16 +75,34 @@ fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
     Err(io::Error::other(format!("larger than {} MiB, which is the limit", limit >> 20)))
 }
 
-/// Makes the folder for several outputs, if it is missing.
+/// Makes the folder for outputs, if it is missing.
 pub fn create_folder(path: &Path) -> Result<(), Failure> {
-    fs::create_dir_all(path)
+    fs::create_dir_all(path.components().as_path())
         .map_err(|error| Failure::in_file(path, format_args!("cannot make the folder: {error}")))
+}
+
+/// Whether `path` is a folder, or is spelled as one: `dist/` need not exist yet.
+pub fn names_folder(path: &Path) -> bool {
+    let spelling = path.to_string_lossy();
+    spelling.trim_end_matches('.').ends_with(std::path::is_separator) || path.is_dir()
+}
+
+/// Writes a command's one output. If `path` names a folder, the file there is called as `like` is.
+pub fn write_output(path: &Path, like: impl AsRef<Path>, bytes: &[u8]) -> Result<(), Failure> {
+    if !names_folder(path) {
+        return write(path, bytes);
+    }
+    create_folder(path)?;
+    write(&path.join(like.as_ref().file_name().unwrap_or_default()), bytes)
 }
 
 /// Replaces the file at `path`, which may be an input, or leaves it as it was.
 pub fn write(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
     if ["-", "/dev/stdout", "/dev/fd/1"].map(Path::new).contains(&path) {
         return Err(Failure::in_file(path, "standard output carries the report; name a file"));
+    }
+    if names_folder(path) {
+        return Err(Failure::in_file(path, "cannot write it: it names a folder; name a file"));
     }
     replace(path, bytes)
         .map_err(|error| Failure::in_file(path, format_args!("cannot write it: {error}")))

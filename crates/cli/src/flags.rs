@@ -77,18 +77,24 @@ pub struct RawFlags {
 #[derive(Clone, Copy, ValueEnum)]
 enum Goal {
     /// Never trade run time for slots
+    #[value(aliases = ["1", "2", "3"])]
     Speed,
     /// Take the fewest slots, even where that is slower
+    #[value(aliases = ["s", "z"])]
     Size,
+    /// Run no pass
+    #[value(alias = "0")]
+    None,
 }
 
 // The flags of every command that rewrites.
 #[derive(Args)]
 pub struct RewriteFlags {
-    /// What to optimize for
+    /// What to optimize for; -O0 to -O3, -Os and -Oz are understood too
     #[arg(short = 'O', value_name = "GOAL", value_enum, default_value_t = Goal::Speed, help_heading = "Optimizer")]
     goal: Goal,
-    /// The oldest kernel that the output must load on. Below 6.1, few passes apply
+    /// The oldest kernel that the output must load on. Warns of what that kernel lacks. Below 6.1,
+    /// few passes apply
     /// [default: 6.1; for guard, 6.9]
     #[arg(long, value_name = "X.Y", help_heading = "Optimizer")]
     kernel: Option<KernelVersion>,
@@ -119,6 +125,7 @@ impl RewriteFlags {
         let level = match self.goal {
             Goal::Speed => Level::Speed,
             Goal::Size => Level::Size,
+            Goal::None => Level::Off,
         };
         let mut options = Options::new().level(level).strict_alignment(self.strict_alignment);
         options = self.kernel.into_iter().fold(options, Options::kernel);
@@ -205,7 +212,7 @@ pub fn assignment(text: &str) -> Result<(String, i128), &'static str> {
 
 /// Parses a decimal or `0x` hexadecimal number, if it fits.
 pub fn integer<T: TryFrom<i128>>(text: &str) -> Option<T> {
-    let value = match text.split_once("0x") {
+    let value = match text.to_ascii_lowercase().split_once("0x") {
         Some((sign @ ("" | "-"), hex)) => i128::from_str_radix(&format!("{sign}{hex}"), 16),
         _ => text.parse(),
     };

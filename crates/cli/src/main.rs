@@ -6,13 +6,14 @@ mod console;
 mod failure;
 mod files;
 mod flags;
+mod spelling;
 mod summary;
 mod table;
 mod verdicts;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::Command;
 
@@ -33,9 +34,19 @@ struct Cli {
     command: Command,
 }
 
+impl Cli {
+    /// Exits after a mistake or `--help`.
+    fn from_arguments() -> Cli {
+        let command = spelling::in_any_case(Cli::command());
+        let arguments = spelling::with_plain_lists(&command, std::env::args_os());
+        Cli::from_arg_matches(&command.get_matches_from(arguments))
+            .unwrap_or_else(|error| error.exit())
+    }
+}
+
 fn main() -> ExitCode {
     ebpf_opt::verify::serve_guest();
-    let status = Cli::parse().command.run().unwrap_or_else(|failure| {
+    let status = Cli::from_arguments().command.run().unwrap_or_else(|failure| {
         console::error(&failure);
         failure.status
     });

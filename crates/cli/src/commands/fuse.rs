@@ -95,7 +95,7 @@ fn continuation(text: &str) -> Result<(String, Vec<String>), &'static str> {
     let (member, verdicts) = text.rsplit_once('=').ok_or("write it as in filter.o=PASS,DROP")?;
     Ok((
         member.to_owned(),
-        verdicts.split(',').filter(|v| !v.is_empty()).map(str::to_owned).collect(),
+        verdicts.split([',', ' ']).filter(|v| !v.is_empty()).map(str::to_owned).collect(),
     ))
 }
 
@@ -118,6 +118,7 @@ pub fn run(args: Args) -> Outcome {
     let count = inputs.len();
     inputs.extend(args.slots.read()?);
     let names = names(&inputs);
+    let file_name = format!("{}.o", args.name);
     let mut chain = args
         .rule
         .chain(&inputs[..count], &names)
@@ -130,7 +131,7 @@ pub fn run(args: Args) -> Outcome {
     let options = args.rewrite.options();
 
     let output = chain.fuse(&options).map_err(Failure::among(&inputs))?;
-    files::write(&args.output, &output.bytes)?;
+    files::write_output(&args.output, file_name, &output.bytes)?;
     output.report.warnings.iter().for_each(console::warn);
     summary::warn(&output.report.optimization);
     match args.format.format {

@@ -76,7 +76,7 @@ pub fn run(args: Args) -> Outcome {
     let options = args.rewrite.options();
 
     let output = guard.guard(&options).map_err(Failure::among(&inputs))?;
-    files::write(&output_path, &output.bytes)?;
+    files::write_output(&output_path, &input, &output.bytes)?;
     let report = &output.report;
     report.guarding.warnings.iter().for_each(|warning| console::warn(printable(warning)));
     summary::warn(&report.optimization);

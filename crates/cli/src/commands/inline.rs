@@ -94,7 +94,7 @@ pub fn run(args: Args) -> Outcome {
     let options = args.rewrite.options();
 
     let output = inliner.inline(&options).map_err(Failure::among(&inputs))?;
-    files::write(&args.output, &output.bytes)?;
+    files::write_output(&args.output, &args.input, &output.bytes)?;
     let report = &output.report;
     report.warnings.iter().for_each(console::warn);
     summary::warn(&report.optimization);

@@ -24,7 +24,7 @@ pub struct Args {
     /// The objects
     #[arg(value_name = "IN.o", required = true)]
     inputs: Vec<PathBuf>,
-    /// The file to write, which may be the input
+    /// The file to write, which may be the input; or a folder, as in dist/
     #[arg(short, long, value_name = "OUT.o", group = "destination")]
     output: Option<PathBuf>,
     /// The folder to write to, under the inputs' file names
@@ -36,6 +36,13 @@ pub struct Args {
     format: FormatFlag,
     #[command(flatten)]
     rewrite: RewriteFlags,
+}
+
+impl Args {
+    /// The folder that takes all outputs, if one was named.
+    fn folder(&self) -> Option<&Path> {
+        self.out_dir.as_deref().or(self.output.as_deref().filter(|path| files::names_folder(path)))
+    }
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -52,7 +59,7 @@ pub fn run(args: Args) -> Outcome {
             })
             .collect::<Result<_, _>>()?,
     };
-    args.out_dir.as_deref().map(files::create_folder).transpose()?;
+    args.folder().map(files::create_folder).transpose()?;
     for (destination, output) in destinations.iter().zip(&outputs) {
         files::write(destination, &output.bytes)?;
     }
@@ -61,7 +68,7 @@ pub fn run(args: Args) -> Outcome {
         || inputs.iter().zip(&outputs).map(|(input, output)| (&*input.path, &output.report));
     for (position, (path, report)) in reports().enumerate() {
         if args.format.format == Format::Table {
-            if args.out_dir.is_some() {
+            if args.folder().is_some() {
                 console::heading(position, path)?;
             }
             summary::print(report)?;
@@ -75,7 +82,7 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn destinations(args: &Args) -> Result<Vec<PathBuf>, Failure> {
-    let Some(folder) = &args.out_dir else {
+    let Some(folder) = args.folder() else {
         return match args.inputs.len() {
             1 => Ok(Vec::from_iter(args.output.clone())),
             _ => Err(Failure::usage(

@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Outcome {
         Encoding::Base64 => seccomp::Encoding::Base64,
         Encoding::Text => seccomp::Encoding::Text,
     };
-    files::write(&args.output, &seccomp::encode(&output.bytes, encoding)?)?;
+    files::write_output(&args.output, "fused.bpf", &seccomp::encode(&output.bytes, encoding)?)?;
     for warning in &output.report.warnings {
         let file = warning.filter().map(|position| files::shown(&inputs[position].path) + ": ");
         console::warn(format_args!("{}{warning}", file.unwrap_or_default()));

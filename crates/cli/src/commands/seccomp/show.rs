@@ -40,7 +40,7 @@ enum Part {
 fn abi(text: &str) -> Result<Abi, String> {
     let names = || Abi::all().map(Abi::name).collect::<Vec<_>>().join(", ");
     Abi::all()
-        .find(|abi| abi.name() == text.replace('_', "-"))
+        .find(|abi| abi.name().eq_ignore_ascii_case(&text.replace('_', "-")))
         .ok_or_else(|| format!("the ABIs are {}", names()))
 }
 
