@@ -29,7 +29,9 @@ use crate::{Error, Guest, GuestCommand, check_kernel};
 /// The folder of the stock kernels' images, which `scripts/get-kernels` fills.
 const KERNELS_VARIABLE: &str = "EBPF_OPT_KERNELS";
 const GUEST_VARIABLE: &str = "EBPF_OPT_IN_GUEST";
-const SERIES: [&str; 2] = ["6.1", "6.12"];
+/// Other series for [`on_stock_kernels`] to boot, with commas between them.
+const SERIES_VARIABLE: &str = "EBPF_OPT_SERIES";
+const USUAL_SERIES: &str = "6.1,6.12";
 
 /// Says on standard error that the current test is skipped, and why.
 ///
@@ -54,13 +56,19 @@ pub fn in_guest() -> bool {
     env::var_os(GUEST_VARIABLE).is_some()
 }
 
-/// The images of Debian's 6.1 and 6.12. If there are none, the test is [skipped](skip).
+/// The images of Debian's 6.1 and 6.12, or of the series in `EBPF_OPT_SERIES`. If there are none,
+/// the test is [skipped](skip).
 pub fn stock_kernels() -> Vec<PathBuf> {
+    images(env::var(SERIES_VARIABLE).as_deref().unwrap_or(USUAL_SERIES))
+}
+
+fn images(series: &str) -> Vec<PathBuf> {
     let Some(folder) = env::var_os(KERNELS_VARIABLE) else {
         skip(&format!("{KERNELS_VARIABLE} is not set; scripts/test sets it"));
         return Vec::new();
     };
-    SERIES.map(|series| Path::new(&folder).join(format!("vmlinuz-{series}"))).to_vec()
+    let image = |series: &str| Path::new(&folder).join(format!("vmlinuz-{}", series.trim()));
+    series.split(',').map(image).collect()
 }
 
 /// Runs this executable's tests whose names contain one of `filters`, ignored ones included, under
@@ -69,18 +77,24 @@ pub fn stock_kernels() -> Vec<PathBuf> {
 /// # Panics
 /// If a test fails or is skipped there, or if none ran.
 pub fn on_stock_kernels(filters: &[&str], prepare: impl FnOnce(GuestCommand) -> GuestCommand) {
-    on_stock_kernel("", filters, prepare);
+    if !in_guest() {
+        boot(&stock_kernels(), filters, prepare);
+    }
 }
 
-/// As [`on_stock_kernels`], under only the one of this series.
+/// As [`on_stock_kernels`], under only the one of this series: `5.10`, `6.1-early`, `6.1`, `6.12`
+/// or `6.18`.
 pub fn on_stock_kernel(
     series: &str,
     filters: &[&str],
     prepare: impl FnOnce(GuestCommand) -> GuestCommand,
 ) {
-    if in_guest() {
-        return;
+    if !in_guest() {
+        boot(&images(series), filters, prepare);
     }
+}
+
+fn boot(images: &[PathBuf], filters: &[&str], prepare: impl FnOnce(GuestCommand) -> GuestCommand) {
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
     let command = GuestCommand::new(env::current_exe().expect("the test's own path"))
         .args(filters.iter().chain(&["--include-ignored", "--test-threads=1"]))
@@ -88,8 +102,6 @@ pub fn on_stock_kernel(
         .env("CI", "true")
         .share(fixtures);
     let command = &prepare(command);
-    let mut images = stock_kernels();
-    images.retain(|image| image.to_string_lossy().ends_with(series));
     let results = thread::scope(|scope| {
         let boot = |image| scope.spawn(move || Guest::new(image).run(command, |_| {}));
         let boots: Vec<_> = images.iter().map(boot).collect();

@@ -1,5 +1,6 @@
 //! What loaded before must load after; and what it costs each verifier.
 
+use std::borrow::Cow;
 use std::thread;
 
 use anyhow::{Result, ensure};
@@ -24,10 +25,11 @@ struct Outcome<'a> {
 }
 
 /// Prints a table for each kernel, and returns how many programs were newly rejected.
-pub fn run(pairs: &[Pair], kernels: &[Kernel]) -> Result<usize> {
+pub fn run(trials: &[(Kernel, Cow<[Pair]>)]) -> Result<usize> {
+    let kernels = Vec::from_iter(trials.iter().map(|trial| &trial.0));
     let results = thread::scope(|scope| {
         let threads: Vec<_> =
-            kernels.iter().map(|kernel| scope.spawn(|| judge(pairs, kernel))).collect();
+            trials.iter().map(|(kernel, pairs)| scope.spawn(|| judge(pairs, kernel))).collect();
         threads
             .into_iter()
             .map(|thread| thread.join().expect("no panic"))

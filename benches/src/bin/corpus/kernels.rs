@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use ebpf_opt::KernelVersion;
 use ebpf_opt_verify::{Error, Guest, Options, Report, kernel_release, verify};
 
 /// A report, or why the object could not be read.
@@ -29,7 +30,9 @@ impl Kernel {
         let (guest, identity) = match (name, images) {
             ("host", _) => (None, kernel_release().into_bytes()),
             (_, None) => {
-                bail!("no image for {name}: run `scripts/get-kernels DIR` and pass --images DIR")
+                bail!(
+                    "no image for {name}: run `scripts/get-kernels DIR {name}` and pass --images DIR"
+                )
             }
             (_, Some(images)) => {
                 let image = images.join(format!("vmlinuz-{name}"));
@@ -40,6 +43,11 @@ impl Kernel {
         let cache = cache.map(|cache| cache.join(digest(identity)));
         cache.as_ref().map(fs::create_dir_all).transpose()?;
         Ok(Self { name: name.to_owned(), guest, cache })
+    }
+
+    /// The version that an image's name starts with, as in `6.1-early`.
+    pub fn series(&self) -> Option<KernelVersion> {
+        self.name.split('-').next()?.parse().ok()
     }
 
     /// The answer to each job that is there.

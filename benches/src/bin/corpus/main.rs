@@ -15,16 +15,20 @@ mod slots;
 mod speed;
 mod table;
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
+use ebpf_opt::KernelVersion;
 
 use crate::kernels::Kernel;
 use crate::objects::{Original, Pair};
 use crate::optimizer::Optimizer;
+
+const DEFAULT_TARGET: KernelVersion = KernelVersion::new(6, 1);
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Measure {
@@ -68,7 +72,7 @@ struct Arguments {
     /// Keep the optimized objects here
     #[arg(long, value_name = "DIR")]
     keep: Option<PathBuf>,
-    /// The kernels to verify on
+    /// The kernels to verify on; one older than the default target gets outputs made for it
     #[arg(long, value_delimiter = ',', default_value = "host,6.1,6.12")]
     kernels: Vec<String>,
     /// The folder that scripts/get-kernels filled
@@ -108,6 +112,25 @@ impl Arguments {
         }
         Ok(Pair { old, new })
     }
+
+    /// Nothing is promised below the target, so an old kernel is named, unless the user has chosen.
+    fn pairs_for<'a>(
+        &self,
+        kernel: &Kernel,
+        pairs: &'a [Pair],
+        optimizer: &Optimizer,
+    ) -> Result<Cow<'a, [Pair]>> {
+        let is_chosen = self.optimized.is_some()
+            || self.flags.iter().any(|flag| flag.split('=').next() == Some("--kernel"));
+        let is_old = |series: &KernelVersion| *series < DEFAULT_TARGET && !is_chosen;
+        let Some(series) = kernel.series().filter(is_old) else { return Ok(pairs.into()) };
+        let again = |pair: &Pair| {
+            let (new, _) =
+                optimizer.optimize(&pair.old.path, &["--kernel", &series.to_string()])?;
+            Ok(Pair { old: pair.old.clone(), new })
+        };
+        pairs.iter().map(again).collect()
+    }
 }
 
 fn main() -> Result<ExitCode> {
@@ -135,11 +158,14 @@ fn main() -> Result<ExitCode> {
         }
     }
     if arguments.wants(Measure::Verifier) && !pairs.is_empty() {
-        let kernel = |name: &String| {
-            Kernel::new(name, arguments.images.as_deref(), arguments.cache.as_deref())
+        let trial = |name: &String| {
+            let kernel =
+                Kernel::new(name, arguments.images.as_deref(), arguments.cache.as_deref())?;
+            let pairs = arguments.pairs_for(&kernel, &pairs, &optimizer)?;
+            Ok((kernel, pairs))
         };
-        let kernels = arguments.kernels.iter().map(kernel).collect::<Result<Vec<_>>>()?;
-        match acceptance::run(&pairs, &kernels)? {
+        let trials = arguments.kernels.iter().map(trial).collect::<Result<Vec<_>>>()?;
+        match acceptance::run(&trials)? {
             0 => {}
             count => failures.push(format!("{count} new rejections")),
         }

@@ -10,6 +10,7 @@ use object::read::elf::{FileHeader, SectionHeader};
 use walkdir::{DirEntry, WalkDir};
 
 /// An object as it was found.
+#[derive(Clone)]
 pub struct Original {
     /// The folder that was named on the command line.
     pub root: String,
@@ -20,6 +21,7 @@ pub struct Original {
     pub bytes: Vec<u8>,
 }
 
+#[derive(Clone)]
 pub struct Pair {
     pub old: Original,
     pub new: Vec<u8>,
