@@ -62,6 +62,49 @@ fn not_elf() {
 }
 
 #[test]
+fn another_format() {
+    let made_by = |script: &'static str| {
+        move |folder: &Folder| {
+            folder.copy("xdp_ports.o", "good.o");
+            folder.shell(script).exits(0);
+        }
+    };
+    all_refuse(made_by("gzip <good.o >bad.o"), &["compressed with gzip", "gunzip"]);
+    all_refuse(made_by("tar cf bad.o good.o"), &["a tar archive"]);
+    let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
+    all_refuse(|folder| folder.write("bad.o", pointer), &["Git LFS pointer", "git lfs pull"]);
+    let folder = Folder::new();
+    for (magic, cause) in [
+        (&b"\xfd7zXZ\0"[..], "with xz"),
+        (b"\x28\xb5\x2f\xfd", "with zstd"),
+        (b"BZh9", "with bzip2"),
+        (b"PK\x03\x04", "zip archive"),
+        (b"!<arch>\n", "ar archive"),
+        (b"BC\xc0\xde", "LLVM bitcode"),
+    ] {
+        folder.write("bad.o", [magic, &[0; 16][magic.len()..]].concat());
+        for line in ["dump bad.o", "optimize --raw --type xdp bad.o -o out.o", "seccomp show bad.o"]
+        {
+            refuses(&folder, line, &[cause]);
+        }
+    }
+}
+
+#[test]
+fn more_programs_than_the_limit() {
+    let make = |folder: &Folder| {
+        folder.copy("gcc.o", "bad.o");
+        folder.edit("bad.o", |object| {
+            let (xdp, code) = (object.section_named("xdp").unwrap(), assemble("exit").unwrap());
+            for index in 0..ebpf_ir::limits::FUNCTIONS {
+                object.add_function(&format!("p{index}"), Binding::Global, xdp, code.clone());
+            }
+        });
+    };
+    all_refuse(make, &["more than 65536 functions"]);
+}
+
+#[test]
 fn another_machine() {
     const X86_64: u8 = 62;
     all_refuse(edited(|bytes| bytes[18] = X86_64), &["another machine", "-target bpf"]);

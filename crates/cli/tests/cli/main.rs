@@ -8,6 +8,7 @@ mod dump;
 mod faults;
 mod fuse;
 mod guard;
+mod inputs;
 mod manners;
 mod optimize;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

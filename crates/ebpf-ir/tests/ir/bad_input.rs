@@ -9,7 +9,7 @@ use crate::{fixture, fixtures, seeded};
 #[test]
 fn the_cause_is_named() {
     let object = fixture("xdp_ports.o");
-    assert_eq!(Object::read(b"").unwrap_err(), Error::NotElf);
+    assert_eq!(Object::read(b"").unwrap_err(), Error::Empty);
     assert_eq!(Object::read(b"int main() {}").unwrap_err(), Error::NotElf);
 
     let mut for_x86 = object.clone();
@@ -32,7 +32,8 @@ fn a_file_that_is_cut_short_is_told_so() {
 
 #[test]
 fn a_damaged_file_is_refused_or_written_readably() {
-    let fixtures = fixtures();
+    let mut fixtures = fixtures();
+    fixtures.push((String::new(), fixture("input/jump_tables.o")));
     let damage = prop::collection::vec((any::<Index>(), any::<u8>()), 1..4);
     proptest!(seeded(3000), |(which in any::<Index>(), damage in damage)| {
         let mut bytes = which.get(&fixtures).1.clone();

@@ -1,24 +1,29 @@
 //! Tests of reading, writing, lifting and lowering.
 
+mod addresses;
 mod bad_input;
 mod code;
+mod limits;
 mod objects;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+fn folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
+}
 
 /// The name and bytes of each fixture.
 fn fixtures() -> Vec<(String, Vec<u8>)> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
-    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let paths = folder().read_dir().unwrap().map(|entry| entry.unwrap().path());
     let objects = paths.filter(|path| path.extension() == Some("o".as_ref()));
-    let named = |path: std::path::PathBuf| {
+    let named = |path: PathBuf| {
         (path.file_name().unwrap().to_string_lossy().into_owned(), std::fs::read(path).unwrap())
     };
     objects.map(named).collect()
 }
 
 fn fixture(name: &str) -> Vec<u8> {
-    fixtures().into_iter().find(|fixture| fixture.0 == name).unwrap().1
+    std::fs::read(folder().join(name)).unwrap()
 }
 
 /// The same cases on every run.
