@@ -101,6 +101,12 @@ pub struct RewriteFlags {
     /// Make no unaligned access, for CPUs other than x86-64 and arm64
     #[arg(long, help_heading = "Optimizer")]
     strict_alignment: bool,
+    /// The loader has CAP_PERFMON, as root does, so the verifier's rules for those without do not apply
+    #[arg(long, help_heading = "Optimizer")]
+    privileged: bool,
+    /// A number that the loader finds in the code by its value, and replaces; may be repeated
+    #[arg(long, value_name = "NUMBER", value_delimiter = ',', value_parser = placeholder, allow_negative_numbers = true, help_heading = "Optimizer")]
+    placeholder: Vec<u64>,
     /// Never inline or remove this function, so that it can still be traced
     #[arg(long, value_name = "FUNC", help_heading = "Optimizer")]
     keep: Vec<String>,
@@ -130,6 +136,8 @@ impl RewriteFlags {
         let mut options = Options::new().level(level).strict_alignment(self.strict_alignment);
         options = self.kernel.into_iter().fold(options, Options::kernel);
         options = self.max_rewrites.into_iter().fold(options, Options::max_rewrites);
+        options = options.privileged(self.privileged);
+        options = self.placeholder.iter().copied().fold(options, Options::placeholder);
         options = self.keep.iter().fold(options, Options::keep);
         options = self.passes.iter().fold(options, Options::passes);
         options = self.skip.iter().fold(options, Options::skip);
@@ -208,6 +216,12 @@ pub fn assignment(text: &str) -> Result<(String, i128), &'static str> {
     };
     let value = value.ok_or("the value is an integer such as 80 or 0x50, true or false")?;
     Ok((name.trim().to_owned(), value))
+}
+
+fn placeholder(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_lowercase();
+    let number = integer::<u64>(&text).or(integer::<i64>(&text).map(|number| number as u64));
+    number.filter(|&number| number != 0).ok_or("give a number other than zero, such as 0x55544d54")
 }
 
 /// Parses a decimal or `0x` hexadecimal number, if it fits.

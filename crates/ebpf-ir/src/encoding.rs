@@ -6,8 +6,8 @@
 use object::elf::{R_BPF_64_32, R_BPF_64_64};
 
 use crate::{
-    Address, AluOp, AtomicOp, Callee, Condition, CoreValue, Offset, Op, Operand, RawInsn, Reg,
-    Relation, Reloc, Size, Slot, SwapOrder, Wide, Width,
+    Address, AluOp, AtomicOp, Callee, Condition, CoreId, CoreValue, Offset, Op, Operand, RawInsn,
+    Reg, Relation, Reloc, Size, Slot, SwapOrder, Wide, Width,
 };
 
 const LD: u8 = 0;
@@ -107,7 +107,7 @@ fn with_operand(opcode: u8, dst: Reg, offset: i16, src: Operand) -> Slot {
         Operand::Reg(src) => slot(opcode | FROM_REG, dst, src, offset, 0),
         Operand::Imm(imm) => slot(opcode, dst, Reg::R0, offset, imm),
         Operand::Core(CoreValue { reloc, local }) => {
-            Slot { reloc: Some(Reloc::Core(reloc)), ..slot(opcode, dst, Reg::R0, offset, local) }
+            Slot { reloc: Some(reloc.into()), ..slot(opcode, dst, Reg::R0, offset, local) }
         }
     }
 }
@@ -127,7 +127,7 @@ fn encode_wide(dst: Reg, value: Wide) -> (Slot, Option<Slot>) {
             (0, addend, Some(Reloc::Symbol { symbol, kind: R_BPF_64_64 as u16 }))
         }
         Wide::Function(function) => (0, 0, Some(Reloc::Function(function))),
-        Wide::Core(CoreValue { reloc, local }) => (0, local, Some(Reloc::Core(reloc))),
+        Wide::Core(CoreValue { reloc, local }) => (0, local, Some(reloc.into())),
         Wide::Pseudo { source, value } => (source, value, None),
     };
     let raw = RawInsn { opcode: RawInsn::WIDE, dst: dst as u8, src, offset: 0, imm: value as i32 };
@@ -227,7 +227,11 @@ impl Op {
 fn read_op(slots: &[Slot]) -> Option<Op> {
     let Slot { raw, reloc, .. } = *slots.first()?;
     let (dst, src) = (Reg::new(raw.dst)?, Reg::new(raw.src)?);
-    let core = if let Some(Reloc::Core(core)) = reloc { Some(core) } else { None };
+    let core = match reloc {
+        Some(Reloc::Core(core)) => Some(core),
+        Some(Reloc::Placeholder) => Some(CoreId::PLACEHOLDER),
+        _ => None,
+    };
     let address = |base| {
         let relocated = |reloc| Offset::Core(CoreValue { reloc, local: raw.offset });
         Address { base, offset: core.map_or(Offset::Const(raw.offset), relocated) }
@@ -261,10 +265,10 @@ fn read_op(slots: &[Slot]) -> Option<Op> {
             let value = match (reloc, raw.src) {
                 (Some(Reloc::Symbol { symbol, .. }), _) => Wide::Symbol { symbol, addend: value },
                 (Some(Reloc::Function(function)), _) => Wide::Function(function),
-                (Some(Reloc::Core(reloc)), _) => Wide::Core(CoreValue { reloc, local: value }),
+                _ if let Some(reloc) = core => Wide::Core(CoreValue { reloc, local: value }),
                 (None, 0) => Wide::Int(value),
                 (None, source @ (1..=3 | 5 | 6)) => Wide::Pseudo { source, value },
-                (None, _) => return None,
+                _ => return None,
             };
             Op::Wide { dst, value }
         }
@@ -285,7 +289,8 @@ fn read_op(slots: &[Slot]) -> Option<Op> {
 
 /// An instruction that ends a block. Its target is [`RawInsn::jump_distance`] away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Control {
+#[allow(missing_docs, reason = "named as in RFC 9669")]
+pub enum Control {
     Goto,
     LongGoto,
     If(Condition),
@@ -310,6 +315,7 @@ impl Control {
         }
     }
 
+    /// The instruction in `slot`, if it is one of these.
     pub fn decode(slot: &Slot) -> Option<Control> {
         let raw = slot.raw;
         let control = match raw.opcode {

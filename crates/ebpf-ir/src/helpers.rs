@@ -3,10 +3,12 @@
 //! A helper that is not listed here, like a kfunc, is taken to read five arguments and to read and
 //! write all that it can reach through them.
 
-use crate::{Callee, KernelVersion, Reg, RegSet};
+use crate::{Callee, KernelVersion, Reg, RegSet, Size};
 
 /// `bpf_map_lookup_elem`.
 pub const MAP_LOOKUP_ELEM: i32 = 1;
+/// `bpf_trace_printk`.
+pub const TRACE_PRINTK: i32 = 6;
 /// `bpf_tail_call`, which may not return.
 pub const TAIL_CALL: i32 = 12;
 /// `bpf_get_smp_processor_id`, the one helper that compilers call as `bpf_fastcall`.
@@ -16,28 +18,90 @@ pub const SK_RELEASE: i32 = 86;
 /// The one helper whose dynptr need not be released.
 pub const DYNPTR_FROM_MEM: i32 = 197;
 
-/// What a helper does with one argument.
+/// What the verifier takes one argument for. The letters stand for these in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Argument {
-    /// `x`: any value. The verifier does not look at it.
+pub enum Parameter {
+    /// `x`: any value.
     Anything,
+    /// `o`: the same, and it need not be set.
+    Optional,
     /// `n`: a number that the verifier must know or bound, such as a buffer's size.
     Bounded,
     /// `c`: the context, which the helper may change, packet included.
     Context,
     /// `m`: a map.
     Map,
-    /// `k`: a key or value, which is read. Its size is the map's, and so the loader's to change.
-    Element,
+    /// `k`: a key of that map, which is read.
+    Key,
+    /// `v`: a value, which is read.
+    Value,
+    /// `V`: room for a value.
+    ValueOut,
     /// `r`: a buffer that is read. The next argument is its size.
     Reads,
-    /// `w`: a buffer that may be read and written. The next argument is its size.
+    /// `u`: a buffer that is read and written.
+    Updates,
+    /// `w`: a buffer that may be written, and need not be initialised.
     Writes,
     /// `W`: a buffer that is wholly written even on failure, by a helper that needs `CAP_PERFMON`.
     Fills,
-    /// `a`: handed on to a callback, which may do anything with it.
+    /// `4`, `8`: a number that is read and written in place.
+    Word(Size),
+    /// `d`: a dynptr.
+    Dynptr,
+    /// `D`: room for one.
+    NewDynptr,
+    /// `f`: a function to call.
+    Callback,
+    /// `a`: handed on to the callback, which may do anything with it.
     CallbackArgument,
-    /// `p`: anything else. The verifier checks it, and memory from there on may be read and written.
+    /// `R`: something that was acquired, and is now given back.
+    Released,
+    /// `p`: a pointer to a socket, a lock, a fixed structure or the like.
+    Object,
+}
+
+/// What a helper does that its signature does not show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// It may move the packet, so that no pointer into that is left.
+    MovesPacket,
+    /// Its result must be released.
+    Acquires,
+    /// Its result is an error, or at most the size of its buffer.
+    ReturnsLength,
+    /// Its result points to as many bytes as it was asked for.
+    ReturnsSized,
+    /// Its result is never null.
+    NeverNull,
+    /// Only a loader with `CAP_PERFMON` may call it.
+    NeedsPerfmon,
+    /// It records the frames of its callers, the program's own included.
+    TracesStack,
+}
+
+/// What a helper does with one argument, as far as the analyses of a function tell cases apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Argument {
+    /// Any value. The verifier does not look at it.
+    Anything,
+    /// A number that the verifier must know or bound, such as a buffer's size.
+    Bounded,
+    /// The context, which the helper may change, packet included.
+    Context,
+    /// A map.
+    Map,
+    /// A key or value, which is read. Its size is the map's, and so the loader's to change.
+    Element,
+    /// A buffer that is read. The next argument is its size.
+    Reads,
+    /// A buffer that may be read and written. The next argument is its size.
+    Writes,
+    /// A buffer that is wholly written even on failure, by a helper that needs `CAP_PERFMON`.
+    Fills,
+    /// Handed on to a callback, which may do anything with it.
+    CallbackArgument,
+    /// Anything else. The verifier checks it, and memory from there on may be read and written.
     Other,
 }
 
@@ -61,10 +125,11 @@ pub enum Returns {
 pub struct Helper {
     /// Its name, without `bpf_`.
     pub name: &'static str,
-    /// One letter of [`Argument`] for each argument.
+    /// One letter of [`Parameter`] for each argument.
     signature: &'static [u8],
     /// Its result.
     pub returns: Returns,
+    effects: &'static [Effect],
 }
 
 impl Helper {
@@ -86,24 +151,67 @@ impl Helper {
     }
 
     /// Each argument, with its register.
-    pub fn parameters(&self) -> impl Iterator<Item = (Reg, Argument)> {
+    pub fn signature(&self) -> impl Iterator<Item = (Reg, Parameter)> {
         self.arguments().iter().zip(self.signature.iter().map(|letter| match letter {
-            b'x' => Argument::Anything,
-            b'n' => Argument::Bounded,
-            b'c' => Argument::Context,
-            b'm' => Argument::Map,
-            b'k' => Argument::Element,
-            b'r' => Argument::Reads,
-            b'w' => Argument::Writes,
-            b'W' => Argument::Fills,
-            b'a' => Argument::CallbackArgument,
-            _ => Argument::Other,
+            b'x' => Parameter::Anything,
+            b'o' => Parameter::Optional,
+            b'n' => Parameter::Bounded,
+            b'c' => Parameter::Context,
+            b'm' => Parameter::Map,
+            b'k' => Parameter::Key,
+            b'v' => Parameter::Value,
+            b'V' => Parameter::ValueOut,
+            b'r' => Parameter::Reads,
+            b'u' => Parameter::Updates,
+            b'w' => Parameter::Writes,
+            b'W' => Parameter::Fills,
+            b'4' => Parameter::Word(Size::B4),
+            b'8' => Parameter::Word(Size::B8),
+            b'd' => Parameter::Dynptr,
+            b'D' => Parameter::NewDynptr,
+            b'f' => Parameter::Callback,
+            b'a' => Parameter::CallbackArgument,
+            b'R' => Parameter::Released,
+            _ => Parameter::Object,
         }))
+    }
+
+    /// Like [`Helper::signature`], in coarser terms.
+    pub fn parameters(&self) -> impl Iterator<Item = (Reg, Argument)> {
+        self.signature().map(|(reg, parameter)| {
+            let argument = match parameter {
+                Parameter::Anything | Parameter::Optional => Argument::Anything,
+                Parameter::Bounded => Argument::Bounded,
+                Parameter::Context => Argument::Context,
+                Parameter::Map => Argument::Map,
+                Parameter::Key | Parameter::Value => Argument::Element,
+                Parameter::Reads => Argument::Reads,
+                Parameter::Updates | Parameter::Writes => Argument::Writes,
+                Parameter::Fills => Argument::Fills,
+                Parameter::CallbackArgument => Argument::CallbackArgument,
+                _ => Argument::Other,
+            };
+            (reg, argument)
+        })
+    }
+
+    /// Whether it has this effect.
+    pub fn has(&self, effect: Effect) -> bool {
+        self.effects.contains(&effect)
+    }
+
+    /// Whether it runs a callback before it returns.
+    pub fn calls_back(&self) -> bool {
+        self.signature.contains(&b'a')
+    }
+
+    const fn with(self, effects: &'static [Effect]) -> Helper {
+        Helper { effects, ..self }
     }
 
     /// Whether the context and the packet are sure to be the same after the call.
     pub fn preserves_context(&self) -> bool {
-        !self.signature.iter().any(|letter| b"cwWap".contains(letter))
+        self.signature.iter().all(|letter| b"xonmkvr".contains(letter))
     }
 }
 
@@ -115,7 +223,7 @@ impl Callee {
 }
 
 const fn helper(name: &'static str, signature: &'static [u8], returns: Returns) -> Helper {
-    Helper { name, signature, returns }
+    Helper { name, signature, returns, effects: &[] }
 }
 
 /// Helpers were numbered as they came. Each row has the first of a series, and that series.
@@ -129,29 +237,32 @@ const FIRST_HELPERS: &[(i32, u16, u16)] = &[
     (176, 5, 16), (180, 5, 17), (186, 5, 18), (194, 5, 19), (204, 6, 0), (208, 6, 1), (210, 6, 2),
 ];
 
+use Effect::{
+    Acquires, MovesPacket, NeedsPerfmon, NeverNull, ReturnsLength, ReturnsSized, TracesStack,
+};
 use Returns::{Invariant, Lookup, Memory, Pointer, Scalar};
 
 /// In order of number, from 1. Linux adds no more helpers.
 static HELPERS: [Helper; 211] = [
     helper("map_lookup_elem", b"mk", Lookup),
-    helper("map_update_elem", b"mkkx", Scalar),
+    helper("map_update_elem", b"mkvx", Scalar),
     helper("map_delete_elem", b"mk", Scalar),
-    helper("probe_read", b"Wnx", Scalar),
+    helper("probe_read", b"Wnx", Scalar).with(&[NeedsPerfmon]),
     helper("ktime_get_ns", b"", Scalar),
-    helper("trace_printk", b"rnxxx", Scalar),
+    helper("trace_printk", b"rnooo", Scalar).with(&[NeedsPerfmon]),
     helper("get_prandom_u32", b"", Scalar),
     helper("get_smp_processor_id", b"", Invariant),
-    helper("skb_store_bytes", b"cxrnx", Scalar),
-    helper("l3_csum_replace", b"cxxxx", Scalar),
-    helper("l4_csum_replace", b"cxxxx", Scalar),
+    helper("skb_store_bytes", b"cxrnx", Scalar).with(&[MovesPacket]),
+    helper("l3_csum_replace", b"cxxxx", Scalar).with(&[MovesPacket]),
+    helper("l4_csum_replace", b"cxxxx", Scalar).with(&[MovesPacket]),
     helper("tail_call", b"cmn", Scalar),
-    helper("clone_redirect", b"cxx", Scalar),
+    helper("clone_redirect", b"cxx", Scalar).with(&[MovesPacket]),
     helper("get_current_pid_tgid", b"", Invariant),
     helper("get_current_uid_gid", b"", Invariant),
     helper("get_current_comm", b"wn", Scalar),
     helper("get_cgroup_classid", b"p", Scalar),
-    helper("skb_vlan_push", b"cxx", Scalar),
-    helper("skb_vlan_pop", b"p", Scalar),
+    helper("skb_vlan_push", b"cxx", Scalar).with(&[MovesPacket]),
+    helper("skb_vlan_pop", b"p", Scalar).with(&[MovesPacket]),
     helper("skb_get_tunnel_key", b"cwnx", Scalar),
     helper("skb_set_tunnel_key", b"crnx", Scalar),
     helper("perf_event_read", b"mx", Scalar),
@@ -159,71 +270,71 @@ static HELPERS: [Helper; 211] = [
     helper("get_route_realm", b"p", Scalar),
     helper("perf_event_output", b"cmxrn", Scalar),
     helper("skb_load_bytes", b"cxwn", Scalar),
-    helper("get_stackid", b"cmx", Scalar),
+    helper("get_stackid", b"cmx", Scalar).with(&[TracesStack]),
     helper("csum_diff", b"rnrnx", Scalar),
     helper("skb_get_tunnel_opt", b"cwn", Scalar),
     helper("skb_set_tunnel_opt", b"crn", Scalar),
-    helper("skb_change_proto", b"cxx", Scalar),
+    helper("skb_change_proto", b"cxx", Scalar).with(&[MovesPacket]),
     helper("skb_change_type", b"cx", Scalar),
     helper("skb_under_cgroup", b"cmx", Scalar),
     helper("get_hash_recalc", b"p", Scalar),
-    helper("get_current_task", b"", Invariant),
+    helper("get_current_task", b"", Invariant).with(&[NeedsPerfmon]),
     helper("probe_write_user", b"xrn", Scalar),
     helper("current_task_under_cgroup", b"mx", Scalar),
-    helper("skb_change_tail", b"cxx", Scalar),
-    helper("skb_pull_data", b"cx", Scalar),
+    helper("skb_change_tail", b"cxx", Scalar).with(&[MovesPacket]),
+    helper("skb_pull_data", b"cx", Scalar).with(&[MovesPacket]),
     helper("csum_update", b"cx", Scalar),
     helper("set_hash_invalid", b"p", Scalar),
     helper("get_numa_node_id", b"", Scalar),
-    helper("skb_change_head", b"cxx", Scalar),
-    helper("xdp_adjust_head", b"cx", Scalar),
-    helper("probe_read_str", b"wnx", Scalar),
+    helper("skb_change_head", b"cxx", Scalar).with(&[MovesPacket]),
+    helper("xdp_adjust_head", b"cx", Scalar).with(&[MovesPacket]),
+    helper("probe_read_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon]),
     helper("get_socket_cookie", b"p", Scalar),
     helper("get_socket_uid", b"p", Scalar),
     helper("set_hash", b"cx", Scalar),
     helper("setsockopt", b"pxxrn", Scalar),
-    helper("skb_adjust_room", b"cxxx", Scalar),
+    helper("skb_adjust_room", b"cxxx", Scalar).with(&[MovesPacket]),
     helper("redirect_map", b"mxx", Scalar),
     helper("sk_redirect_map", b"cmxx", Scalar),
     helper("sock_map_update", b"cmkx", Scalar),
-    helper("xdp_adjust_meta", b"cx", Scalar),
+    helper("xdp_adjust_meta", b"cx", Scalar).with(&[MovesPacket]),
     helper("perf_event_read_value", b"mxwn", Scalar),
     helper("perf_prog_read_value", b"cwn", Scalar),
     helper("getsockopt", b"pxxwn", Scalar),
     helper("override_return", b"cx", Scalar),
     helper("sock_ops_cb_flags_set", b"cx", Scalar),
-    helper("msg_redirect_map", b"pppp", Scalar),
-    helper("msg_apply_bytes", b"pp", Scalar),
-    helper("msg_cork_bytes", b"pp", Scalar),
-    helper("msg_pull_data", b"pppp", Scalar),
+    helper("msg_redirect_map", b"pmxx", Scalar),
+    helper("msg_apply_bytes", b"px", Scalar),
+    helper("msg_cork_bytes", b"px", Scalar),
+    helper("msg_pull_data", b"pxxx", Scalar).with(&[MovesPacket]),
     helper("bind", b"crn", Scalar),
-    helper("xdp_adjust_tail", b"cx", Scalar),
-    helper("skb_get_xfrm_state", b"ppppp", Scalar),
-    helper("get_stack", b"cwnx", Scalar),
+    helper("xdp_adjust_tail", b"cx", Scalar).with(&[MovesPacket]),
+    helper("skb_get_xfrm_state", b"pxwnx", Scalar),
+    helper("get_stack", b"cwnx", Scalar).with(&[ReturnsLength, TracesStack]),
     helper("skb_load_bytes_relative", b"cxwnx", Scalar),
-    helper("fib_lookup", b"cwnx", Scalar),
+    helper("fib_lookup", b"cunx", Scalar),
     helper("sock_hash_update", b"cmkx", Scalar),
     helper("msg_redirect_hash", b"cmkx", Scalar),
     helper("sk_redirect_hash", b"cmkx", Scalar),
-    helper("lwt_push_encap", b"cxrn", Scalar),
-    helper("lwt_seg6_store_bytes", b"pppp", Scalar),
-    helper("lwt_seg6_adjust_srh", b"ppp", Scalar),
-    helper("lwt_seg6_action", b"pppp", Scalar),
+    helper("lwt_push_encap", b"cxrn", Scalar).with(&[MovesPacket]),
+    helper("lwt_seg6_store_bytes", b"pxrn", Scalar).with(&[MovesPacket]),
+    helper("lwt_seg6_adjust_srh", b"pxx", Scalar).with(&[MovesPacket]),
+    helper("lwt_seg6_action", b"pxrn", Scalar).with(&[MovesPacket]),
     helper("rc_repeat", b"p", Scalar),
     helper("rc_keydown", b"cxxx", Scalar),
     helper("skb_cgroup_id", b"p", Scalar),
     helper("get_current_cgroup_id", b"", Scalar),
-    helper("get_local_storage", b"mn", Memory),
+    helper("get_local_storage", b"mn", Memory).with(&[NeverNull]),
     helper("sk_select_reuseport", b"cmkx", Scalar),
-    helper("skb_ancestor_cgroup_id", b"pp", Scalar),
-    helper("sk_lookup_tcp", b"crnxx", Pointer),
-    helper("sk_lookup_udp", b"crnxx", Pointer),
-    helper("sk_release", b"p", Scalar),
-    helper("map_push_elem", b"mkx", Scalar),
-    helper("map_pop_elem", b"pp", Scalar),
-    helper("map_peek_elem", b"pp", Scalar),
-    helper("msg_push_data", b"pppp", Scalar),
-    helper("msg_pop_data", b"pppp", Scalar),
+    helper("skb_ancestor_cgroup_id", b"px", Scalar),
+    helper("sk_lookup_tcp", b"crnxx", Pointer).with(&[Acquires]),
+    helper("sk_lookup_udp", b"crnxx", Pointer).with(&[Acquires]),
+    helper("sk_release", b"R", Scalar),
+    helper("map_push_elem", b"mvx", Scalar),
+    helper("map_pop_elem", b"mV", Scalar),
+    helper("map_peek_elem", b"mV", Scalar),
+    helper("msg_push_data", b"pxxx", Scalar).with(&[MovesPacket]),
+    helper("msg_pop_data", b"pxxx", Scalar).with(&[MovesPacket]),
     helper("rc_pointer_rel", b"cxx", Scalar),
     helper("spin_lock", b"p", Scalar),
     helper("spin_unlock", b"p", Scalar),
@@ -231,117 +342,117 @@ static HELPERS: [Helper; 211] = [
     helper("tcp_sock", b"p", Pointer),
     helper("skb_ecn_set_ce", b"p", Scalar),
     helper("get_listener_sock", b"p", Pointer),
-    helper("skc_lookup_tcp", b"crnxx", Pointer),
-    helper("tcp_check_syncookie", b"ppppp", Scalar),
-    helper("sysctl_get_name", b"pppp", Scalar),
-    helper("sysctl_get_current_value", b"ppp", Scalar),
-    helper("sysctl_get_new_value", b"ppp", Scalar),
-    helper("sysctl_set_new_value", b"ppp", Scalar),
-    helper("strtol", b"pppp", Scalar),
-    helper("strtoul", b"pppp", Scalar),
-    helper("sk_storage_get", b"mpkx", Memory),
-    helper("sk_storage_delete", b"pp", Scalar),
+    helper("skc_lookup_tcp", b"crnxx", Pointer).with(&[Acquires]),
+    helper("tcp_check_syncookie", b"prnrn", Scalar),
+    helper("sysctl_get_name", b"punx", Scalar),
+    helper("sysctl_get_current_value", b"pwn", Scalar),
+    helper("sysctl_get_new_value", b"pwn", Scalar),
+    helper("sysctl_set_new_value", b"prn", Scalar),
+    helper("strtol", b"rnx8", Scalar),
+    helper("strtoul", b"rnx8", Scalar),
+    helper("sk_storage_get", b"mpvx", Memory),
+    helper("sk_storage_delete", b"mp", Scalar),
     helper("send_signal", b"x", Scalar),
-    helper("tcp_gen_syncookie", b"ppppp", Scalar),
+    helper("tcp_gen_syncookie", b"prnrn", Scalar),
     helper("skb_output", b"pmxrn", Scalar),
-    helper("probe_read_user", b"Wnx", Scalar),
-    helper("probe_read_kernel", b"Wnx", Scalar),
-    helper("probe_read_user_str", b"wnx", Scalar),
-    helper("probe_read_kernel_str", b"wnx", Scalar),
-    helper("tcp_send_ack", b"pp", Scalar),
+    helper("probe_read_user", b"Wnx", Scalar).with(&[NeedsPerfmon]),
+    helper("probe_read_kernel", b"Wnx", Scalar).with(&[NeedsPerfmon]),
+    helper("probe_read_user_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon]),
+    helper("probe_read_kernel_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon]),
+    helper("tcp_send_ack", b"px", Scalar),
     helper("send_signal_thread", b"x", Scalar),
     helper("jiffies64", b"", Scalar),
-    helper("read_branch_records", b"pppp", Scalar),
+    helper("read_branch_records", b"punx", Scalar),
     helper("get_ns_current_pid_tgid", b"xxwn", Scalar),
     helper("xdp_output", b"pmxrn", Scalar),
     helper("get_netns_cookie", b"p", Scalar),
-    helper("get_current_ancestor_cgroup_id", b"p", Scalar),
-    helper("sk_assign", b"ppp", Scalar),
+    helper("get_current_ancestor_cgroup_id", b"x", Scalar),
+    helper("sk_assign", b"ppx", Scalar),
     helper("ktime_get_boot_ns", b"", Scalar),
     helper("seq_printf", b"prnrn", Scalar),
     helper("seq_write", b"prn", Scalar),
     helper("sk_cgroup_id", b"p", Scalar),
-    helper("sk_ancestor_cgroup_id", b"pp", Scalar),
+    helper("sk_ancestor_cgroup_id", b"px", Scalar),
     helper("ringbuf_output", b"mrnx", Scalar),
-    helper("ringbuf_reserve", b"mnx", Memory),
-    helper("ringbuf_submit", b"px", Scalar),
-    helper("ringbuf_discard", b"px", Scalar),
-    helper("ringbuf_query", b"pp", Scalar),
-    helper("csum_level", b"pp", Scalar),
+    helper("ringbuf_reserve", b"mnx", Memory).with(&[Acquires, ReturnsSized]),
+    helper("ringbuf_submit", b"Rx", Scalar),
+    helper("ringbuf_discard", b"Rx", Scalar),
+    helper("ringbuf_query", b"mx", Scalar),
+    helper("csum_level", b"px", Scalar),
     helper("skc_to_tcp6_sock", b"p", Pointer),
     helper("skc_to_tcp_sock", b"p", Pointer),
     helper("skc_to_tcp_timewait_sock", b"p", Pointer),
     helper("skc_to_tcp_request_sock", b"p", Pointer),
     helper("skc_to_udp6_sock", b"p", Pointer),
-    helper("get_task_stack", b"pwnx", Scalar),
-    helper("load_hdr_opt", b"pppp", Scalar),
-    helper("store_hdr_opt", b"pppp", Scalar),
-    helper("reserve_hdr_opt", b"ppp", Scalar),
-    helper("inode_storage_get", b"mpkx", Memory),
-    helper("inode_storage_delete", b"pp", Scalar),
-    helper("d_path", b"pwn", Scalar),
+    helper("get_task_stack", b"pwnx", Scalar).with(&[ReturnsLength, TracesStack]),
+    helper("load_hdr_opt", b"punx", Scalar),
+    helper("store_hdr_opt", b"prnx", Scalar).with(&[MovesPacket]),
+    helper("reserve_hdr_opt", b"pxx", Scalar),
+    helper("inode_storage_get", b"mpvx", Memory),
+    helper("inode_storage_delete", b"mp", Scalar),
+    helper("d_path", b"pun", Scalar),
     helper("copy_from_user", b"wnx", Scalar),
-    helper("snprintf_btf", b"ppppp", Scalar),
-    helper("seq_printf_btf", b"pppp", Scalar),
+    helper("snprintf_btf", b"unrnx", Scalar).with(&[NeedsPerfmon]),
+    helper("seq_printf_btf", b"prnx", Scalar),
     helper("skb_cgroup_classid", b"p", Scalar),
     helper("redirect_neigh", b"xrnx", Scalar),
-    helper("per_cpu_ptr", b"pp", Pointer),
-    helper("this_cpu_ptr", b"p", Pointer),
+    helper("per_cpu_ptr", b"px", Pointer),
+    helper("this_cpu_ptr", b"p", Pointer).with(&[NeverNull]),
     helper("redirect_peer", b"xx", Scalar),
-    helper("task_storage_get", b"mpkx", Memory),
-    helper("task_storage_delete", b"pp", Scalar),
-    helper("get_current_task_btf", b"", Pointer),
-    helper("bprm_opts_set", b"pp", Scalar),
+    helper("task_storage_get", b"mpvx", Memory),
+    helper("task_storage_delete", b"mp", Scalar),
+    helper("get_current_task_btf", b"", Pointer).with(&[NeverNull, NeedsPerfmon]),
+    helper("bprm_opts_set", b"px", Scalar),
     helper("ktime_get_coarse_ns", b"", Scalar),
-    helper("ima_inode_hash", b"ppp", Scalar),
+    helper("ima_inode_hash", b"pwn", Scalar),
     helper("sock_from_file", b"p", Pointer),
-    helper("check_mtu", b"ppppp", Scalar),
-    helper("for_each_map_elem", b"mpan", Scalar),
-    helper("snprintf", b"wnprn", Scalar),
-    helper("sys_bpf", b"ppp", Scalar),
-    helper("btf_find_by_name_kind", b"pppp", Scalar),
-    helper("sys_close", b"p", Scalar),
-    helper("timer_init", b"ppp", Scalar),
-    helper("timer_set_callback", b"pp", Scalar),
-    helper("timer_start", b"ppp", Scalar),
+    helper("check_mtu", b"px4xx", Scalar),
+    helper("for_each_map_elem", b"mfan", Scalar),
+    helper("snprintf", b"unprn", Scalar).with(&[NeedsPerfmon]),
+    helper("sys_bpf", b"xun", Scalar),
+    helper("btf_find_by_name_kind", b"rnxx", Scalar),
+    helper("sys_close", b"x", Scalar),
+    helper("timer_init", b"pmx", Scalar),
+    helper("timer_set_callback", b"pf", Scalar),
+    helper("timer_start", b"pxx", Scalar),
     helper("timer_cancel", b"p", Scalar),
     helper("get_func_ip", b"p", Scalar),
     helper("get_attach_cookie", b"p", Scalar),
-    helper("task_pt_regs", b"p", Pointer),
-    helper("get_branch_snapshot", b"ppp", Scalar),
-    helper("trace_vprintk", b"rnrn", Scalar),
+    helper("task_pt_regs", b"p", Pointer).with(&[NeverNull, NeedsPerfmon]),
+    helper("get_branch_snapshot", b"wnx", Scalar),
+    helper("trace_vprintk", b"rnrn", Scalar).with(&[NeedsPerfmon]),
     helper("skc_to_unix_sock", b"p", Pointer),
-    helper("kallsyms_lookup_name", b"pppp", Scalar),
-    helper("find_vma", b"pxpan", Scalar),
-    helper("loop", b"npan", Scalar),
+    helper("kallsyms_lookup_name", b"rnx8", Scalar),
+    helper("find_vma", b"pxfan", Scalar),
+    helper("loop", b"nfan", Scalar),
     helper("strncmp", b"rnp", Scalar),
-    helper("get_func_arg", b"ppp", Scalar),
-    helper("get_func_ret", b"pp", Scalar),
+    helper("get_func_arg", b"px8", Scalar),
+    helper("get_func_ret", b"p8", Scalar),
     helper("get_func_arg_cnt", b"p", Scalar),
     helper("get_retval", b"", Scalar),
     helper("set_retval", b"n", Scalar),
     helper("xdp_get_buff_len", b"p", Scalar),
     helper("xdp_load_bytes", b"cxwn", Scalar),
     helper("xdp_store_bytes", b"cxrn", Scalar),
-    helper("copy_from_user_task", b"ppppp", Scalar),
-    helper("skb_set_tstamp", b"ppp", Scalar),
-    helper("ima_file_hash", b"ppp", Scalar),
+    helper("copy_from_user_task", b"wnxpx", Scalar),
+    helper("skb_set_tstamp", b"pxx", Scalar),
+    helper("ima_file_hash", b"pwn", Scalar),
     helper("kptr_xchg", b"pp", Pointer),
     helper("map_lookup_percpu_elem", b"mkx", Lookup),
     helper("skc_to_mptcp_sock", b"p", Pointer),
-    helper("dynptr_from_mem", b"pppp", Scalar),
-    helper("ringbuf_reserve_dynptr", b"pppp", Scalar),
-    helper("ringbuf_submit_dynptr", b"pp", Scalar),
-    helper("ringbuf_discard_dynptr", b"pp", Scalar),
-    helper("dynptr_read", b"ppppp", Scalar),
-    helper("dynptr_write", b"ppppp", Scalar),
-    helper("dynptr_data", b"ppp", Pointer),
-    helper("tcp_raw_gen_syncookie_ipv4", b"ppp", Scalar),
-    helper("tcp_raw_gen_syncookie_ipv6", b"ppp", Scalar),
+    helper("dynptr_from_mem", b"unxD", Scalar),
+    helper("ringbuf_reserve_dynptr", b"mxxD", Scalar),
+    helper("ringbuf_submit_dynptr", b"dx", Scalar),
+    helper("ringbuf_discard_dynptr", b"dx", Scalar),
+    helper("dynptr_read", b"wndxx", Scalar),
+    helper("dynptr_write", b"dxrnx", Scalar),
+    helper("dynptr_data", b"dxn", Pointer).with(&[ReturnsSized]),
+    helper("tcp_raw_gen_syncookie_ipv4", b"prn", Scalar),
+    helper("tcp_raw_gen_syncookie_ipv6", b"prn", Scalar),
     helper("tcp_raw_check_syncookie_ipv4", b"pp", Scalar),
     helper("tcp_raw_check_syncookie_ipv6", b"pp", Scalar),
     helper("ktime_get_tai_ns", b"", Scalar),
-    helper("user_ringbuf_drain", b"mpan", Scalar),
-    helper("cgrp_storage_get", b"mpkx", Memory),
-    helper("cgrp_storage_delete", b"pp", Scalar),
+    helper("user_ringbuf_drain", b"mfan", Scalar),
+    helper("cgrp_storage_get", b"mpvx", Memory),
+    helper("cgrp_storage_delete", b"mp", Scalar),
 ];

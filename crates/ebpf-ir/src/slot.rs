@@ -102,6 +102,19 @@ pub enum Reloc {
     Function(FuncId),
     /// A CO-RE relocation.
     Core(CoreId),
+    /// The immediate is a number that a loader finds by its value, and replaces. The file does not record that.
+    Placeholder,
+}
+
+impl CoreId {
+    /// Stands for [`Reloc::Placeholder`] in an operand, which is as unknown as one of CO-RE's.
+    pub const PLACEHOLDER: CoreId = CoreId(u32::MAX);
+}
+
+impl From<CoreId> for Reloc {
+    fn from(id: CoreId) -> Reloc {
+        if id == CoreId::PLACEHOLDER { Reloc::Placeholder } else { Reloc::Core(id) }
+    }
 }
 
 /// One slot, with everything that must move when it does.
@@ -173,6 +186,27 @@ impl Code {
             Some(Reloc::Symbol { symbol, .. }) => Some(symbol),
             _ => None,
         })
+    }
+
+    /// The slots, not yet relocated or marked, whose immediates spell one of `numbers`.
+    pub fn slots_holding(&self, numbers: &[u64]) -> Vec<usize> {
+        let holds = |&index: &usize| {
+            let (Slot { raw, reloc, .. }, half) =
+                (self.slots[index], |raw: RawInsn| u64::from(raw.imm as u32));
+            let high =
+                self.slots.get(index + 1).filter(|_| raw.is_wide()).map(|high| half(high.raw));
+            let spellings = [
+                half(raw),
+                high.map_or(raw.imm as u64, |high| half(raw) | high << 32),
+                high.unwrap_or(half(raw)),
+            ];
+            let has_operand = !matches!(raw.opcode, 0 | RawInsn::CALL | RawInsn::GOTOL)
+                && (raw.imm != 0 || high.is_some());
+            reloc.is_none()
+                && has_operand
+                && spellings.iter().any(|number| numbers.contains(number))
+        };
+        (0..self.slots.len()).filter(holds).collect()
     }
 
     /// Whether the helper with that number is called.

@@ -68,11 +68,13 @@ pub struct Target {
     pub kernel: KernelVersion,
     /// Whether the CPU, or the loader's flags, forbid unaligned access.
     pub strict_alignment: bool,
+    /// Whether the loader has `CAP_PERFMON`.
+    pub privileged: bool,
 }
 
 impl Default for Target {
     fn default() -> Target {
-        Target { kernel: KernelVersion::new(6, 1), strict_alignment: false }
+        Target { kernel: KernelVersion::new(6, 1), strict_alignment: false, privileged: false }
     }
 }
 
@@ -100,6 +102,11 @@ impl Target {
     /// Whether an immediate can be stored to the context.
     pub fn stores_immediates_to_context(&self) -> bool {
         self.since(6, 4)
+    }
+
+    /// Whether an immediate that is stored to the stack stays known. Only later releases of 6.1 have that.
+    pub fn tracks_stored_immediates(&self) -> bool {
+        self.since(6, 3)
     }
 
     /// Whether a spill alone links a register to its slot, so that a check of one bounds the other.

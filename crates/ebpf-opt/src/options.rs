@@ -110,6 +110,8 @@ pub struct Options {
     /// The kernel that a job takes if none is named, where it is not the usual one.
     pub(crate) default_kernel: Option<KernelVersion>,
     pub(crate) strict_alignment: bool,
+    pub(crate) privileged: bool,
+    pub(crate) placeholders: Vec<u64>,
     pub(crate) keep: Vec<String>,
     pub(crate) passes: Option<Vec<String>>,
     pub(crate) skip: Vec<String>,
@@ -138,6 +140,18 @@ impl Options {
     /// Makes no unaligned access, for CPUs other than x86-64 and arm64.
     pub fn strict_alignment(self, strict_alignment: bool) -> Options {
         Options { strict_alignment, ..self }
+    }
+
+    /// Says that the loader has `CAP_PERFMON`, which lifts the rules that verifiers have for those without.
+    pub fn privileged(self, privileged: bool) -> Options {
+        Options { privileged, ..self }
+    }
+
+    /// Names a number that the loader finds in the code by its value, and replaces. Each instruction
+    /// that holds it stays, nothing is assumed of its value, and no other comes to hold it.
+    pub fn placeholder(mut self, number: u64) -> Options {
+        self.placeholders.push(number);
+        self
     }
 
     /// Never inlines or removes this function, so that it can still be traced.
@@ -178,6 +192,6 @@ impl Options {
     pub(crate) fn target(&self) -> Target {
         let kernel =
             self.kernel.or(self.default_kernel).map_or(Target::default().kernel, |kernel| kernel.0);
-        Target { kernel, strict_alignment: self.strict_alignment }
+        Target { kernel, strict_alignment: self.strict_alignment, privileged: self.privileged }
     }
 }

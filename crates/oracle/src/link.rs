@@ -143,7 +143,7 @@ impl Linker<'_> {
         let mut code: Vec<RawInsn> = slots.iter().map(|slot: &ebpf_ir::Slot| slot.raw).collect();
         for (at, slot) in slots.iter().enumerate() {
             match slot.reloc {
-                None => {}
+                Some(Reloc::Placeholder) | None => {}
                 Some(Reloc::Function(callee)) => {
                     let start = starts.iter().find(|start| start.0 == callee).expect("reachable").1;
                     code[at].imm = start as i32 - at as i32 - 1;

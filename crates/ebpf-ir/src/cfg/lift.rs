@@ -5,7 +5,7 @@ use thiserror::Error;
 use super::{Block, Cfg, Terminator};
 use crate::encoding::Control;
 use crate::helpers::GET_SMP_PROCESSOR_ID;
-use crate::{BlockId, Callee, Code, Entity, Insn, Op, Operand, RegSet, Size, limits};
+use crate::{BlockId, Callee, Code, Entity, Insn, Op, Operand, RegSet, Reloc, Size, limits};
 
 /// Why a function is kept exactly as it is.
 #[derive(Clone, Copy, Debug, Error, PartialEq, Eq)]
@@ -19,6 +19,9 @@ pub enum Opaque {
         /// Its first byte.
         opcode: u8,
     },
+    /// A placeholder stands where no operand can be unknown.
+    #[error("the placeholder in slot {0} is part of a jump or a store")]
+    Placeholder(usize),
     /// The jump in this slot does not land on an instruction of the function.
     #[error("the jump in slot {0} does not land on an instruction of the function")]
     Jump(usize),
@@ -82,7 +85,10 @@ impl Cfg {
                     Control::Exit => Terminator::Exit,
                 }
             } else {
-                let unknown = Opaque::Instruction { slot: index, opcode: slot.raw.opcode };
+                let unknown = match slot.reloc {
+                    Some(Reloc::Placeholder) => Opaque::Placeholder(index),
+                    _ => Opaque::Instruction { slot: index, opcode: slot.raw.opcode },
+                };
                 let op = Op::decode(&code.slots[index..]).ok_or(unknown)?;
                 insns.push(Insn::new(op, slot.line));
                 index += op.slots();

@@ -204,7 +204,7 @@ impl<'a> Layout<'a> {
                     Some(Reloc::Function(target)) => {
                         self.encode_reference(&mut raw, (section, offset), target)?
                     }
-                    Some(Reloc::Core(_)) | None => None,
+                    Some(Reloc::Core(_) | Reloc::Placeholder) | None => None,
                 };
                 relocations.extend(relocation.map(|(symbol, kind)| Relocation {
                     offset,

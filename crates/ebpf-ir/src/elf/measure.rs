@@ -72,7 +72,7 @@ impl Text {
                 self.add(match slot.reloc {
                     Some(Reloc::Symbol { symbol, .. }) => object.symbol_name(symbol).len(),
                     Some(Reloc::Function(callee)) => object.function_name(callee).len(),
-                    Some(Reloc::Core(_)) | None => 0,
+                    Some(Reloc::Core(_) | Reloc::Placeholder) | None => 0,
                 })?;
             }
         }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 pub use aya_obj::generated::bpf_map_type as map_type;
 
 use super::{Contents, DataReloc, DataTarget, Object, Place, Section, Symbol, SymbolKind};
-use crate::btf::{Btf, Member};
+use crate::btf::{Btf, Kind, Member};
 use crate::{SymbolId, TypeId};
 
 /// How a map is defined.
@@ -128,6 +128,22 @@ impl Object {
             Some(map)
         };
         self.symbols.iter().filter_map(definition).collect()
+    }
+
+    /// The maps that a map of maps is declared to hold.
+    pub fn inner_map(&self, outer: &MapDefinition) -> Option<MapDefinition> {
+        let (btf, MapStyle::Btf(variable)) = (self.btf.as_ref()?, outer.style) else { return None };
+        let values = btf
+            .variable_members(variable)?
+            .iter()
+            .find(|member| btf.bytes(member.name) == b"values")?;
+        let Kind::Array { element, .. } = btf[btf.resolve(values.ty)].kind else { return None };
+        let Kind::Struct { members, .. } = &btf[btf.resolve(btf.pointee(element)?)].kind else {
+            return None;
+        };
+        let mut inner = MapDefinition::new(outer.symbol, outer.style);
+        members.iter().for_each(|member| inner.read_member(btf, member, 0, &[]));
+        Some(inner)
     }
 
     fn legacy_map(&self, symbol: SymbolId, bytes: &[u8]) -> Option<MapDefinition> {

@@ -3,6 +3,7 @@
 //! Nothing here holds the offset of an instruction, so functions can be edited, added and removed
 //! freely. The writer lays them out again, and with them their symbols, relocations and `.BTF.ext`.
 
+mod loading;
 mod maps;
 mod raw;
 

@@ -138,7 +138,7 @@ fn annotated(object: &Object, op: Op) -> String {
         (None, Op::Call { callee, .. }) => {
             callee.helper().map_or(text.clone(), |helper| format!("{text}  ; bpf_{}", helper.name))
         }
-        (None, _) => text,
+        (Some(Reloc::Placeholder) | None, _) => text,
     }
 }
 

@@ -15,6 +15,7 @@ fn annotations(object: &Object) -> Vec<String> {
                 Reloc::Symbol { symbol, .. } => {
                     format!("{}+{}", object.symbol_name(symbol), slot.raw.imm)
                 }
+                Reloc::Placeholder => format!("{:?}", slot.raw),
                 Reloc::Core(core) => format!("{:?} {:?}", object.core_relocs[core], slot.raw),
             });
             let position = slot.line.map(|line| object.lines[line].position);

@@ -136,7 +136,7 @@ impl Linker<'_> {
     fn relocate(&mut self, number: usize, slot: &mut Slot) -> Option<()> {
         let part = &self.parts[number];
         match &mut slot.reloc {
-            None => {}
+            Some(Reloc::Placeholder) | None => {}
             Some(Reloc::Function(function)) => *function = self.functions[&(number, *function)],
             Some(Reloc::Symbol { symbol, .. }) => {
                 let addend;

@@ -84,7 +84,7 @@ impl Needed {
             Reloc::Symbol { symbol, .. } => {
                 Some((number, DataTarget::Symbol(symbol), slot.raw.imm as u64))
             }
-            Reloc::Core(_) => None,
+            Reloc::Core(_) | Reloc::Placeholder => None,
         }));
     }
 }

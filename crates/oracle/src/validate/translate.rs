@@ -118,7 +118,7 @@ impl<'a> Translator<'a> {
         let (mut patches, mut functions, mut index) = (BTreeMap::new(), Vec::new(), 0);
         for (at, slot) in code.slots.iter().enumerate().filter(|(_, slot)| slot.raw.opcode != 0) {
             match (slot.reloc, slot.raw.is_wide()) {
-                (None, _) => {}
+                (Some(Reloc::Placeholder) | None, _) => {}
                 (Some(Reloc::Function(function)), true) => functions.push((index, function)),
                 (Some(Reloc::Function(function)), false) => {
                     (raw[at].src, raw[at].imm) = (2, function.index() as i32);

@@ -1,0 +1,63 @@
+//! What a loader is likely to make of an object's functions.
+
+use super::Object;
+use crate::context::Field;
+use crate::{FuncId, Op, ProgramType, Reloc, btf};
+
+impl Object {
+    /// The type that some loader gives a program for its section. cilium/ebpf takes `tc/entry` for `tc`.
+    pub fn likely_type(&self, id: FuncId) -> Option<ProgramType> {
+        let section = &self.sections[self.functions[id].section].name;
+        self.program_type(id).or_else(|| ProgramType::of_section(section.split_once('/')?.0))
+    }
+
+    /// A guess at a program's type that is good enough for an estimate: by its section, by the
+    /// context that it declares, or by the pointers to a packet that it loads.
+    pub fn probable_type(&self, id: FuncId) -> Option<ProgramType> {
+        let function = &self.functions[id];
+        let section = self.sections[function.section].name.trim_start_matches('?');
+        let declared = || {
+            let btf = self.btf.as_ref()?;
+            let context = btf.pointee(btf.signature(function.btf?)?.1.first()?.ty)?;
+            ProgramType::with_context(&btf.name(btf.resolve(context)))
+        };
+        let loads = |ty: ProgramType, field: Field| {
+            let mut accesses =
+                function.code.slots.iter().filter_map(|slot| Op::decode(&[*slot])?.access());
+            accesses.any(|(at, size)| {
+                at.const_offset().is_some_and(|offset| ty.context_field(offset, size) == field)
+            })
+        };
+        let has_packet = |ty: ProgramType| {
+            (loads(ty, Field::Packet) && loads(ty, Field::PacketEnd)).then_some(ty)
+        };
+        (self.likely_type(id).filter(|&ty| ty != ProgramType::Ext))
+            .or_else(declared)
+            .or_else(|| ProgramType::of_section(section))
+            .or_else(|| section.starts_with("xdp").then_some(ProgramType::Xdp))
+            .or_else(|| has_packet(ProgramType::SchedCls))
+    }
+
+    /// Whether the verifier checks the function by its prototype, apart from its callers. libbpf has a
+    /// hidden function verified as a static one.
+    pub fn is_verified_alone(&self, id: FuncId) -> bool {
+        let Some(function) = self.functions.get(id) else { return false };
+        let is_global = |(btf, ty): (&btf::Btf, crate::TypeId)| {
+            matches!(btf[ty].kind, btf::Kind::Function { linkage: btf::GLOBAL, .. })
+        };
+        function.symbol.is_some_and(|symbol| self.symbols[symbol].visibility == 0)
+            && self.btf.as_ref().zip(function.btf).is_some_and(is_global)
+    }
+
+    /// Marks each instruction that holds one of `numbers`, which a loader finds by value and replaces.
+    pub fn mark_placeholders(&mut self, numbers: &[u64]) {
+        for id in
+            Vec::from_iter(self.functions.iter().map(|(id, _)| id).filter(|_| !numbers.is_empty()))
+        {
+            let code = &mut self.functions[id].code;
+            code.slots_holding(numbers)
+                .into_iter()
+                .for_each(|index| code.slots[index].reloc = Some(Reloc::Placeholder));
+        }
+    }
+}

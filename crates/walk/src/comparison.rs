@@ -1,0 +1,122 @@
+//! Whether a rewritten program fares worse in some verifier than its original.
+
+use ebpf_ir::{KernelVersion, ProgramType, Target};
+
+use crate::series::Series;
+use crate::{Conditions, Failure, Fault, MAX_PROCESSED, Program, Walk};
+
+/// The series with long-term support whose verifiers the walk is tested against.
+const SERIES: [KernelVersion; 4] = [
+    KernelVersion::new(5, 10),
+    KernelVersion::new(6, 1),
+    KernelVersion::new(6, 12),
+    KernelVersion::new(6, 18),
+];
+
+/// A walk with unknown settings stands for many real loads, and may go where none does. It is cut short here.
+const ANY_SETTINGS_BUDGET: u64 = 200_000;
+
+/// The kernels to walk for a target: its own, and each later series that differs.
+pub fn kernels(target: Target) -> Vec<KernelVersion> {
+    let mut kernels = vec![target.kernel];
+    kernels.extend(SERIES.into_iter().filter(|&kernel| kernel > target.kernel));
+    kernels.dedup_by_key(|kernel| Series::new(*kernel));
+    kernels
+}
+
+/// How a rewritten program fares worse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Objection {
+    /// The load in which it does.
+    pub conditions: Conditions,
+    /// What the original costs there.
+    pub processed_before: u64,
+    /// What the original does not fail with. `None` means that it costs too much more.
+    pub failure: Option<Failure>,
+}
+
+/// An original program, with the walks of it that have been needed so far.
+pub struct Original<'a> {
+    program: Program<'a>,
+    /// The one that objected last comes first.
+    loads: Vec<(Conditions, Option<Walk>)>,
+}
+
+/// The most that an output may cost. Checkpoints fall where they happen to, so small changes are noise.
+fn allowance(before: u64, conditions: Conditions) -> u64 {
+    let slack = if conditions.any_settings { before / 2 + 200 } else { before / 16 + 32 };
+    // Near the limit nothing is given away, since the walk is only an estimate.
+    before + slack.min(MAX_PROCESSED.saturating_sub(before) / 16)
+}
+
+impl<'a> Original<'a> {
+    /// Prepares to judge rewrites of `program` for every load that `target` allows.
+    pub fn new(program: Program<'a>, target: Target) -> Original<'a> {
+        let is_privileged =
+            target.privileged || program.program_type().is_some_and(ProgramType::needs_perfmon);
+        let mut loads = Vec::new();
+        for any_settings in [false, true] {
+            for privileged in
+                [true, false].into_iter().filter(|&privileged| privileged || !is_privileged)
+            {
+                let budget = if any_settings { ANY_SETTINGS_BUDGET } else { MAX_PROCESSED };
+                // An original that fails may do so only in our model, so a privileged walk goes on. Without
+                // privilege most programs do fail, and then nothing is promised.
+                let load = |kernel| Conditions {
+                    privileged,
+                    any_settings,
+                    keeps_going: privileged,
+                    budget,
+                    ..Conditions::new(kernel)
+                };
+                loads.extend(kernels(target).into_iter().map(|kernel| (load(kernel), None)));
+            }
+        }
+        Original { program, loads }
+    }
+
+    /// The first load in which `output` fares worse, if there is one.
+    pub fn objection(&mut self, output: &Program) -> Option<Objection> {
+        let mut reads_settings = None;
+        for index in 0..self.loads.len() {
+            let (conditions, before) = &mut self.loads[index];
+            if conditions.any_settings && reads_settings == Some(false) {
+                continue;
+            }
+            let conditions = *conditions;
+            // An output that is walked about once cannot be dearer, which spares most walks of the original.
+            if before.is_none() {
+                let after = output.walk(Conditions {
+                    budget: allowance(output.slots(), conditions),
+                    ..conditions
+                });
+                if after.failures.is_empty() {
+                    reads_settings = Some(reads_settings == Some(true) || after.reads_settings);
+                    if after.processed <= allowance(after.reached, conditions) {
+                        continue;
+                    }
+                }
+            }
+            let before = before.get_or_insert_with(|| self.program.walk(conditions));
+            reads_settings = Some(reads_settings == Some(true) || before.reads_settings);
+            if let Some(objection) = compare(before, output, conditions) {
+                self.loads[..=index].rotate_right(1);
+                return Some(objection);
+            }
+        }
+        None
+    }
+}
+
+fn compare(before: &Walk, output: &Program, conditions: Conditions) -> Option<Objection> {
+    let was_stopped = |failure: &Failure| failure.fault.ends_walk() || !conditions.keeps_going;
+    if before.failures.iter().any(was_stopped) {
+        return None;
+    }
+    let budget = allowance(before.processed, conditions);
+    let is_new = |failure: &Failure| before.failures.iter().all(|old| old.fault != failure.fault);
+    let failure =
+        output.walk(Conditions { budget, ..conditions }).failures.into_iter().find(is_new)?;
+    let failure = (failure.fault != Fault::TooMuchWork).then_some(failure);
+    Some(Objection { conditions, processed_before: before.processed, failure })
+}

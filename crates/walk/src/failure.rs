@@ -1,0 +1,62 @@
+//! Why a verifier rejects a program.
+
+use thiserror::Error;
+
+/// What the verifier would object to.
+#[derive(Clone, Copy, Debug, Error, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum Fault {
+    #[error("an index without a bound is added to a pointer")]
+    UnboundedIndex,
+    #[error("the size of a buffer has no bound")]
+    UnboundedSize,
+    #[error("an access may lie outside its memory")]
+    OutOfBounds,
+    #[error("an access to the packet has no check of its length")]
+    UncheckedPacket,
+    #[error("a pointer that may be NULL is used without a test")]
+    UncheckedNull,
+    #[error("a number is used as a pointer")]
+    NotAPointer,
+    #[error("a pointer takes arithmetic that is not allowed for it")]
+    PointerArithmetic,
+    #[error("the context is read or written through a pointer that was moved")]
+    MovedContext,
+    #[error("part of a pointer is spilled or filled")]
+    PartialPointer,
+    #[error("an access to the stack is not aligned")]
+    MisalignedStack,
+    #[error("a byte of the stack is read before it is written")]
+    UnsetStack,
+    #[error("a register is read before it is written")]
+    UnsetRegister,
+    #[error("the result may be one that the hook does not take")]
+    Result,
+    #[error("only a loader with CAP_PERFMON may do this")]
+    NeedsPrivilege,
+    #[error("a loop may never end")]
+    EndlessLoop,
+    #[error("the frames of a chain of calls need more than 512 bytes of stack")]
+    StackTooDeep,
+    #[error("a function with a tail call lies below 256 bytes of stack or more")]
+    StackAboveTailCall,
+    #[error("calls are nested more than 8 deep")]
+    CallsTooDeep,
+    #[error("more than 8,192 branches wait to be walked")]
+    TooManyBranches,
+    #[error("more than a million instructions are processed")]
+    TooMuchWork,
+}
+
+impl Fault {
+    /// Whether it is a limit on the walk as a whole, and no fault of one path.
+    pub fn ends_walk(self) -> bool {
+        matches!(self, Fault::TooManyBranches | Fault::TooMuchWork)
+    }
+}
+
+/// Fails with `fault` unless `holds`.
+pub(crate) fn require(holds: bool, fault: Fault) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err(fault) }
+}

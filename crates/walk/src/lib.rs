@@ -1,0 +1,37 @@
+//! Follows a program path by path as a kernel's verifier would, with no kernel and no privilege.
+//!
+//! The walk keeps the verifier's order, checkpoints, liveness, precision and pruning. It gives the
+//! instructions processed, and the first thing that would fail. It is a cost model and never a safety
+//! check: what it does not model passes, and the kernel stays the judge.
+//!
+//! ```text
+//! Object -> Surroundings -> Program::link -> Program::walk -> Walk
+//! ```
+//!
+//! This crate is internal to `ebpf-opt`, whose library is the stable interface.
+
+mod comparison;
+mod failure;
+mod frames;
+mod outcome;
+mod path;
+mod profile;
+mod program;
+mod pruning;
+mod range;
+mod series;
+mod state;
+mod steps;
+mod subsumption;
+mod surroundings;
+mod tnum;
+mod value;
+mod walker;
+
+pub use comparison::{Objection, Original, kernels};
+pub use failure::Fault;
+pub use outcome::{Conditions, Failure, MAX_PROCESSED, Site, Walk};
+pub use profile::{Count, Profile, Split};
+pub use program::Program;
+pub use state::Holder;
+pub use surroundings::Surroundings;

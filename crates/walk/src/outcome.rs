@@ -1,0 +1,77 @@
+//! What a walk is told, and what it finds.
+
+use ebpf_ir::{FuncId, KernelVersion};
+
+use crate::{Fault, Profile};
+
+/// The most instructions that a verifier processes.
+pub const MAX_PROCESSED: u64 = 1_000_000;
+
+/// How a program is loaded, and how far to follow it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conditions {
+    /// The kernel.
+    pub kernel: KernelVersion,
+    /// Whether the loader has `CAP_PERFMON`.
+    pub privileged: bool,
+    /// Whether read-only variables, and the answers to CO-RE's questions, may have any value. The walk
+    /// then enters code that the object's own values switch off.
+    pub any_settings: bool,
+    /// Whether a failure ends only its own path. A kernel stops at the first.
+    pub keeps_going: bool,
+    /// The instructions after which it gives up with [`Fault::TooMuchWork`].
+    pub budget: u64,
+    /// Whether to record where the work goes.
+    pub profiles: bool,
+}
+
+impl Conditions {
+    /// As root loads the object on `kernel`, unchanged.
+    pub fn new(kernel: KernelVersion) -> Conditions {
+        Conditions {
+            kernel,
+            privileged: true,
+            any_settings: false,
+            keeps_going: false,
+            budget: MAX_PROCESSED,
+            profiles: false,
+        }
+    }
+}
+
+/// An instruction of an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Site {
+    /// Its function.
+    pub function: FuncId,
+    /// The index of its first slot there.
+    pub slot: usize,
+}
+
+/// A fault, and where it was met.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// What is wrong.
+    pub fault: Fault,
+    /// The instruction that was being processed.
+    pub site: Site,
+}
+
+/// What a verifier would make of a program.
+#[derive(Clone, Debug, Default)]
+pub struct Walk {
+    /// The instructions processed, as in the verifier's log.
+    pub processed: u64,
+    /// How many different instructions those were.
+    pub reached: u64,
+    /// In the order in which they were met, and each once.
+    pub failures: Vec<Failure>,
+    /// The first instruction that is not modelled. No path was followed past one.
+    pub unknown: Option<Site>,
+    /// The chain of calls that needs the most stack, from the program, with the bytes that count for each frame.
+    pub deepest_chain: Vec<(FuncId, u32)>,
+    /// Whether it read anything that [`Conditions::any_settings`] makes unknown.
+    pub reads_settings: bool,
+    /// Where the work went, if that was asked for.
+    pub profile: Option<Profile>,
+}

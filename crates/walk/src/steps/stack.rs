@@ -1,0 +1,293 @@
+//! Spills, fills, and the stack that is lent to calls.
+
+use std::rc::Rc;
+
+use ebpf_ir::{Endian, Reg, RegSet, Size};
+
+use crate::failure::{Fault, require};
+use crate::frames::MAX_STACK;
+use crate::range::Range;
+use crate::series::Ability;
+use crate::state::{Holder, Holders, Slot};
+use crate::value::{Kind, Value};
+use crate::walker::Walker;
+
+/// The bytes from `start` to `end`, as negative offsets from a frame's top.
+#[derive(Clone, Copy)]
+struct Bytes {
+    start: i64,
+    end: i64,
+}
+
+impl Bytes {
+    /// Each slot that has some of them, with a bit for each.
+    fn slots(self) -> impl Iterator<Item = (usize, u8)> {
+        let slots = (-self.end / 8..(-self.start + 7) / 8).filter(move |_| self.start < self.end);
+        slots.map(move |slot| {
+            let lowest = -8 * (slot + 1);
+            let below = |offset: i64| ((1u16 << (offset - lowest).clamp(0, 8)) - 1) as u8;
+            (slot as usize, below(self.end) & !below(self.start))
+        })
+    }
+}
+
+impl Walker<'_> {
+    /// The bytes that an access may touch, which from now on count for the frame's size.
+    fn claim(
+        &mut self,
+        depth: u8,
+        pointer: &Value,
+        offset: i64,
+        length: u64,
+    ) -> Result<Bytes, Fault> {
+        let (base, index) = (i64::from(pointer.offset) + offset, pointer.range.wide);
+        if pointer.range.as_constant().is_none() {
+            self.need_privilege()?;
+        }
+        let (start, end) = (
+            base.saturating_add(index.smin),
+            base.saturating_add(index.smax).saturating_add_unsigned(length),
+        );
+        let lowest = -i64::from(MAX_STACK);
+        let bytes = match pointer.is_guess {
+            true => Bytes {
+                start: if start < lowest { base } else { start }.clamp(lowest, 0),
+                end: end.clamp(lowest, 0),
+            },
+            false if start < lowest && start == base => return Err(Fault::StackTooDeep),
+            false => require(lowest <= start && start <= end && end <= 0, Fault::OutOfBounds)
+                .map(|()| Bytes { start, end })?,
+        };
+        let used = &mut self.stack_used[self.state.frames[usize::from(depth)].function as usize];
+        *used = (*used).max(-bytes.start as u32).next_multiple_of(8);
+        Ok(bytes)
+    }
+
+    /// The one slot of an access at a known place, with a bit for each of its bytes there.
+    fn exact_slot(pointer: &Value, bytes: Bytes, size: Size) -> Result<Option<(usize, u8)>, Fault> {
+        let is_exact =
+            pointer.range.as_constant().is_some() && bytes.end - bytes.start == size.bytes() as i64;
+        require(!is_exact || bytes.start % size.bytes() as i64 == 0, Fault::MisalignedStack)?;
+        Ok(bytes.slots().next().filter(|_| is_exact))
+    }
+
+    fn check_written(&self, slot: &Slot, mask: u8) -> Result<(), Fault> {
+        let is_lenient = self.conditions.privileged && self.series.has(Ability::UnsetStack);
+        require(mask & !slot.written == 0 || is_lenient, Fault::UnsetStack)
+    }
+
+    fn slot(&self, depth: u8, index: usize) -> Slot {
+        self.state.frames[usize::from(depth)].stack.get(index).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn fill(
+        &mut self,
+        depth: u8,
+        pointer: &Value,
+        offset: i64,
+        size: Size,
+    ) -> Result<Value, Fault> {
+        let bytes = self.claim(depth, pointer, offset, size.bytes() as u64)?;
+        let made = |range: Range| Value { set_at: self.pc, ..Value::scalar(range) };
+        let (zero, unknown) = (made(Range::ZERO), made(Range::of_size(size)));
+        let Some((index, mask)) = Walker::exact_slot(pointer, bytes, size)? else {
+            let mut is_zero = true;
+            for (index, mask) in bytes.slots() {
+                let slot = self.slot(depth, index);
+                self.check_written(&slot, mask)
+                    .or_else(|fault| require(pointer.is_guess, fault))?;
+                self.mark_read(depth.into(), Holder::Slot(index as u8).into());
+                is_zero &= mask & !slot.zero == 0;
+            }
+            return Ok(if is_zero {
+                zero
+            } else {
+                Value { is_guess: pointer.is_guess, ..unknown }
+            });
+        };
+        let slot = self.slot(depth, index);
+        self.mark_read(depth.into(), Holder::Slot(index as u8).into());
+        let spill = slot
+            .spill
+            .as_deref()
+            .filter(|spill| !matches!(spill.kind, Kind::Dynptr | Kind::Iterator(_)));
+        require(size == Size::B8 || spill.is_none_or(Value::is_scalar), Fault::PartialPointer)?;
+        self.check_written(&slot, mask)?;
+        let fills_parts = self.series.has(Ability::AllSpills) && mask & !slot.spilled == 0;
+        let is_low_part = mask & 1 == 1 && self.program.surroundings.endian == Endian::Little;
+        let value = match spill {
+            Some(&spill) if mask == slot.spilled || fills_parts && is_low_part => {
+                let mut value = spill;
+                if value.is_scalar() && !value.range.fits(size) {
+                    value.range = value.range.truncated(size, self.series);
+                    value.unlink();
+                }
+                value
+            }
+            Some(spill) if fills_parts && spill.as_constant() == Some(0) => zero,
+            _ if mask & !slot.zero == 0 => return Ok(zero),
+            _ => {
+                return Ok(Value {
+                    is_guess: spill.is_some_and(|spill| spill.is_guess),
+                    ..unknown
+                });
+            }
+        };
+        self.note_slot(depth, index);
+        Ok(value)
+    }
+
+    fn note_slot(&mut self, depth: u8, index: usize) {
+        self.path.note_slot(depth, index as u8);
+        self.note_in_history();
+    }
+
+    pub(super) fn spill(
+        &mut self,
+        depth: u8,
+        (pointer, base): (&Value, Reg),
+        offset: i64,
+        size: Size,
+        (mut value, src): (Value, Option<Reg>),
+    ) -> Result<(), Fault> {
+        let bytes = self.claim(depth, pointer, offset, size.bytes() as u64)?;
+        let is_zero = value.as_constant() == Some(0);
+        let Some((index, mask)) = Walker::exact_slot(pointer, bytes, size)? else {
+            for (index, mask) in bytes.slots() {
+                let slot = self.state.frames[usize::from(depth)].slot_mut(index);
+                slot.scrub();
+                (slot.written, slot.zero) =
+                    (slot.written | mask, if is_zero { slot.zero } else { slot.zero & !mask });
+            }
+            return Ok(());
+        };
+        let spills_all = self.series.has(Ability::AllSpills);
+        if size != Size::B8 {
+            require(value.is_scalar() || mask & 1 == 0, Fault::PartialPointer)?;
+            if self.slot(depth, index).spill.is_some_and(|spill| !spill.is_scalar() || !spills_all)
+            {
+                self.need_privilege()?;
+            }
+        }
+        let is_tracked = match src {
+            _ if !value.is_scalar() || spills_all => true,
+            Some(_) => !is_zero && (value.range != Range::ANY || value.may_point || value.is_guess),
+            None => !is_zero && self.series.has(Ability::StoredImmediates),
+        };
+        let is_spill = is_tracked && mask & 1 == 1;
+        match src {
+            Some(src) if is_spill && spills_all && value.range.fits(size) => value = self.link(src),
+            Some(src)
+                if is_spill
+                    && base != Reg::R10
+                    && !self.series.has(Ability::PrecisionThroughPointers) =>
+            {
+                self.rely_on(src)
+            }
+            Some(src) if !is_spill && is_zero => self.rely_on(src),
+            Some(_) => {}
+            None => value.set_at = self.pc,
+        }
+        if value.is_scalar() && !value.range.fits(size) {
+            value.unlink();
+        }
+        let frame = &mut self.state.frames[usize::from(depth)];
+        if size == Size::B8 {
+            frame.written |= Holder::Slot(index as u8).into();
+        }
+        let slot = frame.slot_mut(index);
+        slot.scrub();
+        slot.written |= mask;
+        if is_spill {
+            slot.zero = if spills_all { slot.zero & !mask } else { 0 };
+            (slot.spilled, slot.spill) = (mask, Some(Rc::new(value)));
+            self.note_slot(depth, index);
+        } else {
+            slot.zero = if is_zero { slot.zero | mask } else { slot.zero & !mask };
+        }
+        Ok(())
+    }
+
+    /// Lends a buffer to a call. Whether or not that writes it, the verifier forgets what it held.
+    pub(super) fn lend_stack(
+        &mut self,
+        depth: u8,
+        pointer: &Value,
+        offset: i64,
+        length: u64,
+        is_read: bool,
+    ) -> Result<(), Fault> {
+        let is_read = is_read || pointer.range.as_constant().is_none();
+        let mut read = Holders { regs: RegSet::EMPTY, slots: 0 };
+        for (index, mask) in self.claim(depth, pointer, offset, length)?.slots() {
+            let slot = self.slot(depth, index);
+            if is_read {
+                self.check_written(&slot, mask)
+                    .or_else(|fault| require(pointer.is_guess, fault))?;
+                read |= Holder::Slot(index as u8).into();
+            }
+            let is_guarded = |spill: &Value| {
+                !spill.is_scalar() || !is_read && !self.series.has(Ability::AllSpills)
+            };
+            if slot.spill.as_deref().is_some_and(is_guarded) && !pointer.is_guess {
+                self.need_privilege()?;
+            }
+            let loses_spill = slot.spilled & mask != 0 || !is_read && slot.spill.is_some();
+            if loses_spill || mask & !slot.unknown() != 0 {
+                drop(slot);
+                let slot = self.state.frames[usize::from(depth)].slot_mut(index);
+                if loses_spill {
+                    slot.scrub();
+                }
+                (slot.written, slot.zero) = (slot.written | mask, slot.zero & !mask);
+            }
+        }
+        self.mark_read(depth.into(), read);
+        Ok(())
+    }
+
+    /// The constant in the four bytes at a pointer into the stack, if they hold one.
+    pub(super) fn constant_at(&self, pointer: &Value) -> Option<u64> {
+        let Kind::Stack(depth) = pointer.kind else { return None };
+        let start = i64::from(pointer.offset);
+        let (index, mask) = Bytes { start, end: (start + 4).min(0) }.slots().next()?;
+        let slot = self.slot(depth, index);
+        let spill =
+            slot.spill.filter(|_| slot.spilled == mask).and_then(|spill| spill.as_constant());
+        spill.or((mask & !slot.zero == 0).then_some(0))
+    }
+
+    /// Makes the `length` bytes at a pointer into the stack an iterator or a dynptr, or with `None` unwritten.
+    pub(super) fn place_object(
+        &mut self,
+        pointer: &Value,
+        length: u64,
+        object: Option<Value>,
+    ) -> Result<(), Fault> {
+        let Kind::Stack(depth) = pointer.kind else { return Ok(()) };
+        for (index, _) in self.claim(depth, pointer, 0, length)?.slots() {
+            let frame = &mut self.state.frames[usize::from(depth)];
+            let whole = |object| Slot {
+                written: u8::MAX,
+                zero: 0,
+                spilled: u8::MAX,
+                spill: Some(Rc::new(object)),
+            };
+            *frame.slot_mut(index) = object.map(whole).unwrap_or_default();
+            frame.written |= Holder::Slot(index as u8).into();
+        }
+        Ok(())
+    }
+
+    /// The iterator or dynptr that a pointer points to, with its place.
+    pub(super) fn read_object(&mut self, pointer: &Value) -> Option<(usize, Holder, Value)> {
+        let Kind::Stack(depth) = pointer.kind else { return None };
+        let index = u8::try_from((-i64::from(pointer.offset) - 1).div_euclid(8)).ok()?;
+        let (depth, holder) = (usize::from(depth), Holder::Slot(index));
+        let object = *self.state.frames[depth]
+            .get(holder)
+            .filter(|it| matches!(it.kind, Kind::Dynptr | Kind::Iterator(_)))?;
+        self.mark_read(depth, holder.into());
+        Some((depth, holder, object))
+    }
+}

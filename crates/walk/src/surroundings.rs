@@ -1,0 +1,240 @@
+//! What a loader tells the kernel about an object's maps, variables and functions.
+
+use ebpf_ir::btf::{self, Btf};
+use ebpf_ir::{
+    CoreReloc, Endian, FuncId, MapDefinition, Object, Place, ProgramType, SectionId, Size,
+    SymbolId, Table, TypeId, map_type,
+};
+use rustc_hash::FxHashMap as HashMap;
+
+use crate::value::{Kind, MapId, Value};
+
+/// A map, or a section of variables. A size of zero is one that the loader supplies.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Map {
+    pub map_type: u32,
+    pub key_size: u32,
+    pub value_size: u32,
+    pub max_entries: u32,
+    /// What a map of maps holds.
+    pub inner: Option<MapId>,
+    /// The contents of a read-only section.
+    pub contents: Option<Vec<u8>>,
+}
+
+impl Map {
+    pub fn is(&self, types: &[map_type]) -> bool {
+        types.iter().any(|&ty| ty as u32 == self.map_type)
+    }
+}
+
+/// What a prototype says of an argument or a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Passed {
+    Number,
+    Context,
+    /// A pointer to this many bytes, or with `None` to `void`.
+    Memory {
+        size: Option<u32>,
+        is_nullable: bool,
+    },
+    Dynptr,
+    /// A pointer to something of the kernel's.
+    Foreign,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Prototype {
+    pub parameters: Vec<Passed>,
+    pub returns_pointer: bool,
+}
+
+/// What a kfunc does that its prototype does not show.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    None,
+    StartsIterator,
+    AdvancesIterator,
+    EndsIterator,
+    /// Returns NULL, or as many bytes as its fourth argument says.
+    Slices,
+    NeverReturns,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Kfunc {
+    /// Unknown for one that BTF does not describe.
+    pub prototype: Option<Prototype>,
+    pub effect: Effect,
+}
+
+/// The facts about one object that all its programs share. They outlast changes to its code.
+pub struct Surroundings {
+    pub(crate) endian: Endian,
+    /// The first stands for any map of which nothing is known.
+    pub(crate) maps: Vec<Map>,
+    pub(crate) kfuncs: HashMap<SymbolId, Kfunc>,
+    /// The functions that are verified on their own.
+    pub(crate) global_functions: HashMap<FuncId, Prototype>,
+    pub(crate) values_may_hold_pointers: bool,
+    pub(crate) core_relocs: Table<ebpf_ir::CoreId, CoreReloc>,
+    places: HashMap<SymbolId, (SectionId, u64)>,
+    map_at: HashMap<(SectionId, u64), MapId>,
+    sections: HashMap<SectionId, MapId>,
+}
+
+pub(crate) const UNKNOWN_MAP: MapId = 0;
+
+impl Surroundings {
+    /// Looks through `object`.
+    pub fn new(object: &Object) -> Surroundings {
+        let place = |(id, symbol): (SymbolId, &ebpf_ir::Symbol)| match symbol.place {
+            Place::Section { section, offset } => Some((id, (section, offset))),
+            _ => None,
+        };
+        let has_tags =
+            |btf: &Btf| btf.iter().any(|(_, ty)| matches!(ty.kind, btf::Kind::TypeTag(_)));
+        let mut surroundings = Surroundings {
+            endian: object.endian,
+            maps: vec![Map::default()],
+            kfuncs: HashMap::default(),
+            global_functions: HashMap::default(),
+            values_may_hold_pointers: object.btf.as_ref().is_some_and(has_tags),
+            core_relocs: object.core_relocs.clone(),
+            places: object.symbols.iter().filter_map(place).collect(),
+            map_at: HashMap::default(),
+            sections: HashMap::default(),
+        };
+        object.maps().iter().for_each(|map| surroundings.add_map(object, map));
+        for (id, section) in object.sections.iter().filter(|(_, section)| section.holds_variables())
+        {
+            let size = if let ebpf_ir::Contents::Zeros(size) = section.contents {
+                size
+            } else {
+                section.bytes().len() as u64
+            };
+            let contents = section.is_in_family(".rodata").then(|| section.bytes().to_vec());
+            let map = surroundings.push(Map {
+                value_size: size.try_into().unwrap_or(0),
+                contents,
+                ..Map::default()
+            });
+            surroundings.sections.insert(id, map);
+        }
+        surroundings.add_functions(object);
+        surroundings
+    }
+
+    fn push(&mut self, map: Map) -> MapId {
+        self.maps.push(map);
+        self.maps.len() as MapId - 1
+    }
+
+    fn add_map(&mut self, object: &Object, definition: &MapDefinition) {
+        let describe = |map: &MapDefinition| {
+            let MapDefinition { map_type, key_size, value_size, max_entries, .. } = *map;
+            Map { map_type, key_size, value_size, max_entries, ..Map::default() }
+        };
+        let mut map = describe(definition);
+        if map.is(&[map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, map_type::BPF_MAP_TYPE_HASH_OF_MAPS]) {
+            let inner = object.inner_map(definition);
+            map.inner = Some(inner.map_or(UNKNOWN_MAP, |inner| self.push(describe(&inner))));
+        }
+        let id = self.push(map);
+        self.map_at.extend(self.places.get(&definition.symbol).map(|&place| (place, id)));
+    }
+
+    fn add_functions(&mut self, object: &Object) {
+        let described: HashMap<&[u8], TypeId> = (object.btf.iter())
+            .flat_map(|btf| {
+                let functions =
+                    btf.iter().filter(|(_, ty)| matches!(ty.kind, btf::Kind::Function { .. }));
+                functions.map(|(id, ty)| (btf.bytes(ty.name), id))
+            })
+            .collect();
+        let mut tags = HashMap::default();
+        if let Some(btf) = &object.btf {
+            for (_, ty) in btf.iter() {
+                if let btf::Kind::DeclTag { target, component } = ty.kind {
+                    tags.entry((target, component)).or_insert(btf.bytes(ty.name));
+                }
+            }
+        }
+        let prototype = |function: TypeId| {
+            let btf = object.btf.as_ref()?;
+            let (result, parameters) = btf.signature(function)?;
+            let passed = |(parameter, index): (&btf::Parameter, i32)| {
+                passed(btf, parameter.ty, tags.get(&(function, index)).copied())
+            };
+            Some(Prototype {
+                parameters: parameters.iter().zip(0..5).map(passed).collect(),
+                returns_pointer: btf.pointee(result).is_some(),
+            })
+        };
+        for (id, symbol) in object.symbols.iter() {
+            match symbol.place {
+                Place::Undefined => {
+                    let prototype =
+                        described.get(symbol.name.as_bytes()).and_then(|&ty| prototype(ty));
+                    self.kfuncs.insert(id, Kfunc { prototype, effect: effect(&symbol.name) });
+                }
+                Place::Function(function)
+                    if object.is_verified_alone(function) && !object.is_program(function) =>
+                {
+                    self.global_functions.extend(
+                        object.functions[function]
+                            .btf
+                            .and_then(prototype)
+                            .map(|prototype| (function, prototype)),
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// What a load of a symbol's address gives.
+    pub(crate) fn address(&self, symbol: SymbolId, addend: u64) -> Value {
+        let Some(&(section, offset)) = self.places.get(&symbol) else { return Value::GUESS };
+        let offset = offset.wrapping_add(addend);
+        match (self.sections.get(&section), self.map_at.get(&(section, offset))) {
+            (Some(&map), _) => {
+                Value { offset: offset as i32, ..Value::pointer(Kind::MapValue(map)) }
+            }
+            (_, Some(&map)) => Value::pointer(Kind::Map(map)),
+            _ => Value::GUESS,
+        }
+    }
+
+    /// The number at this place of a read-only section.
+    pub(crate) fn read_only(&self, map: MapId, offset: i64, size: Size) -> Option<u64> {
+        let contents = self.maps[map as usize].contents.as_ref()?;
+        Some(self.endian.read(contents.get(usize::try_from(offset).ok()?..)?.get(..size.bytes())?))
+    }
+}
+
+fn passed(btf: &Btf, ty: TypeId, tag: Option<&[u8]>) -> Passed {
+    let Some(pointee) = btf.pointee(ty) else { return Passed::Number };
+    let name = btf.name(btf.resolve(pointee));
+    match tag {
+        Some(b"arg:ctx") => Passed::Context,
+        Some(b"arg:trusted" | b"arg:untrusted" | b"arg:arena") => Passed::Foreign,
+        _ if ProgramType::with_context(&name).is_some() => Passed::Context,
+        _ if name == "bpf_dynptr" => Passed::Dynptr,
+        _ => Passed::Memory {
+            size: btf.size_of(pointee).filter(|&size| size > 0),
+            is_nullable: tag != Some(b"arg:nonnull"),
+        },
+    }
+}
+
+fn effect(name: &str) -> Effect {
+    match name.strip_prefix("bpf_iter_").and_then(|rest| rest.rsplit_once('_')) {
+        Some((_, "new")) => Effect::StartsIterator,
+        Some((_, "next")) => Effect::AdvancesIterator,
+        Some((_, "destroy")) => Effect::EndsIterator,
+        _ if name.starts_with("bpf_dynptr_slice") => Effect::Slices,
+        _ if name == "bpf_throw" => Effect::NeverReturns,
+        _ => Effect::None,
+    }
+}
