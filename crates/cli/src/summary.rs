@@ -1,6 +1,6 @@
 //! The part of a report that all rewrites share.
 
-use ebpf_opt::{Need, Report, printable};
+use ebpf_opt::{BackOff, Need, Report, printable};
 
 use crate::failure::Failure;
 use crate::table::{Cell, Table};
@@ -62,10 +62,34 @@ pub fn warn_with(prefix: &str, report: &Report) {
         let tell = if feature.need == Need::Certain { console::warn } else { console::note };
         tell(printable(&format!("{prefix}{feature}")).into_owned());
     }
+    for back_off in &report.back_offs {
+        console::note(printable(&format!("{prefix}{}", held_back(back_off))));
+    }
+    if !report.inlined_functions.is_empty() {
+        console::note(printable(&format!(
+            "{prefix}inlined {}; to attach to or replace one, use --keep",
+            report.inlined_functions.join(", ")
+        )));
+    }
     if report.dropped_dwarf {
         console::note(format_args!(
             "{prefix}DWARF was dropped, as moved code makes it wrong; the BTF of `-g` keeps the source lines"
         ));
     }
     verdicts::warn(prefix, &report.verification);
+}
+
+fn held_back(
+    BackOff { program, kernel, privileged, rejection, functions, skipped, .. }: &BackOff,
+) -> String {
+    let what = match skipped {
+        Some(passes) => format!("left out {} in", passes.join(", ")),
+        None => "did not optimize".to_owned(),
+    };
+    let loader = if *privileged { "" } else { " without CAP_PERFMON" };
+    let outcome = match rejection {
+        Some(reason) => format!("reject {program}{loader}: {reason}"),
+        None => format!("take longer to verify {program}{loader}"),
+    };
+    format!("{what} {}, since Linux {kernel} would {outcome}", functions.join(", "))
 }

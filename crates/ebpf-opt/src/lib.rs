@@ -49,5 +49,5 @@ pub use features::{FeatureKind, MissingFeature, Need};
 pub use input::MAX_INPUT_BYTES;
 pub use optimize::{Pass, optimize, optimize_all, optimize_raw, passes};
 pub use options::{KernelVersion, Level, Options, ProgramType};
-pub use report::{KeptFunction, Output, PassReport, ProgramReport, Report};
+pub use report::{BackOff, KeptFunction, Output, PassReport, ProgramReport, Report};
 pub use stats::{ProgramStats, Stats, stats, stats_all};

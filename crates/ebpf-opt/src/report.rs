@@ -31,6 +31,10 @@ pub struct Report {
     pub passes: Vec<PassReport>,
     /// The functions that were not understood, and so were carried through unchanged.
     pub kept: Vec<KeptFunction>,
+    /// Where the optimizer held back, since a verifier would have fared worse.
+    pub back_offs: Vec<BackOff>,
+    /// The functions whose bodies took the place of calls, so that nothing can attach to them there.
+    pub inlined_functions: Vec<String>,
     /// What the object uses, and the kernel that the options name lacks.
     pub missing_features: Vec<MissingFeature>,
     /// Whether the input had DWARF that the output lacks. BTF keeps the source lines.
@@ -71,4 +75,22 @@ pub struct KeptFunction {
     pub name: String,
     /// What was not understood.
     pub reason: String,
+}
+
+/// Rewrites that were given up, because our model of the verifier found a program worse for them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct BackOff {
+    /// The program.
+    pub program: String,
+    /// The series that would have fared worse.
+    pub kernel: String,
+    /// Whether it would have with `CAP_PERFMON`, and not only without.
+    pub privileged: bool,
+    /// Why it would have rejected the program, or `None` if it would only have had more work.
+    pub rejection: Option<String>,
+    /// The functions that are affected.
+    pub functions: Vec<String>,
+    /// The passes that those went without, or `None` if they were left as they were.
+    pub skipped: Option<Vec<String>>,
 }

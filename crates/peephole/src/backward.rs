@@ -245,7 +245,9 @@ impl Walk<'_> {
     fn block(&mut self, block: &mut Block, sheet: &mut Sheet) {
         let note = sheet.notes.pop().unwrap_or_default();
         for &(pass, rule) in self.rules {
-            if let Some(new) = (rule.terminator)(block.terminator, &note, &sheet.needs, &self.cx) {
+            if let Some(new) = (rule.terminator)(block.terminator, &note, &sheet.needs, &self.cx)
+                && self.cx.fuel.take()
+            {
                 self.record(pass, 1, usize::from(new.taken().is_none()), 0);
                 block.terminator = new;
             }
@@ -271,6 +273,7 @@ impl Walk<'_> {
             let fire = |(pass, rule): &(usize, Rule)| Some((*pass, (rule.insn)(&site)?));
             if let Some((pass, edit)) =
                 (!insn.frozen).then(|| self.rules.iter().find_map(fire)).flatten()
+                && self.cx.fuel.take()
             {
                 self.apply(pass, edit, sheet);
             } else {

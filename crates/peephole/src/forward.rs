@@ -50,7 +50,9 @@ pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally)
                         .iter()
                         .find_map(|(pass, rule)| Some((*pass, (rule.insn)(op, &state, &cx)?)))
                 };
-                while let Some((pass, rewrite)) = (!*frozen).then(|| fire(op)).flatten() {
+                while let Some((pass, rewrite)) = (!*frozen).then(|| fire(op)).flatten()
+                    && cx.fuel.take()
+                {
                     tally.record(pass, 1, op.slots(), rewrite.slots());
                     change = change.max(Change::Instructions);
                     let Some(replacement) = rewrite.op() else { return false };
@@ -65,7 +67,9 @@ pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally)
                     .iter()
                     .find_map(|(pass, rule)| Some((*pass, (rule.terminator)(old, &state, &cx)?)))
             };
-            while let Some((pass, new)) = fire(block.terminator) {
+            while let Some((pass, new)) = fire(block.terminator)
+                && cx.fuel.take()
+            {
                 let folded = new.taken() != block.terminator.taken();
                 tally.record(pass, 1, folded.into(), 0);
                 change = change.max(if folded { Change::Edges } else { Change::Instructions });

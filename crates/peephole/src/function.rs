@@ -1,16 +1,17 @@
 //! Optimizes one function: lifts it, runs the passes under watch, and keeps only what is better.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ebpf_ir::analysis::{Environment, Globals, speculates};
-use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque, Slot};
+use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque, Reloc, Slot};
 
+use crate::fuel::Fuel;
+use crate::landmarks::{Conventions, Landmarks};
 use crate::map_references::MapReferences;
-use crate::pipeline::{Pipeline, Watcher};
+use crate::pipeline::{PassSet, Pipeline, Watcher};
 use crate::report::Tally;
 use crate::signatures::Signatures;
-use crate::unit::Unit;
+use crate::unit::{Change, Context, Unit};
 use crate::{Error, Options};
 
 /// One step that changed a function. Block ids mean the same on both sides.
@@ -37,11 +38,12 @@ pub(crate) enum Outcome {
 /// What the functions of one object share.
 pub(crate) struct Optimizer<'a> {
     pub options: &'a Options,
-    pub pipeline: Pipeline,
+    pub enabled: PassSet,
     pub globals: Globals,
     uses_arena: bool,
     observer: Option<Observer<'a>>,
-    fuel: AtomicUsize,
+    conventions: Conventions,
+    pub fuel: Fuel,
 }
 
 impl<'a> Optimizer<'a> {
@@ -53,21 +55,13 @@ impl<'a> Optimizer<'a> {
         let mut slots = object.functions.values().flat_map(|function| &function.code.slots);
         Ok(Optimizer {
             options,
-            pipeline: Pipeline::new(options)?,
+            enabled: PassSet::enabled_by(options)?,
             globals: Globals::new(object),
             uses_arena: slots.any(|slot| slot.raw.is_cast()),
             observer,
-            fuel: options.fuel.unwrap_or(usize::MAX).into(),
+            conventions: Conventions::new(object),
+            fuel: Fuel::new(options.fuel),
         })
-    }
-
-    pub fn has_fuel(&self) -> bool {
-        self.fuel.load(Ordering::Relaxed) > 0
-    }
-
-    /// Counts a step, and says whether another may follow.
-    pub fn spend_fuel(&self) -> bool {
-        self.fuel.fetch_sub(1, Ordering::Relaxed) > 1
     }
 
     pub fn run(
@@ -75,17 +69,26 @@ impl<'a> Optimizer<'a> {
         object: &Object,
         signatures: &Signatures,
         id: FuncId,
+        skipped: PassSet,
     ) -> Result<Outcome, Error> {
         let mut cfg = match signatures.lift(object, id) {
             Ok(cfg) => cfg,
             Err(reason) => return Ok(Outcome::Kept(reason)),
         };
-        if !self.has_fuel() {
+        if !self.fuel.is_left() {
             return Ok(Outcome::Unchanged);
         }
         cfg.long_jumps |= self.options.target.has_isa_v4();
         let mut env = Environment::new(object, &self.globals, id, self.options.target);
-        let mut unit = Unit::new(cfg, env, self.options.level);
+        let landmarks = Landmarks::freeze(&mut cfg, &self.conventions, &env, object.is_program(id));
+        let cx = Context {
+            env,
+            level: self.options.level,
+            fuel: &self.fuel,
+            keeps_one_exit: landmarks.ends_in_only_exit,
+            offsets_repeatable: true,
+        };
+        let mut unit = Unit::new(cfg, cx);
         env.speculates = speculates(unit.cfg(), unit.order(), &env);
         unit.cx.env = env;
         let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
@@ -97,7 +100,8 @@ impl<'a> Optimizer<'a> {
             })
         };
         let mut previous = self.observer.map(|_| unit.cfg().clone());
-        let tally = self.run_passes(&mut unit, &mut |passes, after| {
+        let pipeline = Pipeline::new(PassSet(self.enabled.0 & !skipped.0));
+        let tally = self.run_passes(&pipeline, &mut unit, &mut |passes, after| {
             if self.options.check {
                 check(passes, after)?;
             }
@@ -105,25 +109,44 @@ impl<'a> Optimizer<'a> {
                 observer(&Step { function: id, passes, before, after });
                 before.clone_from(after);
             }
-            Ok(self.spend_fuel())
+            Ok(())
         })?;
         if tally.rewrites() == 0 {
             return Ok(Outcome::Unchanged);
         }
         check(&["a pass"], unit.cfg())?;
-        let better = replacement(&unit, &object.functions[id].code, maps);
+        let mut is_recognised = true;
+        unit.edit(|cfg, _| {
+            is_recognised = landmarks.restore(cfg, &self.conventions);
+            Change::Edges
+        });
+        let better = replacement(&unit, &object.functions[id].code, maps)
+            // A loader would take a number that the passes happen to make for one of its placeholders.
+            .filter(|code| {
+                is_recognised && code.slots_holding(&self.options.placeholders).is_empty()
+            });
+        if better.is_none() {
+            self.fuel.refund(tally.rewrites());
+        }
         Ok(better.map_or(Outcome::Unchanged, |code| Outcome::Changed(code, tally)))
     }
 
-    fn run_passes(&self, unit: &mut Unit, watcher: Watcher) -> Result<Tally, Error> {
+    fn run_passes(
+        &self,
+        pipeline: &Pipeline,
+        unit: &mut Unit,
+        watcher: Watcher,
+    ) -> Result<Tally, Error> {
         let mut tally = Tally::default();
-        self.pipeline.run(unit, &mut tally, watcher)?;
+        pipeline.run(unit, &mut tally, watcher)?;
         // The last index may have gone, and with it the need for care.
         let env = Environment { speculates: false, ..unit.cx.env };
-        if unit.cx.env.speculates && self.has_fuel() && !speculates(unit.cfg(), unit.order(), &env)
+        if unit.cx.env.speculates
+            && self.fuel.is_left()
+            && !speculates(unit.cfg(), unit.order(), &env)
         {
-            *unit = Unit::new(unit.cfg().clone(), env, self.options.level);
-            self.pipeline.run(unit, &mut tally, watcher)?;
+            *unit = Unit::new(unit.cfg().clone(), Context { env, ..unit.cx });
+            pipeline.run(unit, &mut tally, watcher)?;
         }
         Ok(tally)
     }
@@ -140,7 +163,8 @@ fn fault(cfg: &Cfg, may_read_unset: bool) -> Option<String> {
 /// The unit's code, if it is to take the place of `old`. `maps` is what `old` names, where there is an arena.
 fn replacement(unit: &Unit, old: &Code, maps: Option<MapReferences>) -> Option<Code> {
     let new = unit.cfg().lower().ok()?;
-    let instruction = |slot: &Slot| (slot.raw, slot.reloc);
+    let instruction =
+        |slot: &Slot| (slot.raw, slot.reloc.filter(|&reloc| reloc != Reloc::Placeholder));
     let is_better = new.slots.len() <= old.slots.len()
         && !new.slots.iter().map(instruction).eq(old.slots.iter().map(instruction));
     // Even unreachable code ties a program to its arena, by a reference of its own or a callee's.

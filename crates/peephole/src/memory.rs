@@ -51,6 +51,10 @@ pub(crate) struct Place {
     pub size: Size,
     /// What the verifier knows the address to be a multiple of.
     pub alignment: Size,
+    /// Whether another CPU can reach it.
+    pub is_shared: bool,
+    /// Whether the true address may be less aligned than `alignment`.
+    pub may_be_misaligned: bool,
 }
 
 impl Place {
@@ -71,6 +75,8 @@ impl Place {
                 offset: offset.into(),
                 size,
                 alignment,
+                is_shared: note.is_shared,
+                may_be_misaligned: note.may_be_misaligned,
             },
             reg,
         ))
@@ -80,10 +86,14 @@ impl Place {
         self.offset + self.size.bytes() as i32
     }
 
-    /// The place of `size` bytes that starts where this one does, if the verifier takes an access to it.
-    pub fn widened(self, size: Size, cx: &Context) -> Option<Place> {
+    /// The place of `size` bytes that starts where this one does, if one access may do the work of
+    /// pieces of up to `widest_piece`. Another CPU is sure to see only an aligned access whole.
+    pub fn widened(self, size: Size, widest_piece: Size, cx: &Context) -> Option<Place> {
         let must_align = self.region == Region::Frame || cx.env.target.strict_alignment;
-        (!must_align || self.alignment >= size).then_some(Place { size, ..self })
+        let is_aligned = self.alignment >= size;
+        let may_tear =
+            self.is_shared && widest_piece > Size::B1 && (!is_aligned || self.may_be_misaligned);
+        ((is_aligned || !must_align) && !may_tear).then_some(Place { size, ..self })
     }
 
     pub fn may_overlap(self, other: Place) -> bool {
@@ -117,6 +127,8 @@ impl Place {
             frame,
             region: self.region,
             alignment: Some(self.alignment),
+            is_shared: self.is_shared,
+            may_be_misaligned: self.may_be_misaligned,
             hits_spill: true,
             ..Note::default()
         }
@@ -131,11 +143,30 @@ pub(crate) enum Access {
     Load(Place, Reg),
     Store(Place, Reg),
     /// A load from somewhere in the region.
-    LoadFrom(Region),
+    LoadFrom {
+        region: Region,
+        is_shared: bool,
+    },
     /// A store to somewhere in the region.
-    StoreTo(Region),
+    StoreTo {
+        region: Region,
+        is_shared: bool,
+    },
     /// A call or an atomic operation: nothing moves across it.
     Barrier,
+}
+
+impl Access {
+    /// Whether another CPU could tell if an access to `place` passed this one. Bytecode shows neither
+    /// `volatile` nor a compiler's barrier, so each access to shared memory counts as both.
+    fn is_ordered_with(self, place: Place) -> bool {
+        place.is_shared
+            && match self {
+                Access::Load(other, _) | Access::Store(other, _) => other.is_shared,
+                Access::LoadFrom { is_shared, .. } | Access::StoreTo { is_shared, .. } => is_shared,
+                Access::None | Access::Barrier => false,
+            }
+    }
 }
 
 /// The accesses of a block, by instruction.
@@ -155,12 +186,13 @@ impl Accesses {
         let describe = |(index, (insn, note)): (usize, (&ebpf_ir::Insn, &Note))| {
             let place = Place::of(&insn.op, note, &bases);
             bases.step(index, &insn.op);
+            let Note { region, is_shared, .. } = *note;
             match (insn.op, place) {
                 _ if insn.frozen => Access::Barrier,
                 (Op::Load { signed: false, .. }, Some((place, base))) => Access::Load(place, base),
                 (Op::Store { .. }, Some((place, base))) => Access::Store(place, base),
-                (Op::Load { .. }, _) => Access::LoadFrom(note.region),
-                (Op::Store { .. }, _) => Access::StoreTo(note.region),
+                (Op::Load { .. }, _) => Access::LoadFrom { region, is_shared },
+                (Op::Store { .. }, _) => Access::StoreTo { region, is_shared },
                 (op, _) if op.pure_result().is_some() => Access::None,
                 _ => Access::Barrier,
             }
@@ -181,12 +213,16 @@ impl Accesses {
                 .any(|index| self.0[index] == Access::Barrier || is_obstacle(index, self.0[index]))
     }
 
-    /// Whether a load of `place` gives the same at both instructions.
-    pub fn can_move_load(&self, place: Place, from: usize, to: usize) -> bool {
-        self.is_clear(from, to, |_, access| match access {
-            Access::Store(other, _) => other.may_overlap(place),
-            Access::StoreTo(region) => region.may_overlap(place.region),
-            _ => false,
+    /// Whether the loads of `pieces`, each given with its index, can all be made at `host`.
+    pub fn can_gather_loads(&self, pieces: &[(usize, Place)], host: usize) -> bool {
+        pieces.iter().all(|&(index, place)| {
+            self.is_clear(index, host, |other, access| match access {
+                _ if pieces.iter().any(|piece| piece.0 == other) => false,
+                _ if access.is_ordered_with(place) => true,
+                Access::Store(other, _) => other.may_overlap(place),
+                Access::StoreTo { region, .. } => region.may_overlap(place.region),
+                _ => false,
+            })
         })
     }
 
@@ -226,7 +262,7 @@ impl Accesses {
             while let [_, .., (_, last)] = members[..] {
                 let size = Size::from_bytes((last.end() - first.offset) as usize);
                 let run = size
-                    .and_then(|size| first.widened(size, cx))
+                    .and_then(|size| first.widened(size, widest(&members), cx))
                     .map(|place| Run { place, members: &members });
                 if let Some((run, host)) =
                     run.and_then(|run| merge(self, &run).map(|host| (run, host)))
@@ -252,6 +288,11 @@ impl Accesses {
     }
 }
 
+/// The size of the largest of some pieces.
+pub(crate) fn widest(pieces: &[(usize, Place)]) -> Size {
+    pieces.iter().map(|piece| piece.1.size).max().unwrap_or(Size::B1)
+}
+
 /// Stores that together fill one place.
 pub(crate) struct Run<'a> {
     pub place: Place,
@@ -265,25 +306,17 @@ impl Run<'_> {
     }
 
     /// Whether all the stores can be made at `host`.
-    ///
-    /// Other CPUs can see the order of stores to shared memory. The pieces of one value stem from one
-    /// store of the source, so no barrier stood between them; other runs pass only single bytes.
-    pub fn can_gather(&self, accesses: &Accesses, host: usize, is_one_value: bool) -> bool {
-        let is_ordered = !is_one_value && self.place.region == Region::Shared;
+    pub fn can_gather(&self, accesses: &Accesses, host: usize) -> bool {
         // The verifier tracks a slot as a whole, so the order of its stores matters.
         let slots = self.place.frame_bytes().slots();
         self.members.iter().all(|&(index, place)| {
             accesses.is_clear(index, host, |other, access| match access {
                 _ if self.indices().any(|member| member == other) => false,
-                Access::Store(other, _)
-                    if is_ordered && other.region == Region::Shared && other.size > Size::B1 =>
-                {
-                    true
-                }
+                _ if access.is_ordered_with(place) => true,
                 Access::Load(other, _) | Access::Store(other, _) => {
                     other.may_overlap(place) || other.frame_bytes().slots() & slots != 0
                 }
-                Access::LoadFrom(region) | Access::StoreTo(region) => {
+                Access::LoadFrom { region, .. } | Access::StoreTo { region, .. } => {
                     region.may_overlap(place.region)
                 }
                 Access::None | Access::Barrier => false,

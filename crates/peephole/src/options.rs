@@ -30,7 +30,9 @@ pub struct Options {
     pub leave: Vec<String>,
     /// Read-only variables to freeze, with their values.
     pub set: Vec<(String, i128)>,
-    /// Stops after this many steps have changed something. Halving it finds a bad rewrite.
+    /// Numbers that a loader finds by their value, and replaces.
+    pub placeholders: Vec<u64>,
+    /// Stops after this many rewrites. Halving it finds a bad rewrite.
     pub fuel: Option<usize>,
     /// Runs the IR checker after every step, and not only at the end.
     pub check: bool,

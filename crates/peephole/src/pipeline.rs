@@ -23,17 +23,23 @@ enum Stage {
 
 /// The passes that are switched on.
 pub(crate) struct Pipeline {
-    enabled: Vec<bool>,
     stages: Vec<Stage>,
     /// How many of the stages are not late.
     early: usize,
 }
 
-/// Is told of each step that changed the function, and says whether to go on.
-pub(crate) type Watcher<'a> = &'a mut dyn FnMut(&[&'static str], &Cfg) -> Result<bool, Error>;
+/// Is told of each step that changed the function.
+pub(crate) type Watcher<'a> = &'a mut dyn FnMut(&[&'static str], &Cfg) -> Result<(), Error>;
 
-impl Pipeline {
-    pub fn new(options: &Options) -> Result<Pipeline, Error> {
+/// Some of the passes, by their places in the table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PassSet(pub u64);
+
+impl PassSet {
+    pub const ALL: PassSet = PassSet(u64::MAX);
+
+    /// The passes that the options switch on.
+    pub fn enabled_by(options: &Options) -> Result<PassSet, Error> {
         let mut named = options.only.iter().flatten().chain(&options.skip);
         if let Some(name) = named.find(|name| PASSES.iter().all(|pass| pass.name != *name)) {
             return Err(Error::UnknownPass { name: name.clone() });
@@ -42,9 +48,26 @@ impl Pipeline {
             let is_in = |names: &Vec<String>| names.iter().any(|name| name == pass.name);
             options.only.as_ref().is_none_or(is_in) && !is_in(&options.skip) && pass.suits(options)
         };
-        let enabled = PASSES.iter().map(is_enabled).collect();
-        let mut pipeline = Pipeline { enabled, stages: Vec::new(), early: 0 };
-        for (index, pass) in PASSES.iter().enumerate().filter(|(_, pass)| is_enabled(pass)) {
+        Ok(PassSet::of(|index| is_enabled(&PASSES[index])))
+    }
+
+    pub fn of(is_member: impl Fn(usize) -> bool) -> PassSet {
+        PassSet((0..PASSES.len()).filter(|&index| is_member(index)).map(|index| 1 << index).sum())
+    }
+
+    pub fn contains(self, pass: usize) -> bool {
+        self.0 >> pass & 1 == 1
+    }
+
+    pub fn passes(self) -> impl Iterator<Item = (usize, &'static Pass)> {
+        PASSES.iter().enumerate().filter(move |(index, _)| self.contains(*index))
+    }
+}
+
+impl Pipeline {
+    pub fn new(enabled: PassSet) -> Pipeline {
+        let mut pipeline = Pipeline { stages: Vec::new(), early: 0 };
+        for (index, pass) in enabled.passes() {
             match (pass.body, pipeline.stages.last_mut()) {
                 (Body::Forward(rule), Some(Stage::Forward(rules))) => rules.push((index, rule)),
                 (Body::Forward(rule), _) => {
@@ -63,11 +86,7 @@ impl Pipeline {
                 pipeline.early = pipeline.stages.len();
             }
         }
-        Ok(pipeline)
-    }
-
-    pub fn is_enabled(&self, pass: usize) -> bool {
-        self.enabled[pass]
+        pipeline
     }
 
     /// The stages go round until each has seen the function and left it alone.
@@ -89,7 +108,10 @@ impl Pipeline {
                 for (is_due, stage) in is_due.iter_mut().zip(&self.stages) {
                     *is_due |= stage.is_affected_by(change);
                 }
-                if !fired.is_empty() && !watcher(&fired, unit.cfg())? {
+                if !fired.is_empty() {
+                    watcher(&fired, unit.cfg())?;
+                }
+                if !unit.cx.fuel.is_left() {
                     return Ok(());
                 }
             }

@@ -1,6 +1,7 @@
 //! What was done.
 
 use ebpf_ir::{FuncId, Opaque};
+use ebpf_opt_walk::Objection;
 
 /// The outcome for one object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -11,6 +12,21 @@ pub struct Report {
     pub functions: Vec<FunctionReport>,
     /// Every pass that was switched on, in the pipeline's order.
     pub passes: Vec<PassReport>,
+    /// Where the optimizer held back.
+    pub back_offs: Vec<BackOff>,
+}
+
+/// Passes that some functions went without, because the walk found a program worse for them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BackOff {
+    /// The program.
+    pub program: FuncId,
+    /// What the walk found.
+    pub objection: Objection,
+    /// The functions.
+    pub functions: Vec<FuncId>,
+    /// The passes, or `None` for all.
+    pub skipped: Option<Vec<&'static str>>,
 }
 
 /// The outcome for one function.
@@ -26,6 +42,8 @@ pub struct FunctionReport {
     pub slots_after: usize,
     /// Why it could not be rewritten, if it could not.
     pub kept: Option<Opaque>,
+    /// Whether a call of it was replaced by its body.
+    pub inlined: bool,
 }
 
 /// The work of one pass.

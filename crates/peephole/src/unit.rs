@@ -6,6 +6,7 @@ use ebpf_ir::analysis::{Environment, Liveness, Notes};
 use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Insn, Op, Order};
 
 use crate::Level;
+use crate::fuel::Fuel;
 use crate::handovers::{Handover, handovers};
 use crate::webs::Webs;
 
@@ -14,6 +15,9 @@ use crate::webs::Webs;
 pub(crate) struct Context<'a> {
     pub env: Environment<'a>,
     pub level: Level,
+    pub fuel: &'a Fuel,
+    /// Whether the function's one `exit` must stay the only one.
+    pub keeps_one_exit: bool,
     /// Whether no repeated instruction may become a copy, as far as the last backward walk could tell.
     pub offsets_repeatable: bool,
 }
@@ -54,12 +58,12 @@ impl Change {
 }
 
 impl<'a> Unit<'a> {
-    pub fn new(mut cfg: Cfg, env: Environment<'a>, level: Level) -> Unit<'a> {
+    pub fn new(mut cfg: Cfg, cx: Context<'a>) -> Unit<'a> {
         cfg.remove_unreachable();
         let adds = |insn: &Insn| matches!(insn.op, Op::Alu { op: AluOp::Add, .. });
         let offsets_repeatable = cfg.insns().any(adds);
         Unit {
-            cx: Context { env, level, offsets_repeatable },
+            cx: Context { offsets_repeatable, ..cx },
             cfg,
             change: Change::Nothing,
             slots: OnceCell::new(),

@@ -311,6 +311,7 @@ impl Builder<'_> {
             live.regs = live.regs - source;
             live.slots &= !slot.map_or(0, |(slot, _)| 1 << slot);
         }
+        live.regs |= source.filter(|_| note.needs_base_kept);
         live.regs = live.regs - written;
         let defined = written.map(location).or(slot.filter(|_| is_store).map(|(slot, _)| slot));
         if let Some(defined) = defined {

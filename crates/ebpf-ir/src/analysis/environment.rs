@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::callers::{Callers, ProgramTypes};
 use super::speculation::has_checked_result;
 use super::{Bounds, Kind, Summary, Value, VerifierNeeds};
-use crate::helpers::{DYNPTR_FROM_MEM, SK_RELEASE};
+use crate::helpers::{DYNPTR_FROM_MEM, Helper, SK_RELEASE};
 use crate::{
     Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place,
     ProgramType, Reg, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
@@ -36,13 +37,10 @@ fn reaches(object: &Object) -> HashMap<Callee, Reach> {
         Place::Undefined if ["memset", "memcpy", "memmove"].contains(&&*symbol.name) => {
             Some((Callee::Extern(id), Reach::Counted))
         }
-        // libbpf has a hidden function verified as a static one.
         Place::Function(function)
-            if symbol.binding == Binding::Global && symbol.visibility == 0 =>
+            if symbol.binding == Binding::Global && object.is_verified_alone(function) =>
         {
-            let (btf, ty) = object.btf.as_ref().zip(object.functions.get(function)?.btf)?;
-            matches!(btf[ty].kind, btf::Kind::Function { linkage: btf::GLOBAL, .. })
-                .then_some((Callee::Function(function), Reach::Onward))
+            Some((Callee::Function(function), Reach::Onward))
         }
         _ => None,
     };
@@ -61,11 +59,12 @@ pub struct Globals {
     special_maps: HashSet<(SectionId, u64)>,
     field_offsets: Vec<bool>,
     frozen: BTreeMap<(SectionId, u64), u8>,
-    called: HashSet<FuncId>,
+    callers: Callers,
     reaches: HashMap<Callee, Reach>,
     releases_sockets: bool,
     lacks_dynptrs: bool,
     lacks_kptrs: bool,
+    aligns_values: bool,
     all_need_perfmon: bool,
 }
 
@@ -103,12 +102,20 @@ impl Globals {
             _ => slot.raw.is_kfunc_call(),
         };
         let is_bare = object.symbols.id_bound() == 0;
+        let maps = object.maps();
+        // A trie's value follows its key directly, and any map may lie in a map of maps.
+        let may_misalign_values = |map: &MapDefinition| {
+            use map_type::*;
+            let types =
+                [BPF_MAP_TYPE_LPM_TRIE, BPF_MAP_TYPE_ARRAY_OF_MAPS, BPF_MAP_TYPE_HASH_OF_MAPS];
+            types.into_iter().any(|ty| map.is(ty))
+        };
         Globals {
             endian: object.endian,
             places: (0..object.symbols.id_bound()).map(Entity::new).map(place).collect(),
             data: variables.map(|(id, section)| (id, section.is_in_family(".rodata"))).collect(),
-            special_maps: object
-                .maps()
+            aligns_values: !is_bare && !maps.iter().any(may_misalign_values),
+            special_maps: maps
                 .iter()
                 .filter(holds_no_plain_memory)
                 .filter_map(|map| place(map.symbol))
@@ -117,7 +124,7 @@ impl Globals {
                 .map(|reloc| reloc.is_some_and(|r| r.kind == CoreReloc::FIELD_OFFSET))
                 .collect(),
             frozen: BTreeMap::new(),
-            called: code().flat_map(|code| code.referenced_functions()).collect(),
+            callers: Callers::new(object),
             lacks_dynptrs: !code()
                 .any(|code| code.calls_helper(DYNPTR_FROM_MEM) || code.slots.iter().any(calls_out)),
             reaches,
@@ -147,6 +154,11 @@ impl Globals {
         self.data.get(&section) == Some(&true)
     }
 
+    /// Whether a wide load gives the address of read-only data.
+    pub fn is_read_only_address(&self, wide: Wide) -> bool {
+        matches!(self.value_of(wide).kind, Kind::Data(section) if self.is_read_only(section))
+    }
+
     pub(super) fn reach(&self, callee: Callee) -> Reach {
         let resolved = matches!(callee, Callee::Kfunc { .. });
         self.reaches.get(&callee).copied().unwrap_or(if resolved {
@@ -163,6 +175,20 @@ impl Globals {
     /// Whether eight bytes of a map's value are sure to be a number, and not a kernel pointer.
     pub(super) fn values_are_scalar(&self) -> bool {
         self.lacks_kptrs
+    }
+
+    /// Whether what a lookup gives is sure to start at a multiple of eight bytes.
+    pub(super) fn aligns_values(&self) -> bool {
+        self.aligns_values
+    }
+
+    /// Whether the verifier may widen the caller's numbers during the call.
+    pub(super) fn widens(&self, callee: Callee) -> bool {
+        match callee {
+            Callee::Function(function) => self.callers.widens(function),
+            Callee::Extern(_) | Callee::Kfunc { .. } => true,
+            Callee::Helper(_) => callee.helper().is_some_and(Helper::calls_back),
+        }
     }
 
     /// Whether no slot can hold a finished dynptr, which a store may overwrite and a helper may not.
@@ -220,7 +246,9 @@ pub struct Environment<'a> {
     pub is_entry: bool,
     /// The type of the program that it is, if that is known.
     pub program_type: Option<ProgramType>,
-    /// Whether it can only be loaded with `CAP_PERFMON`.
+    /// The types of program that it may run in.
+    pub runs_in: ProgramTypes,
+    /// Whether it is only ever loaded with `CAP_PERFMON`.
     pub privileged: bool,
     /// Whether the verifier may require its result to lie in a range, as it may any subprogram's.
     pub has_checked_result: bool,
@@ -236,21 +264,21 @@ impl<'a> Environment<'a> {
         id: FuncId,
         target: Target,
     ) -> Environment<'a> {
-        let is_root = object.is_program(id) && !globals.called.contains(&id);
+        let is_root = object.is_program(id) && !globals.callers.is_called(id);
         let program_type = object.program_type(id).filter(|_| is_root);
-        // cilium/ebpf takes `tc/entry` for `tc`.
-        let section = &object.sections[object.functions[id].section].name;
-        let family =
-            section.split_once('/').and_then(|(prefix, _)| ProgramType::of_section(prefix));
+        // Neither x86-64 nor arm64 is big-endian.
+        let strict_alignment = target.strict_alignment || object.endian == Endian::Big;
         // A global subprogram may be linked into an object with other kinds of program.
         let callers_are_privileged = globals.all_need_perfmon && object.is_static(id);
         Environment {
             globals,
-            target,
+            target: Target { strict_alignment, ..target },
+            runs_in: globals.callers.program_types(id),
             is_entry: is_root && program_type != Some(ProgramType::Ext),
             program_type,
-            privileged: program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
-            has_checked_result: has_checked_result(program_type.or(family.filter(|_| is_root))),
+            privileged: target.privileged
+                || program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
+            has_checked_result: has_checked_result(object.likely_type(id).filter(|_| is_root)),
             speculates: false,
         }
     }

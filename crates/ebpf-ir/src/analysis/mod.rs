@@ -9,6 +9,7 @@
 //! derives on every path, so that a rewrite which relies on it keeps the program loadable.
 
 mod bounds;
+mod callers;
 mod environment;
 mod flow;
 mod frame;
@@ -22,6 +23,7 @@ mod value;
 mod verifier_needs;
 
 pub use bounds::Bounds;
+pub use callers::ProgramTypes;
 pub use environment::{Environment, Globals};
 pub use flow::Flow;
 pub use frame::{FRAME_BYTES, FrameUse, Span, stack_depth, stack_reach};

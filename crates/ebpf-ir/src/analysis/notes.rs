@@ -1,6 +1,6 @@
 //! The forward facts that matter to each instruction, kept for passes that do not walk forwards.
 
-use super::{Environment, Extension, Flow, FrameUse, Region, State, Value};
+use super::{Environment, Extension, Flow, FrameUse, Kind, Region, State, Value};
 use crate::{Address, AluOp, BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
 
 /// The gist of a [`Value`].
@@ -96,6 +96,12 @@ pub struct Note {
     pub region: Region,
     /// The largest size that the verifier knows the address to be a multiple of, counted as it counts.
     pub alignment: Option<Size>,
+    /// Whether another CPU may write that memory, or see it written.
+    pub is_shared: bool,
+    /// Whether the address may be less aligned than the verifier counts it.
+    pub may_be_misaligned: bool,
+    /// Whether it is a load that must not go into its base register: see [`State::needs_base_kept`].
+    pub needs_base_kept: bool,
     /// Whether a slot that it writes may already hold a spilled register.
     pub hits_spill: bool,
     /// Whether the bytes of the frame that it writes are sure to be zero already.
@@ -127,6 +133,16 @@ impl Note {
         }
         if let Some((at, _)) = op.access() {
             note.region = state[at.base].region();
+            note.is_shared = match state[at.base].kind {
+                Kind::Frame | Kind::Packet => false,
+                Kind::Data(section) => !env.globals.is_read_only(section),
+                // Other contexts show the fields of a socket or the like.
+                Kind::Context => state.origin_of(op, env).is_none(),
+                _ => true,
+            };
+            note.may_be_misaligned =
+                state[at.base].kind == Kind::Memory && !env.globals.aligns_values();
+            note.needs_base_kept = state.needs_base_kept(op, env);
             // The verifier takes a packet to start two bytes into an aligned buffer.
             let offset =
                 state.offset_of(at).plus(if note.region == Region::Packet { 2 } else { 0 });

@@ -9,21 +9,7 @@ use crate::helpers::Argument;
 use crate::{AluOp, Callee, Cfg, Op, Operand, Order, ProgramType, Reg, Width};
 
 pub(super) fn has_checked_result(program_type: Option<ProgramType>) -> bool {
-    use ProgramType::*;
-    program_type.is_none_or(|program_type| {
-        matches!(
-            program_type,
-            CgroupSkb
-                | CgroupSock
-                | CgroupSockAddr
-                | CgroupSockopt
-                | CgroupSysctl
-                | CgroupDevice
-                | SockOps
-                | SkLookup
-                | Netfilter
-        )
-    })
+    program_type.is_none_or(|program_type| program_type.greatest_result().is_some())
 }
 
 /// What [`Environment::speculates`] should be for a function.

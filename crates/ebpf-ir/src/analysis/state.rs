@@ -55,8 +55,6 @@ pub(super) struct Equalities {
     pub origin: Option<Origin>,
     /// The last test against an immediate that it passed.
     pub passed: Option<Test>,
-    /// Whether it has been the base of a load.
-    pub was_loaded_from: bool,
 }
 
 /// What holds at one point on every path to it.
@@ -141,11 +139,6 @@ impl State {
     /// The register that `reg` was copied from, if it still holds the value.
     pub fn source(&self, reg: Reg) -> Option<Reg> {
         self.equalities[reg.index()].source
-    }
-
-    /// Whether `reg` has been the base of a load since it was set.
-    pub fn was_loaded_from(&self, reg: Reg) -> bool {
-        self.equalities[reg.index()].was_loaded_from
     }
 
     /// The registers whose low bytes equal these bytes of the frame.
@@ -269,7 +262,6 @@ impl State {
             mine.source = mine.source.filter(|_| mine.source == theirs.source);
             mine.home = mine.home.filter(|_| mine.home == theirs.home);
             mine.origin = mine.origin.filter(|_| mine.origin == theirs.origin);
-            mine.was_loaded_from &= theirs.was_loaded_from;
             mine.passed = mine.passed.filter(|_| mine.passed == theirs.passed);
         }
         if !Rc::ptr_eq(&self.spills, &other.spills) {

@@ -11,6 +11,8 @@ use crate::{Address, AluOp, Callee, Op, Operand, ProgramType, Reg, RegSet, Size,
 /// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
 const XDP_POINTERS: [i16; 3] = [0, 4, 8];
 const SKB_POINTERS: [i16; 3] = [76, 80, 140];
+/// From `snd_cwnd` to `sk`.
+const SOCK_OPS_SOCKET_FIELDS: std::ops::Range<i16> = 76..192;
 
 impl State {
     /// The value that a pure instruction computes.
@@ -121,6 +123,15 @@ impl State {
         }
     }
 
+    /// Whether `op` may load a socket's field from a `sock_ops` context. For a request socket, some
+    /// releases of 6.1 skip that load, and zero the result only if it has a register of its own.
+    pub fn needs_base_kept(&self, op: &Op, env: &Environment) -> bool {
+        let Op::Load { from, .. } = *op else { return false };
+        env.runs_in.contains(ProgramType::SockOps)
+            && self[from.base].region().may_overlap(Region::Context)
+            && from.const_offset().is_none_or(|offset| SOCK_OPS_SOCKET_FIELDS.contains(&offset))
+    }
+
     /// Moves past one instruction.
     pub fn step(&mut self, op: &Op, env: &Environment) {
         match *op {
@@ -143,7 +154,6 @@ impl State {
             Op::Load { size, signed, dst, from } => {
                 let (bytes, exact) = self.frame_bytes(from, size);
                 let origin = self.origin_of(op, env);
-                self.equalities[from.base.index()].was_loaded_from = true;
                 self.compute(op, env);
                 let equalities = &mut self.equalities[dst.index()];
                 (equalities.home, equalities.origin) =
@@ -234,6 +244,15 @@ impl State {
         }
     }
 
+    /// The verifier forgets a spilled number in a helper's buffer, even if the helper only reads it.
+    fn lend(&mut self, bytes: Span) {
+        let is_lent =
+            |(slot, value): &(u8, Value)| bytes.slots() >> slot & 1 == 1 && value.is_scalar();
+        if self.spills.iter().any(is_lent) {
+            Rc::make_mut(&mut self.spills).retain(|spill| !is_lent(spill));
+        }
+    }
+
     fn forget_context(&mut self) {
         for equalities in &mut self.equalities {
             equalities.origin =
@@ -285,6 +304,7 @@ impl State {
     fn call(&mut self, op: &Op, callee: Callee, env: &Environment) {
         let (usage, helper) = (self.frame_use(op, env), callee.helper());
         self.overwrite(usage.writes);
+        self.lend(usage.reads);
         if usage.runs_code {
             let slots = usage.writes.slots();
             let copies_address =
@@ -300,7 +320,7 @@ impl State {
         if !helper.is_some_and(|helper| helper.preserves_context()) {
             self.forget_context();
         }
-        if matches!(callee, Callee::Extern(_) | Callee::Kfunc { .. }) {
+        if env.globals.widens(callee) {
             self.forget_ranges();
         }
         // The callee may add to an argument and test the sum.

@@ -8,8 +8,8 @@ use ebpf_opt_peephole as peephole;
 use super::{Origins, Rewrite};
 use crate::calls::{Calls, Program};
 use crate::{
-    Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport, Report,
-    Result,
+    BackOff, Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport,
+    Report, Result,
 };
 
 /// What is given up for a program that a kernel rejected. It holds for the functions that it calls too.
@@ -40,6 +40,9 @@ pub(super) fn run(
             .map_err(|cause| Error::new(ErrorKind::Usage, cause))?;
         report.changed |= done.changed;
         add_passes(&mut report.passes, &done);
+        report.back_offs.extend(done.back_offs.iter().map(|it| back_off(it, &rewrite.object)));
+        let inlined = done.functions.iter().filter(|function| function.inlined);
+        report.inlined_functions.extend(inlined.map(|function| function.name.clone()));
         if stage == 0 {
             report.kept = kept_functions(&done);
         }
@@ -117,6 +120,7 @@ fn settings(object: &Object, options: &Options) -> peephole::Options {
             .filter(|(name, _)| object.symbol_named(name).is_some())
             .cloned()
             .collect(),
+        placeholders: options.placeholders.clone(),
         fuel: options.fuel,
         ..peephole::Options::default()
     }
@@ -135,6 +139,21 @@ fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {
             });
         passes[position].rewrites += pass.rewrites;
         passes[position].slots_saved += pass.slots_saved;
+    }
+}
+
+fn back_off(done: &peephole::BackOff, object: &Object) -> BackOff {
+    let name = |&id: &FuncId| object.function_name(id).into_owned();
+    BackOff {
+        program: name(&done.program),
+        kernel: done.objection.conditions.kernel.to_string(),
+        privileged: done.objection.conditions.privileged,
+        rejection: done.objection.failure.map(|failure| failure.fault.to_string()),
+        functions: done.functions.iter().map(name).collect(),
+        skipped: done
+            .skipped
+            .as_ref()
+            .map(|passes| passes.iter().map(|&pass| pass.into()).collect()),
     }
 }
 

@@ -52,7 +52,10 @@ fn insn(site: &Site) -> Option<Edit> {
         }
         _ => return None,
     };
-    let is_undisturbed =
-        site.since(load).all(|op| op.pure_result().is_some_and(|written| written != at.base));
+    // The load moves to the store, and may pass no other access that another CPU could see.
+    let is_undisturbed = site.since(load).all(|op| {
+        op.pure_result().is_some_and(|written| written != at.base)
+            && op.access().is_none_or(|(from, _)| from.frame_offset().is_some())
+    });
     (is_undisturbed && !load.op.defs().contains(at.base)).then(|| edit.and(load, Rewrite::Delete))
 }

@@ -42,6 +42,7 @@ fn inverted(terminator: Terminator) -> Option<Terminator> {
 
 pub(super) fn run(unit: &mut Unit) -> usize {
     let (can_invert, mut rewrites) = (unit.cx.env.target.has_less_than(), 0);
+    let fuel = unit.cx.fuel;
     unit.edit(|cfg, order| {
         let count = cfg.block_bound();
         let mut chains = Chains {
@@ -67,9 +68,13 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 // A loop is closed by a jump in any case.
                 let is_wanted = layout.get(position + 1) == Some(&next)
                     || may_move && !order.is_back_edge(block, next);
-                if is_wanted && chains.link(block, next, layout[0]) {
+                let is_rewrite = may_invert || may_move;
+                if is_wanted
+                    && (!is_rewrite || fuel.is_left())
+                    && chains.link(block, next, layout[0])
+                {
                     cfg[block].terminator = terminator;
-                    rewrites += usize::from(may_invert || may_move);
+                    rewrites += usize::from(is_rewrite && fuel.take());
                 }
             }
         }

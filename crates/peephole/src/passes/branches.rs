@@ -10,10 +10,11 @@
 
 use ebpf_ir::{BlockId, Cfg, Entity, Terminator};
 
+use crate::fuel::Fuel;
 use crate::unit::{Change, Unit};
 
 pub(super) fn run(unit: &mut Unit) -> usize {
-    let mut rewrites = 0;
+    let (cx, mut rewrites) = (unit.cx, 0);
     unit.edit(|cfg, order| {
         // In postorder a block's successors are final before it is looked at.
         for &block in order.blocks().iter().rev() {
@@ -26,12 +27,14 @@ pub(super) fn run(unit: &mut Unit) -> usize {
                 }
                 _ => target,
             });
-            rewrites += usize::from(
-                std::mem::replace(&mut cfg[block].terminator, terminator) != terminator,
-            );
+            if terminator != cfg[block].terminator && cx.fuel.take() {
+                cfg[block].terminator = terminator;
+                rewrites += 1;
+            }
         }
         cfg.remove_unreachable();
-        rewrites += join_blocks(cfg) + exit_early(cfg);
+        rewrites += join_blocks(cfg, cx.fuel);
+        rewrites += if cx.keeps_one_exit { 0 } else { exit_early(cfg, cx.fuel) };
         Change::Edges.times(rewrites)
     });
     rewrites
@@ -42,7 +45,7 @@ fn is_empty_jump(cfg: &Cfg, block: BlockId) -> bool {
     cfg[block].insns.is_empty() && matches!(cfg[block].terminator, Terminator::Jump(_))
 }
 
-fn join_blocks(cfg: &mut Cfg) -> usize {
+fn join_blocks(cfg: &mut Cfg, fuel: &Fuel) -> usize {
     let mut predecessors = cfg.predecessor_counts();
     let mut joined = 0;
     for position in 0..cfg.layout.len() {
@@ -51,6 +54,7 @@ fn join_blocks(cfg: &mut Cfg) -> usize {
             && predecessors[block.index()] > 0
             && predecessors[next.index()] == 1
             && next != block
+            && fuel.take()
         {
             let insns = std::mem::take(&mut cfg[next].insns);
             cfg[block].insns.extend(insns);
@@ -64,7 +68,7 @@ fn join_blocks(cfg: &mut Cfg) -> usize {
     joined
 }
 
-fn exit_early(cfg: &mut Cfg) -> usize {
+fn exit_early(cfg: &mut Cfg, fuel: &Fuel) -> usize {
     let mut rewrites = 0;
     for position in 0..cfg.layout.len() {
         let block = cfg.layout[position];
@@ -72,6 +76,7 @@ fn exit_early(cfg: &mut Cfg) -> usize {
             && cfg[next].insns.is_empty()
             && cfg[next].terminator == Terminator::Exit
             && cfg.layout.get(position + 1) != Some(&next)
+            && fuel.take()
         {
             (cfg[block].terminator, cfg[block].terminator_line) =
                 (Terminator::Exit, cfg[next].terminator_line);

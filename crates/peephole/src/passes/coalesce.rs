@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 
 use ebpf_ir::{AluOp, Insn, Op, Operand, Reg, RegSet, Size, Terminator};
 
+use crate::fuel::Fuel;
 use crate::unit::Unit;
 use crate::webs::{FIXED, Operands, WebId, Webs};
 
@@ -26,6 +27,7 @@ type Side = (WebId, Option<Reg>);
 
 struct Renamer<'a> {
     webs: &'a Webs,
+    fuel: &'a Fuel,
     /// The new register of each web that gets one.
     names: Vec<Option<Reg>>,
     /// The webs that must stay where they now are for a move to go.
@@ -42,7 +44,8 @@ impl Renamer<'_> {
             && reg != Reg::R10
             && !self.is_settled[id as usize]
             && !web.conflicts.contains(reg)
-            && taken.range(..=web.last).next_back().is_none_or(|(_, &last)| last < web.first);
+            && taken.range(..=web.last).next_back().is_none_or(|(_, &last)| last < web.first)
+            && self.fuel.take();
         if is_free {
             taken.insert(web.first, web.last);
             (self.names[id as usize], self.is_settled[id as usize]) = (Some(reg), true);
@@ -80,6 +83,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     let count = webs.webs.len();
     let mut renamer = Renamer {
         webs,
+        fuel: unit.cx.fuel,
         names: vec![None; count],
         is_settled: vec![false; count],
         taken: Default::default(),
@@ -102,7 +106,8 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         used |= candidates.iter().find(|&reg| renamer.try_move(slot, reg));
     }
     let names = renamer.names;
-    let rewrites = names.iter().flatten().count() + usize::from(has_idle_copy);
+    let rewrites =
+        names.iter().flatten().count() + usize::from(has_idle_copy && unit.cx.fuel.take());
     if rewrites == 0 {
         return 0;
     }

@@ -21,7 +21,7 @@ fn original(reg: Reg, state: &State) -> Reg {
     state.source(reg).filter(|_| is_linked).unwrap_or(reg)
 }
 
-fn insn(op: &Op, state: &State, _: &Context) -> Option<Rewrite> {
+fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     if let Some((dst, src)) = op.as_copy()
         && state.copies(src).contains(dst)
     {
@@ -35,7 +35,10 @@ fn insn(op: &Op, state: &State, _: &Context) -> Option<Rewrite> {
             *reg = original(*reg, state);
         }
     });
-    (new != *op).then_some(Rewrite::Replace(new))
+    let loads_into_base = |op: &Op| matches!(*op, Op::Load { dst, from, .. } if dst == from.base);
+    let changes_result =
+        loads_into_base(&new) != loads_into_base(op) && state.needs_base_kept(op, &cx.env);
+    (new != *op && !changes_result).then_some(Rewrite::Replace(new))
 }
 
 fn terminator(terminator: Terminator, state: &State, cx: &Context) -> Option<Terminator> {

@@ -19,6 +19,7 @@ fn folded(unit: &Unit, target: BlockId, reg: Reg, sites: &[&Handover]) -> Option
     let insns = &unit.cfg()[target].insns;
     let index = insns.iter().position(|insn| insn.op.regs().contains(reg))?;
     let Op::Alu { op, width, src: Operand::Imm(imm), .. } = insns[index].op else { return None };
+    (!insns[index].frozen).then_some(())?;
     let fold = |site: &&Handover| {
         // The verifier knows nothing of a quotient, and would start to tell the paths apart by it.
         let (_, value) = unit.cfg()[site.block].insns[site.index]
@@ -45,6 +46,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             == predecessors[target.index()] as usize;
         if let Some((constants, index)) =
             is_complete.then(|| folded(unit, target, reg, sites)).flatten()
+            && unit.cx.fuel.take()
         {
             replacements.extend(sites.iter().map(|site| (site.block, site.index)).zip(constants));
             deletions.push((target, index));

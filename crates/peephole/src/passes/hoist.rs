@@ -14,7 +14,6 @@
 
 use ebpf_ir::{Block, BlockId, Cfg, Entity, Insn, Op, Operand, Reg, RegSet, Role, Terminator};
 
-use super::reuse::distance;
 use crate::unit::{Change, Context, Unit};
 
 /// The most blocks that an instruction is moved past.
@@ -52,6 +51,7 @@ fn take_independent(join: &mut Block, mut busy: RegSet, cx: &Context) -> Vec<Op>
         (Vec::new(), RegSet::EMPTY, RegSet::EMPTY, 0);
     while let Some(&Insn { op, frozen: false, .. }) = join.insns.get(index)
         && index + taken.len() < LOOK_AHEAD
+        && cx.fuel.is_left()
     {
         let is_independent = match op {
             Op::Wide { .. } => true,
@@ -67,10 +67,9 @@ fn take_independent(join: &mut Block, mut busy: RegSet, cx: &Context) -> Vec<Op>
                 || rename(&mut join.insns[index..], free).is_some())
         {
             let op = join.insns.remove(index).op;
-            let address = matches!(op, Op::Wide { value, .. } if {
-                let address = cx.env.globals.value_of(value);
-                distance(&address, &address, cx).is_some()
-            });
+            cx.fuel.take();
+            let address =
+                matches!(op, Op::Wide { value, .. } if cx.env.globals.is_read_only_address(value));
             read_only = if address { read_only | op.defs() } else { read_only - op.defs() };
             (ready, busy) = (ready | op.defs(), busy | op.defs());
             taken.push(op);

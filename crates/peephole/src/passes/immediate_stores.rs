@@ -7,8 +7,10 @@
 //!
 //! An immediate makes each store longer in machine code, so for speed a register that feeds many stays.
 
+use std::cell::LazyCell;
+
 use ebpf_ir::analysis::{Note, Region};
-use ebpf_ir::{AluOp, Op, Operand, Size, Width};
+use ebpf_ir::{AluOp, BlockId, Op, Operand, Size, Width};
 
 use crate::Level;
 use crate::unit::{Change, Context, Unit};
@@ -45,6 +47,19 @@ fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
     }
 }
 
+/// For each instruction of a block, the slots whose numbers the verifier may rely on after it.
+fn bound_slots_after(unit: &Unit, id: BlockId) -> Vec<u64> {
+    let (block, notes) = (&unit.cfg()[id], unit.notes().of(id));
+    let (mut needs, mut slots) =
+        (unit.liveness().after(unit.cfg(), id), vec![0; block.insns.len()]);
+    needs.step_terminator(block.terminator, unit.notes().at_end(id));
+    for (index, insn) in block.insns.iter().enumerate().rev() {
+        slots[index] = needs.verifier.bound_slots;
+        needs.step(&insn.op, &notes[index], &unit.cx.env);
+    }
+    slots
+}
+
 fn move_bytes(value: u64) -> i32 {
     if value == 0 { 2 } else { 5 }
 }
@@ -56,10 +71,17 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     budgets[FIXED as usize] = None;
     let (mut candidates, mut constants) = (Vec::new(), Vec::new());
     for (id, block) in cfg.blocks() {
-        let operands = webs.of(id);
+        let (operands, bound_slots) = (webs.of(id), LazyCell::new(|| bound_slots_after(unit, id)));
         for (index, (insn, note)) in block.insns.iter().zip(unit.notes().of(id)).enumerate() {
             let [first, second] = operands[index].regs.map(|web| web as usize);
-            let gain = match (insn.op.as_constant(), with_immediate(&insn.op, note, cx)) {
+            let slots = note.frame.writes.slots();
+            let stays_known = |_: &_| {
+                slots == 0
+                    || cx.env.target.tracks_stored_immediates()
+                    || slots & bound_slots[index] == 0
+            };
+            let immediate = with_immediate(&insn.op, note, cx).filter(stays_known);
+            let gain = match (insn.op.as_constant(), immediate) {
                 (Some((_, value)), _) => {
                     constants.push((id, index, first));
                     Some(BYTES_PER_SLOT + move_bytes(value))
@@ -78,7 +100,9 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     let is_freed =
         |web: usize| budgets[web].is_some_and(|left| left >= 0 || cx.level == Level::Size);
     candidates.retain(|candidate| is_freed(candidate.2));
-    constants.retain(|constant| is_freed(constant.2) && !candidates.is_empty());
+    let wanted = candidates.len();
+    cx.fuel.ration(&mut candidates);
+    constants.retain(|constant| is_freed(constant.2) && wanted > 0 && candidates.len() == wanted);
     unit.edit(|cfg, _| {
         candidates.iter().for_each(|&(block, index, _, op)| cfg[block].insns[index].op = op);
         Change::Instructions.times(candidates.len())

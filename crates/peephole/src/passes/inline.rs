@@ -1,4 +1,5 @@
-//! Inlines static functions where that takes no more slots.
+//! Inlines static functions where that takes no more slots. A function that the compiler left may be a
+//! target of `freplace` or `fentry`, or a stub that a loader replaces, so only `-O size` does this.
 //!
 //! The callee's frame goes below the caller's. Its `r6` to `r9` move to ones that are free at the call;
 //! if there are too few, the call stays.
@@ -6,13 +7,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, Globals, Liveness, Notes, stack_reach};
-use ebpf_ir::helpers::TAIL_CALL;
+use ebpf_ir::helpers::{Effect, TAIL_CALL};
 use ebpf_ir::{
     AluOp, BlockId, Callee, Cfg, FuncId, Insn, Object, Offset, Op, Operand, Order, Reg, RegSet,
     Reloc, Terminator, Width,
 };
 
 use crate::Options;
+use crate::fuel::Fuel;
 use crate::signatures::Signatures;
 
 /// A body of up to this many slots, exit included, is no larger than the call and the moves around it.
@@ -24,6 +26,7 @@ pub(crate) struct Inliner<'a> {
     pub globals: &'a Globals,
     pub options: &'a Options,
     pub signatures: &'a Signatures,
+    pub fuel: &'a Fuel,
 }
 
 /// A function that calls no other, and may be inlined.
@@ -35,13 +38,13 @@ struct Leaf {
 }
 
 impl Inliner<'_> {
-    /// Inlines one level of calls, and returns the callers that changed.
+    /// Inlines one level of calls, and returns each call that went, as its caller and its callee.
     pub fn run(
         &self,
         object: &mut Object,
         removable: &BTreeSet<FuncId>,
         leave: &HashSet<FuncId>,
-    ) -> BTreeSet<FuncId> {
+    ) -> Vec<(FuncId, FuncId)> {
         let mut references = HashMap::<FuncId, usize>::new();
         for slot in object.functions.values().flat_map(|function| &function.code.slots) {
             if let Some(Reloc::Function(id)) = slot.reloc {
@@ -64,15 +67,13 @@ impl Inliner<'_> {
         };
         let callers: Vec<FuncId> =
             object.functions.iter().filter(calls_leaf).map(|(id, _)| id).collect();
-        let mut inline = |&id: &FuncId| {
-            let code = self
-                .inline_into(object, id, &leaves, !references.contains_key(&id))?
-                .lower()
-                .ok()?;
-            object.functions[id].code = code;
-            Some(())
+        let inline = |id: FuncId| {
+            let (cfg, callees) =
+                self.inline_into(object, id, &leaves, !references.contains_key(&id))?;
+            object.functions[id].code = cfg.lower().ok()?;
+            Some(callees.into_iter().map(move |callee| (id, callee)))
         };
-        callers.into_iter().filter(|id| inline(id).is_some()).collect()
+        callers.into_iter().filter_map(inline).flatten().collect()
     }
 
     fn leaf(&self, object: &Object, id: FuncId) -> Option<Leaf> {
@@ -96,7 +97,9 @@ impl Inliner<'_> {
                 && !block.terminator.uses().contains(Reg::R10)
         };
         let is_leaf = code.referenced_functions().next().is_none() && !code.calls_helper(TAIL_CALL);
-        if !is_leaf || !cfg.insns().all(is_movable) || !cfg.blocks().all(is_plain) {
+        let counts_frames = cfg.insns().any(|insn| matches!(insn.op, Op::Call { callee, .. } if callee.helper().is_some_and(|helper| helper.has(Effect::TracesStack))));
+        if !is_leaf || counts_frames || !cfg.insns().all(is_movable) || !cfg.blocks().all(is_plain)
+        {
             return None;
         }
         let (order, env) =
@@ -119,7 +122,7 @@ impl Inliner<'_> {
         id: FuncId,
         leaves: &HashMap<FuncId, Leaf>,
         is_root: bool,
-    ) -> Option<Cfg> {
+    ) -> Option<(Cfg, Vec<FuncId>)> {
         let mut cfg = self.signatures.lift(object, id).ok()?;
         cfg.remove_unreachable();
         let (order, env) =
@@ -135,7 +138,7 @@ impl Inliner<'_> {
             && !cfg.insns().any(|insn| {
                 insn.frozen || matches!(insn.op, Op::Call { callee: Callee::Extern(_), .. })
             });
-        let (mut layout, mut changed) = (Vec::new(), false);
+        let (mut layout, mut inlined) = (Vec::new(), Vec::new());
         for (block, mut needs) in
             Vec::from_iter(cfg.blocks().map(|(block, _)| (block, liveness.after(&cfg, block))))
         {
@@ -150,15 +153,16 @@ impl Inliner<'_> {
                     // The caller could come to return a stack address that it had left in `r0`.
                     && (leaf.sets_result || !needs.regs.contains(Reg::R0))
                     // A second visit would find the frame used, where a call finds it fresh.
-                    && (leaf.depth == 0 || can_deepen && !order.in_loop(block) && !changed)
+                    && (leaf.depth == 0 || can_deepen && !order.in_loop(block) && inlined.is_empty())
                     && (depth + leaf.depth).next_multiple_of(FRAME_ALIGN) <= FRAME_BYTES.into()
+ && self.fuel.take()
                 {
                     let rest = cfg.split_block(block, index + 1);
                     let body = splice(&mut cfg, leaf, free, depth, rest);
                     cfg[block].insns.pop();
                     cfg[block].terminator = Terminator::Jump(body[0]);
                     pieces.extend([rest].into_iter().chain(body.into_iter().rev()));
-                    changed = true;
+                    inlined.push(callee);
                 }
                 needs.step(&op, note, &env);
             }
@@ -166,7 +170,7 @@ impl Inliner<'_> {
         }
         cfg.layout = layout;
         cfg.remove_unreachable();
-        changed.then_some(cfg)
+        (!inlined.is_empty()).then_some((cfg, inlined))
     }
 }
 

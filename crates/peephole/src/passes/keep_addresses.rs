@@ -1,21 +1,21 @@
-//! Keeps the address of one read-only variable in a free register, and reaches the next ones from it.
+//! Keeps the address of a read-only variable in a free register until it is read again.
 //!
 //! ```text
-//! r1 = verbose ll             r2 = verbose ll
+//! r1 = config ll              r2 = config ll
 //! r1 = *(u8 *)(r1 + 0)        r1 = *(u8 *)(r2 + 0)
 //! if r1 == 0 goto out         if r1 == 0 goto out
-//! r1 = limit ll
+//! r1 = config ll
 //! r1 = *(u32 *)(r1 + 0)       r1 = *(u32 *)(r2 + 4)
 //! ```
 //!
-//! One address is followed at a time, so no two compete for a register.
+//! One address is followed at a time, so no two compete for a register. No variable is reached from
+//! another's address: a loader may take the address to name the variable.
 
 use std::cmp::Reverse;
 
 use ebpf_ir::analysis::Value;
 use ebpf_ir::{Address, BlockId, Entity, Insn, Op, Reg, RegSet};
 
-use super::reuse::distance;
 use crate::unit::{Change, Context, Unit};
 
 /// An address that is loaded for the sake of the next instruction alone, which reads from it.
@@ -24,7 +24,6 @@ struct Read {
     /// Of the first of the two.
     index: usize,
     address: Value,
-    offset: i16,
     /// The registers that are dead from the first to past the second.
     idle: RegSet,
 }
@@ -40,17 +39,16 @@ struct Kept {
 struct Follower {
     read: usize,
     leader: Kept,
-    offset: i16,
 }
 
 /// The address and offset, if these two instructions are a [`Read`] as far as they can tell.
 fn as_read(pair: &[Insn], cx: &Context) -> Option<(Value, Address)> {
-    let [Insn { op: Op::Wide { dst, value }, .. }, Insn { op: Op::Load { from, .. }, .. }] = *pair
-    else {
+    let (Op::Wide { dst, value }, Op::Load { from, .. }) = (pair[0].op, pair[1].op) else {
         return None;
     };
-    let address = cx.env.globals.value_of(value);
-    distance(&address, &address, cx).filter(|_| from.base == dst).map(|_| (address, from))
+    let is_free = pair.iter().all(|insn| !insn.frozen);
+    (is_free && from.base == dst && cx.env.globals.is_read_only_address(value))
+        .then(|| (cx.env.globals.value_of(value), from))
 }
 
 /// In the order of the walk.
@@ -67,11 +65,10 @@ fn reads(unit: &Unit) -> Vec<Read> {
         for (index, pair) in insns.windows(2).enumerate().skip(lowest).rev() {
             let load = pair[1].op;
             if let Some((address, from)) = as_read(pair, &unit.cx)
-                && let Some(offset) = from.const_offset()
                 && !(live - load.defs()).contains(from.base)
             {
                 let idle = RegSet::WRITABLE - live - load.defs();
-                reads.push(Read { block, index, address, offset, idle });
+                reads.push(Read { block, index, address, idle });
             }
             live = (live - load.defs()) | load.uses();
         }
@@ -93,12 +90,8 @@ fn followers(unit: &Unit, reads: &[Read]) -> Vec<Follower> {
             let leader = kept.filter(|kept| !kept.holders.is_empty());
             kept = leader.map(|kept| Kept { holders: kept.holders - insn.op.defs(), ..kept });
             let Some((read, own)) = coming.next_if(ends_here) else { continue };
-            let follower = leader.and_then(|leader| {
-                let step = distance(&reads[leader.read].address, &own.address, &unit.cx)?;
-                Some(Follower { read, leader, offset: step.checked_add(own.offset)? })
-            });
-            match follower {
-                Some(follower) => followers.push(follower),
+            match leader.filter(|leader| reads[leader.read].address.is_same_as(&own.address)) {
+                Some(leader) => followers.push(Follower { read, leader }),
                 None => kept = Some(Kept { read, holders: own.idle & usable }),
             }
         }
@@ -116,6 +109,7 @@ fn followers(unit: &Unit, reads: &[Read]) -> Vec<Follower> {
 pub(super) fn run(unit: &mut Unit) -> usize {
     let reads = reads(unit);
     let mut followers = if reads.len() < 2 { Vec::new() } else { followers(unit, &reads) };
+    unit.cx.fuel.ration(&mut followers);
     followers.sort_by_key(|follower| follower.leader.read);
     let mut needless = Vec::new();
     unit.edit(|cfg, _| {
@@ -126,13 +120,13 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             if let Op::Wide { dst, .. } = &mut cfg[leader.block].insns[leader.index].op {
                 *dst = holder;
             }
-            let others = served(holder).map(|follower| (&reads[follower.read], follower.offset));
-            for (read, offset) in others.clone().chain([(leader, leader.offset)]) {
+            let others = served(holder).map(|follower| &reads[follower.read]);
+            for read in others.clone().chain([leader]) {
                 if let Op::Load { from, .. } = &mut cfg[read.block].insns[read.index + 1].op {
-                    *from = Address::new(holder, offset);
+                    from.base = holder;
                 }
             }
-            needless.extend(others.map(|(read, _)| (read.block, read.index, Vec::new())));
+            needless.extend(others.map(|read| (read.block, read.index, Vec::new())));
         }
         Change::Instructions.times(needless.len())
     });

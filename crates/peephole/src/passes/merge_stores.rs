@@ -32,8 +32,9 @@ fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
         let value = endian.read(&bytes[..size.bytes()]);
         let imm = if size == Size::B8 { Width::W64 } else { Width::W32 }.immediate(value)?;
         let host = run.indices().find(|&host| {
-            run.spares_verifier(&after, value == 0, cx) && run.can_gather(accesses, host, false)
+            run.spares_verifier(&after, value == 0, cx) && run.can_gather(accesses, host)
         })?;
+        cx.fuel.take().then_some(())?;
         // A register that holds the value already makes shorter machine code.
         let src = match sheet.insns[host].op {
             Op::Store { src, .. } if sheet.notes[host].src.as_constant() == Some(value) => src,

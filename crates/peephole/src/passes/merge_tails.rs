@@ -74,6 +74,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         group.sort_by_key(|candidate| (!candidate.leaves_freely, !candidate.is_fallen_into));
         merge_group(unit, &group, &mut merges);
     }
+    unit.cx.fuel.ration(&mut merges);
     let rewrites = merges.len();
     unit.edit(|cfg, _| {
         // Splitting from the back keeps the earlier indices valid.
@@ -117,8 +118,14 @@ fn groups(unit: &Unit) -> impl Iterator<Item = Vec<Candidate>> + use<> {
         let falls = next.is_some() && next == cfg.layout.get(position + 1).copied();
         // The first exit holds the epilogue, and the others jump to it.
         let leaves_freely = falls || next.is_none() && !std::mem::replace(&mut has_exit, true);
+        // A loader follows a frozen test back to its load only through blocks with one way in.
+        let ends_frozen =
+            block.insns.last().is_some_and(|insn| insn.frozen) && terminator.taken().is_some();
         let terminator_slots = usize::from(!falls) + usize::from(terminator.taken().is_some());
-        if !unit.order().in_loop(id) && !matches!(terminator, Terminator::MayGoto { .. }) {
+        if !unit.order().in_loop(id)
+            && !ends_frozen
+            && !matches!(terminator, Terminator::MayGoto { .. })
+        {
             let index =
                 *indices.entry((terminator, position / NEARBY_BLOCKS)).or_insert(groups.len());
             groups.resize(groups.len().max(index + 1), Vec::new());

@@ -56,7 +56,7 @@ enum When {
     Always,
     /// It leans on the ISA or the verifier of Linux 6.1.
     Modern,
-    /// The same, and it makes code slower.
+    /// The same, and it makes code slower, or removes a function that others may attach to.
     ForSize,
 }
 
@@ -117,7 +117,7 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("coalesce",         Modern,  Late(coalesce::run),             "Rename registers to remove moves, and keep spills in free registers"),
     pass("immediate-stores", Modern,  Late(immediate_stores::run),     "Store constants without a register"),
     pass("sink-addresses",   Modern,  Late(sink_addresses::run),       "Form an address where it is passed on, instead of keeping it until then"),
-    pass("keep-addresses",   Modern,  Late(keep_addresses::run),       "Reach read-only variables from one address in a free register"),
+    pass("keep-addresses",   Modern,  Late(keep_addresses::run),       "Keep a read-only variable's address in a free register until its next use"),
     pass("thread-jumps",     Modern,  Late(thread_jumps::run),         "Jump past branches whose outcome is known on the way to them"),
     pass("fold-selects",     Modern,  Late(fold_selects::run),         "Fold arithmetic on a choice between constants into the constants"),
     pass("skip-identities",  Modern,  Late(skip_identities::run),      "Do arithmetic with a chosen constant only where it changes something"),
@@ -127,5 +127,5 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),
     pass("merge-tails",      Modern,  Late(merge_tails::run),          "Share equal ends of blocks"),
     pass("hoist",            Modern,  Late(hoist::run),                "Form constants and addresses before paths part, instead of after they meet"),
-    pass("inline",           Modern,  Calls,                           "Inline static functions where that takes no more slots"),
+    pass("inline",           ForSize, Calls,                           "Inline static functions where that takes no more slots"),
 ];

@@ -39,30 +39,9 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
             (is_held && !matches!(src, Operand::Core(_))).then_some(Rewrite::Delete)
         }
         // Both take two slots.
-        Op::Wide { dst, .. } => {
-            let value = state.result(op, &cx.env)?;
-            let step = distance(&state[dst], &value, cx)
-                .map(|step| Rewrite::Replace(Op::alu64(AluOp::Add, dst, i32::from(step))));
-            same_value(dst, &value, state, cx).or(step)
-        }
+        Op::Wide { dst, .. } => same_value(dst, &state.result(op, &cx.env)?, state, cx),
         Op::Alu { op: AluOp::Add, dst, .. } if state.source(dst) == Some(Reg::R10) => {
             same_value(dst, &state.result(op, &cx.env)?, state, cx)
-        }
-        Op::Load { from, .. } if matches!(state[from.base].kind, Kind::Data(_)) => {
-            // Only an address that was just loaded is given up, and only for one that is in use already.
-            let offset = from.const_offset().filter(|_| !state.was_loaded_from(from.base))?;
-            let nearby = |base: Reg| {
-                Some(Address::new(
-                    base,
-                    distance(&state[base], &state[from.base], cx)?.checked_add(offset)?,
-                ))
-            };
-            let mut op = *op;
-            *op.address_mut()? = RegSet::WRITABLE
-                .iter()
-                .filter(|&reg| state.was_loaded_from(reg))
-                .find_map(nearby)?;
-            Some(Rewrite::Replace(op))
         }
         Op::Load { from: at, size, .. } | Op::Store { to: at, size, .. } => {
             rebased(*op, at, size, state)
@@ -75,14 +54,6 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
 fn keeps_all(value: &Value, mask: u64) -> Option<Rewrite> {
     let is_needless = value.is_scalar() && value.bounds().possible_ones() & !mask == 0;
     (is_needless && !value.is_linked()).then_some(Rewrite::Delete)
-}
-
-/// How far apart two addresses of read-only variables are, if they lie in one section.
-pub(super) fn distance(from: &Value, to: &Value, cx: &Context) -> Option<i16> {
-    let Kind::Data(section) = from.kind else { return None };
-    let step = to.offset().as_constant()?.wrapping_sub(from.offset().as_constant()?);
-    (to.kind == from.kind && cx.env.globals.is_read_only(section))
-        .then_some((step as i64).try_into().ok()?)
 }
 
 fn same_value(dst: Reg, value: &Value, state: &State, cx: &Context) -> Option<Rewrite> {

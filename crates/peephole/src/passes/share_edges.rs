@@ -77,7 +77,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         };
         let is_free = |site: &Handover| blocks(site).iter().all(|&block| !is_claimed[block]);
         group.guests.retain(|guest| is_free(&guest.0));
-        let goes = group.profit() > 0 && group.host.iter().all(is_free);
+        let goes = group.profit() > 0 && group.host.iter().all(is_free) && unit.cx.fuel.take();
         let sites = group.guests.iter().map(|guest| &guest.0).chain(&group.host);
         sites.filter(|_| goes).flat_map(blocks).for_each(|block| is_claimed[block] = true);
         goes

@@ -70,6 +70,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             let usage = usages[unit.webs().of(id)[range.end - 1].regs[0] as usize];
             if let Some((place, index)) = usage.passed_at
                 && usage.mentions as usize == length + 1
+                && unit.cx.fuel.take()
             {
                 let index = index as usize;
                 let copy = cfg[place].insns[index];

@@ -52,7 +52,7 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
     let Terminator::Branch { condition, taken: join, next: arm } = cfg[block].terminator else {
         return None;
     };
-    let [only] = cfg[arm].insns[..] else { return None };
+    let [only @ Insn { frozen: false, .. }] = cfg[arm].insns[..] else { return None };
     let (reg, value) = only.op.as_constant()?;
     let computes_with_it = |insn: &Insn| match insn.op {
         Op::Alu { op, src: Operand::Reg(_), .. } => {
@@ -112,6 +112,7 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
         if !named.contains(reg) {
             passed |= named;
         } else if plan.copy_of.is_none()
+            && !insn.frozen
             && (named & passed).is_empty()
             && plan.absorb(insn, note).is_some()
         {
@@ -166,6 +167,7 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             Some((Choice { condition, ..choice }, plan(unit, choice, values)?))
         }));
     });
+    unit.cx.fuel.ration(&mut edits);
     let rewrites = edits.len();
     unit.edit(|cfg, _| {
         for (Choice { block, condition, arm, join, .. }, (start, plan)) in edits {

@@ -14,8 +14,9 @@ use crate::unit::{Change, Unit};
 
 pub(super) fn run(unit: &mut Unit) -> usize {
     let fused = |(id, _)| Some((id, fused(unit, id)?));
-    let changes: Vec<(BlockId, (usize, Terminator))> =
+    let mut changes: Vec<(BlockId, (usize, Terminator))> =
         unit.cfg().blocks().filter_map(fused).collect();
+    unit.cx.fuel.ration(&mut changes);
     unit.edit(|cfg, _| {
         for &(block, (mask, terminator)) in &changes {
             cfg[block].insns.remove(mask);
@@ -47,7 +48,9 @@ fn fused(unit: &Unit, id: BlockId) -> Option<(usize, Terminator)> {
         _ => return None,
     };
     let can_exchange = !unit.falls_into(id, next) && !unit.order().in_loop(id);
-    let is_last_use = dst == reg && !unit.liveness().after(unit.cfg(), id).regs.contains(reg);
+    let is_last_use = dst == reg
+        && !block.insns[index].frozen
+        && !unit.liveness().after(unit.cfg(), id).regs.contains(reg);
 
     let value = unit.notes().of(id)[index].dst;
     // The mask cut the register off from its copies, which the test now reaches.

@@ -26,8 +26,9 @@ struct Choice {
 
 pub(super) fn run(unit: &mut Unit) -> usize {
     let predecessors = unit.cfg().predecessor_counts();
-    let choices =
+    let mut choices =
         Vec::from_iter(unit.cfg().blocks().filter_map(|(id, _)| choice(unit, &predecessors, id)));
+    unit.cx.fuel.ration(&mut choices);
     unit.edit(|cfg, _| {
         for &Choice { block, index, copy, branch, arm } in &choices {
             (cfg[block].insns[index].op, cfg[block].terminator) = (copy, branch);
@@ -56,6 +57,8 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
         && cfg[next].terminator == Terminator::Jump(taken)
         && predecessors[next.index()] == 1;
     if !is_choice
+        || first.frozen
+        || second.frozen
         || unit.cx.env.speculates
         || unit.order().in_loop(block)
         || unit.liveness().before(taken).regs.contains(tested)

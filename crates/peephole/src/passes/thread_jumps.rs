@@ -50,7 +50,10 @@ pub(super) fn run(unit: &mut Unit) -> usize {
             // An edge that costs no jump now would need one.
             let can_move =
                 !unit.falls_into(block, target) && terminator.taken() != terminator.fall_through();
-            let Some(shortcut) = can_move.then(|| threader.shortcut(target, state)).flatten()
+            let Some(shortcut) = can_move
+                .then(|| threader.shortcut(target, state))
+                .flatten()
+                .filter(|_| unit.cx.fuel.take())
             else {
                 return target;
             };

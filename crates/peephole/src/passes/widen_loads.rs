@@ -36,6 +36,8 @@ struct Assembly {
     slots: usize,
     /// The load from which on the register has held only this value.
     root: Option<usize>,
+    /// The largest of the loads that the block had to begin with.
+    widest: Size,
 }
 
 impl Assembly {
@@ -57,7 +59,7 @@ impl Assembly {
         };
         let bytes =
             std::array::from_fn(|significance| (significance < size).then(|| byte(significance)));
-        Assembly { bytes, parts: vec![load], slots: 1, root: Some(load) }
+        Assembly { bytes, parts: vec![load], slots: 1, root: Some(load), widest: place.size }
     }
 
     /// The place whose bytes it holds, whether they stand in the machine's order, and how many zeros lie below.
@@ -75,7 +77,7 @@ impl Assembly {
         };
         let size = Size::from_bytes(high - low + 1)
             .filter(|_| low < high && self.bytes[low..=high].iter().zip(0..).all(is_in_line))?;
-        let place = if step == 1 { first } else { last }.widened(size, cx)?;
+        let place = if step == 1 { first } else { last }.widened(size, self.widest, cx)?;
         Some((place, (step == 1) == (cx.env.globals.endian == Endian::Little), low))
     }
 }
@@ -158,7 +160,8 @@ impl Widener<'_> {
                     *mine = mine.xor(theirs).map(Some).or(mine.is_none().then_some(None))?;
                 }
                 mine.parts.extend(theirs.parts);
-                Assembly { slots: mine.slots + theirs.slots, ..mine }
+                let widest = mine.widest.max(theirs.widest);
+                Assembly { slots: mine.slots + theirs.slots, widest, ..mine }
             }
             (_, Operand::Imm(imm)) => {
                 let mine = self.regs[dst.index()].take()?;
@@ -193,13 +196,9 @@ impl Widener<'_> {
         if is_bound && (must_stay_unbounded && !was_unbounded || loses_value) {
             return None;
         }
-        let can_load_at = |host: usize| {
-            assembly
-                .bytes
-                .iter()
-                .flatten()
-                .all(|byte| self.accesses.can_move_load(byte.place, byte.load, host))
-        };
+        let pieces =
+            Vec::from_iter(assembly.bytes.iter().flatten().map(|byte| (byte.load, byte.place)));
+        let can_load_at = |host: usize| self.accesses.can_gather_loads(&pieces, host);
         let here = self.bases.holder(place.base).map(|base| (index, base));
         let at_root = assembly.root.and_then(|root| match self.accesses.0[root] {
             Access::Load(piece, base) if piece.base == place.base => Some((root, base)),
@@ -227,10 +226,13 @@ impl Widener<'_> {
             op => matches!(op, Op::Swap { .. }),
         };
         ops.extend((must_stay_unbounded && !is_unbounded).then(|| Op::alu64(AluOp::Or, dst, dst)));
-        if ops.len() >= assembly.slots {
+        if ops.len() >= assembly.slots || !self.cx.fuel.take() {
             return None;
         }
-        assembly.parts.drain(..).for_each(|part| self.patch.delete(part));
+        for part in assembly.parts.drain(..) {
+            self.patch.delete(part);
+            self.accesses.0[part] = Access::None;
+        }
         assembly.bytes.iter_mut().flatten().for_each(|byte| byte.load = host);
         (assembly.slots, assembly.root, self.accesses.0[host]) =
             (ops.len(), Some(host), Access::Load(place, base));

@@ -16,7 +16,7 @@ use ebpf_ir::{AluOp, Endian, Op, Operand, Reg, SwapOrder, Width};
 
 use super::widen_loads::rearranged;
 use crate::backward::{After, Patch, Rule, Sheet};
-use crate::memory::{Access, Accesses, Place, Run};
+use crate::memory::{Access, Accesses, Place, Run, widest};
 use crate::unit::Context;
 
 pub(super) const RULE: Rule = Rule { block, ..Rule::NOTHING };
@@ -99,14 +99,14 @@ fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
                 patch: Patch::default(),
             }
         });
-        if !run.spares_verifier(&widener.after, false, cx) {
+        if !cx.fuel.is_left() || !run.spares_verifier(&widener.after, false, cx) {
             return None;
         }
         let (host, ops) =
             widener.one_value(accesses, run).or_else(|| widener.one_copy(accesses, run))?;
         run.indices().for_each(|index| widener.patch.delete(index));
         widener.patch.replace(host, ops);
-        widener.patch.rewrites += 1;
+        widener.patch.rewrites += usize::from(cx.fuel.take());
         Some(host)
     });
     widener?.patch.unless_empty()
@@ -165,11 +165,7 @@ impl Widener<'_> {
                 ));
             }
             ops.push(store(run.place, base, src));
-            // A zero beside a value is a store of its own in the source.
-            let is_one_value = run.members.iter().all(|(index, place)| {
-                place.size.bytes() == 1 || self.sources[*index].possible_ones != 0
-            });
-            run.can_gather(accesses, host, is_one_value).then_some((host, ops))
+            run.can_gather(accesses, host).then_some((host, ops))
         })
     }
 
@@ -183,14 +179,13 @@ impl Widener<'_> {
         let loads: Vec<(usize, Place)> = run.members.iter().map(load_of).collect::<Option<_>>()?;
         let from = loads[0]
             .1
-            .widened(run.place.size, self.cx)
+            .widened(run.place.size, widest(&loads), self.cx)
             .filter(|from| !from.may_overlap(run.place))?;
         let is_in_line = |((_, piece), (_, to)): (&(usize, Place), &(usize, Place))| {
             piece.base == from.base && piece.offset - from.offset == to.offset - run.place.offset
         };
         let can_host = |&(host, &(load, _)): &(usize, &(usize, Place))| {
-            loads.iter().all(|&(index, piece)| accesses.can_move_load(piece, index, load))
-                && run.can_gather(accesses, host, false)
+            accesses.can_gather_loads(&loads, load) && run.can_gather(accesses, host)
         };
         let (host, &(load, _)) = run
             .indices()

@@ -67,7 +67,29 @@ fn fuel_stops_the_work_midway() {
     let object = fixture("packed.o");
     let slots = |fuel| optimized(&object, &Options { fuel, ..Options::default() }).slots();
     assert_eq!(slots(Some(0)), object.slots());
-    assert!((slots(None) + 1..object.slots()).contains(&slots(Some(3))));
+    assert!((slots(None) + 1..object.slots()).contains(&slots(Some(40))));
+}
+
+#[test]
+fn fuel_is_counted_by_the_rewrite() {
+    let rewrites = |object: &Object, fuel| -> usize {
+        let options =
+            Options { fuel: Some(fuel), level: Level::Size, check: true, ..Options::default() };
+        optimize(&mut object.clone(), &options)
+            .unwrap()
+            .passes
+            .iter()
+            .map(|pass| pass.rewrites)
+            .sum()
+    };
+    for name in ["packed.o", "functions.o", "tc_rewrite.o"] {
+        let object = fixture(name);
+        let all = rewrites(&object, usize::MAX);
+        let counts = Vec::from_iter((1..=all).map(|fuel| (fuel, rewrites(&object, fuel))));
+        assert!(counts.iter().all(|(fuel, made)| made <= fuel), "{name}");
+        // A function that has only been tidied is left as it was.
+        assert!(counts.iter().filter(|(fuel, made)| made == fuel).count() > all / 2, "{name}");
+    }
 }
 
 #[test]

@@ -1,0 +1,85 @@
+//! What a function inherits from its callers, and they from it.
+
+use crate::helpers::Helper;
+use crate::{Entity, FuncId, Object, ProgramType, Reloc, Slot};
+
+/// A set of program types.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProgramTypes(u64);
+
+impl ProgramTypes {
+    const ALL: ProgramTypes = ProgramTypes(u64::MAX);
+
+    /// Whether `program_type` is in the set.
+    pub fn contains(self, program_type: ProgramType) -> bool {
+        self.0 >> program_type as u32 & 1 == 1
+    }
+}
+
+/// Facts that follow the calls of an object, by function.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Callers {
+    is_called: Vec<bool>,
+    program_types: Vec<ProgramTypes>,
+    widens: Vec<bool>,
+}
+
+/// Whether the verifier may iterate at this instruction until the states of all frames converge.
+fn may_iterate(slot: &Slot) -> bool {
+    let calls_extern = matches!(slot.reloc, Some(Reloc::Symbol { .. })) && !slot.raw.is_wide();
+    let calls_back = slot.raw.calls_helper(slot.raw.imm)
+        && Helper::get(slot.raw.imm).is_some_and(Helper::calls_back);
+    calls_extern || calls_back || slot.raw.is_kfunc_call() || slot.raw.is_may_goto()
+}
+
+/// Joins each function's fact into those of its neighbours, until none changes.
+fn spread<T: Copy + PartialEq>(facts: &mut [T], edges: &[Vec<usize>], join: impl Fn(T, T) -> T) {
+    let mut pending = Vec::from_iter(0..facts.len());
+    while let Some(from) = pending.pop() {
+        for &to in &edges[from] {
+            let joined = join(facts[from], facts[to]);
+            if std::mem::replace(&mut facts[to], joined) != joined {
+                pending.push(to);
+            }
+        }
+    }
+}
+
+impl Callers {
+    pub fn new(object: &Object) -> Callers {
+        let count = object.functions.id_bound();
+        let (mut callees, mut callers) = (vec![Vec::new(); count], vec![Vec::new(); count]);
+        let (mut program_types, mut widens) =
+            (vec![ProgramTypes::default(); count], vec![false; count]);
+        for (id, function) in object.functions.iter() {
+            for callee in function.code.referenced_functions() {
+                callees[id.index()].push(callee.index());
+                callers[callee.index()].push(id.index());
+            }
+            widens[id.index()] = function.code.slots.iter().any(may_iterate);
+            program_types[id.index()] = match object.likely_type(id) {
+                _ if !object.is_program(id) && object.is_static(id) => ProgramTypes::default(),
+                // An extension takes its target's type, and a global function may be linked to any.
+                None | Some(ProgramType::Ext) => ProgramTypes::ALL,
+                Some(program_type) => ProgramTypes(1 << program_type as u32),
+            };
+        }
+        spread(&mut program_types, &callees, |a, b| ProgramTypes(a.0 | b.0));
+        spread(&mut widens, &callers, |a, b| a || b);
+        let is_called = callers.iter().map(|callers| !callers.is_empty()).collect();
+        Callers { is_called, program_types, widens }
+    }
+
+    pub fn is_called(&self, id: FuncId) -> bool {
+        self.is_called.get(id.index()) == Some(&true)
+    }
+
+    pub fn program_types(&self, id: FuncId) -> ProgramTypes {
+        self.program_types.get(id.index()).copied().unwrap_or(ProgramTypes::ALL)
+    }
+
+    /// Whether the function, or one that it calls, has an iterator, a `may_goto` or a callback.
+    pub fn widens(&self, id: FuncId) -> bool {
+        self.widens.get(id.index()) != Some(&false)
+    }
+}
