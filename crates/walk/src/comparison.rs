@@ -13,6 +13,9 @@ const SERIES: [KernelVersion; 4] = [
     KernelVersion::new(6, 18),
 ];
 
+/// The last series that is known to reject what the one before it takes.
+const LAST_STRICTER: KernelVersion = KernelVersion::new(6, 12);
+
 /// A walk with unknown settings stands for many real loads, and may go where none does. It is cut short here.
 const ANY_SETTINGS_BUDGET: u64 = 200_000;
 
@@ -77,10 +80,12 @@ impl<'a> Original<'a> {
 
     /// The first load in which `output` fares worse, if there is one.
     pub fn objection(&mut self, output: &Program) -> Option<Objection> {
-        let mut reads_settings = None;
+        let (mut reads_settings, mut was_simple) = (None, false);
         for index in 0..self.loads.len() {
             let (conditions, before) = &mut self.loads[index];
-            if conditions.any_settings && reads_settings == Some(false) {
+            // From 6.12 on, verifiers only take more, and differ little on code that is walked about once.
+            let is_settled = std::mem::take(&mut was_simple) && conditions.kernel > LAST_STRICTER;
+            if is_settled || conditions.any_settings && reads_settings == Some(false) {
                 continue;
             }
             let conditions = *conditions;
@@ -93,6 +98,7 @@ impl<'a> Original<'a> {
                 if after.failures.is_empty() {
                     reads_settings = Some(reads_settings == Some(true) || after.reads_settings);
                     if after.processed <= allowance(after.reached, conditions) {
+                        was_simple = conditions.kernel >= LAST_STRICTER;
                         continue;
                     }
                 }

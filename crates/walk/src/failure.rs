@@ -35,6 +35,8 @@ pub enum Fault {
     Result,
     #[error("only a loader with CAP_PERFMON may do this")]
     NeedsPrivilege,
+    #[error("the kernel is too old for this kind of loop")]
+    TooNew,
     #[error("a loop may never end")]
     EndlessLoop,
     #[error("the frames of a chain of calls need more than 512 bytes of stack")]
@@ -50,9 +52,9 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// Whether it is a limit on the walk as a whole, and no fault of one path.
+    /// Whether it concerns the walk as a whole, and not one path.
     pub fn ends_walk(self) -> bool {
-        matches!(self, Fault::TooManyBranches | Fault::TooMuchWork)
+        matches!(self, Fault::TooManyBranches | Fault::TooMuchWork | Fault::TooNew)
     }
 }
 

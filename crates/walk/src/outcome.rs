@@ -55,6 +55,8 @@ pub struct Failure {
     pub fault: Fault,
     /// The instruction that was being processed.
     pub site: Site,
+    /// Whether the path there passed a test of something that only the loader knows.
+    pub is_doubtful: bool,
 }
 
 /// What a verifier would make of a program.
@@ -74,4 +76,11 @@ pub struct Walk {
     pub reads_settings: bool,
     /// Where the work went, if that was asked for.
     pub profile: Option<Profile>,
+}
+
+impl Walk {
+    /// The failure at which the kernel would stop, as far as that is sure.
+    pub fn rejection(&self) -> Option<Failure> {
+        self.failures.iter().copied().find(|failure| !failure.is_doubtful)
+    }
 }

@@ -3,7 +3,7 @@
 //! The walk is depth-first, so each waiting branch starts from a prefix of this path. A checkpoint is
 //! complete once the path has been cut back past it.
 
-use ebpf_ir::{AluOp, Op, Operand, Reg, RegSet};
+use ebpf_ir::{Address, AluOp, Op, Operand, Reg, RegSet};
 
 use crate::program::{Action, Program};
 use crate::series::{Ability, Series};
@@ -22,6 +22,8 @@ pub(crate) struct Marks {
     /// What was written since the checkpoint before.
     written: Holders,
     scalars: Holders,
+    /// How many slots the frame had.
+    slots: u8,
 }
 
 /// A state that was saved, so that later paths can be pruned.
@@ -51,6 +53,8 @@ struct Step {
     slot: Option<(u8, u8)>,
     /// How many of [`Path::links`] this test reached.
     links: u8,
+    /// See [`crate::program::Node::affected`].
+    affected: RegSet,
 }
 
 /// A prefix of the path.
@@ -94,8 +98,8 @@ impl Path {
         }
     }
 
-    pub fn step(&mut self, pc: Pc, depth: usize) {
-        self.steps.push(Step { pc, depth: depth as u8, slot: None, links: 0 });
+    pub fn step(&mut self, pc: Pc, depth: usize, affected: RegSet) {
+        self.steps.push(Step { pc, depth: depth as u8, slot: None, links: 0, affected });
     }
 
     /// Notes that the present instruction spills to or fills from this slot.
@@ -113,7 +117,13 @@ impl Path {
         let (id, first_frame) = (self.checkpoints.len() as CheckpointId, self.marks.len() as u32);
         for frame in &mut state.frames {
             let written = std::mem::take(&mut frame.written);
-            self.marks.push(Marks { written, scalars: frame.scalars(), ..Marks::default() });
+            frame.regs.iter_mut().for_each(|value| value.is_precise = false);
+            self.marks.push(Marks {
+                written,
+                scalars: frame.scalars(),
+                slots: frame.stack.len() as u8,
+                ..Marks::default()
+            });
         }
         state.history = 0;
         self.checkpoints.push(Checkpoint {
@@ -200,6 +210,11 @@ impl Path {
         for rank in (0..self.open.len()).rev() {
             let start = self.checkpoints[self.open[rank] as usize].steps as usize;
             for step in self.steps[start.min(index)..index].iter().rev() {
+                let own = wanted[usize::from(step.depth)].regs | Reg::R10;
+                let is_plain = step.depth == later_depth && step.links == 0 && step.slot.is_none();
+                if is_plain && (own & step.affected).is_empty() {
+                    continue;
+                }
                 let linked = &self.links[links - usize::from(step.links)..links];
                 links -= linked.len();
                 if !series.has(Ability::PrecisionAcrossCalls) && program.hides_precision(step.pc) {
@@ -216,6 +231,14 @@ impl Path {
                 }
             }
             index = start;
+            let is_unallocated = |(marks, holders): (&Marks, &Holders)| {
+                holders.slots.unbounded_shr(marks.slots.into()) != 0
+            };
+            if !series.has(Ability::PrecisionThroughPointers)
+                && self.marks(self.open[rank]).iter().zip(&wanted).any(is_unallocated)
+            {
+                self.mark_all_precise(rank);
+            }
             let mut is_new = false;
             for (marks, holders) in self.marks_at(rank).iter_mut().zip(&mut wanted) {
                 *holders = *holders & marks.scalars;
@@ -259,11 +282,13 @@ impl Step {
             wanted[depth].regs |= passed;
             return;
         }
-        let slot = |base: Reg| {
-            let is_seen = base == Reg::R10 || series.has(Ability::PrecisionThroughPointers);
-            self.slot
-                .filter(|_| is_seen)
-                .map(|(frame, slot)| (usize::from(frame), Holder::Slot(slot)))
+        // An older verifier goes by the instruction alone, whether or not that was a spill or a fill.
+        let slot = |at: Address| match series.has(Ability::PrecisionThroughPointers) {
+            true => self.slot.map(|(frame, slot)| (usize::from(frame), Holder::Slot(slot))),
+            false => at
+                .frame_offset()
+                .filter(|offset| (-512..0).contains(offset))
+                .map(|offset| (depth, Holder::Slot((!offset / 8) as u8))),
         };
         let regs = &mut wanted[depth].regs;
         match *action {
@@ -278,13 +303,11 @@ impl Step {
             }
             Action::Op(Op::Load { dst, from, .. }) if regs.contains(dst) => {
                 regs.remove(dst);
-                slot(from.base)
-                    .into_iter()
-                    .for_each(|(frame, holder)| wanted[frame] |= holder.into());
+                slot(from).into_iter().for_each(|(frame, holder)| wanted[frame] |= holder.into());
             }
             Action::Op(Op::Store { to, src, .. }) => {
                 if let Some((frame, holder)) =
-                    slot(to.base).filter(|&(frame, holder)| wanted[frame].contains(holder))
+                    slot(to).filter(|&(frame, holder)| wanted[frame].contains(holder))
                 {
                     wanted[frame] = wanted[frame] - holder.into();
                     wanted[depth].regs |= src.reg();

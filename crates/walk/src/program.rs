@@ -53,6 +53,8 @@ pub(crate) struct Node {
     /// Whether a jump or a return leads here.
     pub is_jump_point: bool,
     pub follows_goto: bool,
+    /// The registers whose precision depends on it. With `r10`, that of any number may.
+    pub affected: RegSet,
 }
 
 pub(crate) struct Function<'a> {
@@ -143,7 +145,18 @@ impl<'a> Program<'a> {
                 (Some(Control::MayGoto), Some(target)) => Action::MayGoto(target),
                 _ => Op::decode(rest).map_or(Action::Unknown, |op| self.resolve(op, indices)),
             };
+            let affected = match action {
+                Action::Op(Op::Store { to, .. }) => RegSet::from(to.base) & Reg::R10.into(),
+                Action::Op(op) => op.defs(),
+                Action::Set { dst, .. } | Action::Relocated { dst, .. } => dst.into(),
+                Action::If(condition @ Condition { right: Operand::Reg(_), .. }, _) => {
+                    condition.uses()
+                }
+                Action::If(..) | Action::Goto(_) | Action::MayGoto(_) => RegSet::EMPTY,
+                _ => Reg::R10.into(),
+            };
             self.nodes.push(Node {
+                affected,
                 action,
                 is_prune_point: false,
                 is_jump_point: false,

@@ -21,6 +21,8 @@ abilities! {
     UnsetStack 6 1,
     /// `regsafe`: pointers are compared by what their ids mean, and not by the ids themselves.
     MappedIds 6 3,
+    /// `process_iter_next_call`: there are iterators.
+    Iterators 6 4,
     /// `check_alu_op`: a 32-bit move of a number that fits links the two registers.
     NarrowLinks 6 5,
     /// `regsafe`: states differ if their precise numbers are linked differently.
@@ -41,6 +43,8 @@ abilities! {
     PreciseResults 6 8,
     /// `check_stack_write_fixed_off`: any number is spilled and linked, and may be filled in part.
     AllSpills 6 9,
+    /// `check_cond_jmp_op`: there is `may_goto`.
+    MayGoto 6 9,
     /// `round_up_stack_depth`: frames are rounded up to 16 bytes, and not to 32.
     TightFrames 6 9,
     /// `is_safe_to_compute_dst_reg_range`: `|`, `^` and `*` keep bounds with a source that is no constant.

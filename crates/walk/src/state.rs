@@ -184,6 +184,8 @@ pub(crate) struct State {
     pub resources: Vec<u32>,
     /// Whether only a mispredicted branch leads here.
     pub is_speculative: bool,
+    /// Whether it has passed a test that the kernel may decide, since it knows what we guess.
+    pub is_doubtful: bool,
     /// The rounds of iterators, `may_goto` and callbacks so far. A loop that makes one is not stuck.
     pub rounds: u32,
     /// The entries that the kernel's history has gained since the last checkpoint.
@@ -210,6 +212,7 @@ impl State {
             frames: vec![frame],
             resources: Vec::new(),
             is_speculative: false,
+            is_doubtful: false,
             rounds: 0,
             history: 0,
         }

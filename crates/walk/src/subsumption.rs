@@ -66,9 +66,14 @@ impl Comparer {
             let mut compared =
                 if strictness == Strictness::Marked { marks.read } else { Holders::ALL };
             compared.regs = live.filter(|_| depth == new.depth()).unwrap_or(compared.regs);
-            self.frames(old_frame, new_frame, compared, marks.precise).map_err(|holder| {
-                holder.map_or(Difference::Other, |holder| Difference::At(depth as u8, holder))
-            })?;
+            // A precise number is the likeliest to differ.
+            self.frames(old_frame, new_frame, compared & marks.precise, marks.precise)
+                .and_then(|()| {
+                    self.frames(old_frame, new_frame, compared - marks.precise, marks.precise)
+                })
+                .map_err(|holder| {
+                    holder.map_or(Difference::Other, |holder| Difference::At(depth as u8, holder))
+                })?;
         }
         let same_resources = old.resources.len() == new.resources.len()
             && old

@@ -52,6 +52,8 @@ pub(crate) struct Value {
     pub may_point: bool,
     /// Whether the kernel will know more, once the loader has done its part. No failure is blamed on it.
     pub is_guess: bool,
+    /// Whether a number is precise already, until the next checkpoint. So is whatever is combined with it.
+    pub is_precise: bool,
     /// Whether a number is that of its link plus `offset`.
     pub is_sum: bool,
     /// Values with the same id, other than zero, learn from each other's tests.
@@ -80,6 +82,7 @@ impl Value {
             is_nullable: false,
             may_point: false,
             is_guess: false,
+            is_precise: false,
             is_sum: false,
             id: 0,
             resource: 0,

@@ -118,8 +118,9 @@ impl Walker<'_> {
                 let gets_barrier =
                     self.state.is_speculative && self.series.has(Ability::SpeculationBarriers);
                 if fault.ends_walk() || !gets_barrier {
-                    self.fail(fault, self.program.site(self.pc));
-                    if fault.ends_walk() || !self.conditions.keeps_going {
+                    let is_doubtful = self.state.is_doubtful;
+                    self.fail(Failure { fault, site: self.program.site(self.pc), is_doubtful });
+                    if fault.ends_walk() || !self.conditions.keeps_going && !is_doubtful {
                         return false;
                     }
                 }
@@ -151,7 +152,7 @@ impl Walker<'_> {
             if node.is_jump_point {
                 self.note_in_history();
             }
-            self.path.step(self.pc, self.state.depth());
+            self.path.step(self.pc, self.state.depth(), node.affected);
             match steps::step(self, &node.action)? {
                 Some(next) => self.pc = next,
                 None => return Ok(()),
@@ -159,8 +160,7 @@ impl Walker<'_> {
         }
     }
 
-    fn fail(&mut self, fault: Fault, site: Site) {
-        let failure = Failure { fault, site };
+    fn fail(&mut self, failure: Failure) {
         if !self.outcome.failures.contains(&failure) {
             self.outcome.failures.push(failure);
         }
@@ -171,7 +171,8 @@ impl Walker<'_> {
         let (chain, fault) = deepest_chain(self.program, &self.stack_used, is_root, self.series);
         let functions = &self.program.functions;
         if let Some((function, fault)) = fault.filter(|_| is_complete) {
-            self.fail(fault, Site { function: functions[function].id, slot: 0 });
+            let site = Site { function: functions[function].id, slot: 0 };
+            self.fail(Failure { fault, site, is_doubtful: false });
         }
         Walk {
             processed: self.processed,

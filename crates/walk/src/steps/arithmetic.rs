@@ -61,6 +61,7 @@ impl Walker<'_> {
                 dst,
                 Value {
                     is_guess: value.is_guess,
+                    is_precise: value.is_precise,
                     ..Value::scalar(value.range.low_half(self.series))
                 },
             );
@@ -107,7 +108,10 @@ impl Walker<'_> {
     ) -> Result<(), Fault> {
         let left = self.read(dst)?;
         let result = match (left.is_scalar(), right.is_scalar()) {
-            (true, true) => self.compute(op, width, &left, &right),
+            (true, true) => {
+                src.into_iter().filter(|_| left.is_precise).for_each(|src| self.rely_on(src));
+                self.compute(op, width, &left, &right)
+            }
             // The difference of two pointers is a number.
             _ if op == AluOp::Sub
                 && (width == Width::W32 || !left.is_scalar() && !right.is_scalar()) =>
@@ -135,6 +139,7 @@ impl Walker<'_> {
         let mut result = Value {
             may_point: (left.may_point || right.may_point) && (is_offset || left.is_guess),
             is_guess: left.is_guess || right.is_guess,
+            is_precise: left.is_precise,
             ..Value::scalar(left.range.apply(op, width, &right.range, self.series))
         };
         if (op, width) == (AluOp::Add, Width::W64)

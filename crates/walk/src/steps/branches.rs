@@ -2,7 +2,7 @@
 
 use ebpf_ir::{Condition, Operand, Reg, Relation, Width};
 
-use crate::failure::Fault;
+use crate::failure::{Fault, require};
 use crate::range::Range;
 use crate::series::{Ability, Series};
 use crate::state::{Holder, Location, State};
@@ -195,6 +195,7 @@ impl Walker<'_> {
         if !test.left.is_scalar() && !is_null_test && test.against_end().is_none() {
             self.need_privilege()?;
         }
+        self.state.is_doubtful |= test.left.is_guess || test.right.is_guess;
         let links = self.links_of(&test);
         let mut taken = self.state.clone();
         test.teach(&mut taken, true, &links, self.series);
@@ -233,6 +234,7 @@ impl Walker<'_> {
 
     /// The way out is walked first. The next round waits, with what has changed since the last forgotten.
     pub(super) fn may_goto(&mut self, target: Pc) -> Result<Pc, Fault> {
+        require(self.series.has(Ability::MayGoto), Fault::TooNew)?;
         let mut round = State { rounds: self.state.rounds + 1, ..self.state.clone() };
         self.widen(&mut round, 1);
         self.defer(round, self.pc + 1).map(|()| target)

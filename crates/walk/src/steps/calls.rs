@@ -173,6 +173,7 @@ impl Walker<'_> {
 
     /// The end of the iteration is walked first, and the next round waits.
     fn advance(&mut self, pointer: &Value) -> Next {
+        require(self.series.has(Ability::Iterators), Fault::TooNew)?;
         let iterator = self.read_object(pointer);
         self.return_with(Value::pointer(Kind::Object));
         if iterator.is_none_or(|(.., iterator)| iterator.kind == Kind::Iterator(true)) {

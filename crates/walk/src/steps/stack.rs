@@ -89,7 +89,11 @@ impl Walker<'_> {
     ) -> Result<Value, Fault> {
         let bytes = self.claim(depth, pointer, offset, size.bytes() as u64)?;
         let made = |range: Range| Value { set_at: self.pc, ..Value::scalar(range) };
-        let (zero, unknown) = (made(Range::ZERO), made(Range::of_size(size)));
+        let zero = Value {
+            is_precise: !self.series.has(Ability::PrecisionThroughPointers),
+            ..made(Range::ZERO)
+        };
+        let unknown = made(Range::of_size(size));
         let Some((index, mask)) = Walker::exact_slot(pointer, bytes, size)? else {
             let mut is_zero = true;
             for (index, mask) in bytes.slots() {
@@ -200,7 +204,8 @@ impl Walker<'_> {
         slot.written |= mask;
         if is_spill {
             slot.zero = if spills_all { slot.zero & !mask } else { 0 };
-            (slot.spilled, slot.spill) = (mask, Some(Rc::new(value)));
+            (slot.spilled, slot.spill) =
+                (mask, Some(Rc::new(Value { is_precise: false, ..value })));
             self.note_slot(depth, index);
         } else {
             slot.zero = if is_zero { slot.zero | mask } else { slot.zero & !mask };
