@@ -47,6 +47,7 @@ impl Conventions {
 pub(crate) struct Landmarks {
     /// Whether it is a subprogram that ends in its only `exit`. A loader may replace it up to there.
     pub ends_in_only_exit: bool,
+    misread_tests: usize,
     /// Its reads of `tstamp_type` and its callees, which may have more.
     tstamp_reads: Option<(usize, BTreeSet<FuncId>)>,
 }
@@ -70,9 +71,8 @@ impl Landmarks {
         if is_program {
             freeze_opening(cfg, conventions);
         }
-        if let Some(settings) = &conventions.settings {
-            settings.freeze(cfg, env.globals);
-        }
+        let misread_tests =
+            conventions.settings.as_ref().map_or(0, |settings| settings.freeze(cfg, env.globals));
         let is_tc =
             [ProgramType::SchedCls, ProgramType::SchedAct].map(|ty| env.runs_in.contains(ty));
         let tstamp_reads = (conventions.may_read_tstamp_type && is_tc.contains(&true)).then(|| {
@@ -80,7 +80,7 @@ impl Landmarks {
             tstamp_reads(cfg)
         });
         let ends_in_only_exit = !is_program && exits(cfg).eq(cfg.layout.last().copied());
-        Landmarks { ends_in_only_exit, tstamp_reads }
+        Landmarks { ends_in_only_exit, misread_tests, tstamp_reads }
     }
 
     /// Puts right what it can after the passes, and says whether all is as loaders need it.
@@ -90,7 +90,10 @@ impl Landmarks {
             cfg.layout.retain(|&block| block != exit);
             cfg.layout.push(exit);
         }
-        conventions.settings.as_ref().is_none_or(|settings| settings.restore(cfg))
+        conventions
+            .settings
+            .as_ref()
+            .is_none_or(|settings| settings.restore(cfg, self.misread_tests))
             && self.tstamp_reads.as_ref().is_none_or(|before| *before == tstamp_reads(cfg))
     }
 }

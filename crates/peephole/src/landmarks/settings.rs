@@ -61,7 +61,8 @@ impl Settings {
         Some(Settings(object.symbols.iter().filter_map(size).collect()))
     }
 
-    pub fn freeze(&self, cfg: &mut Cfg, globals: &Globals) {
+    /// Returns how many of the tests the loader misreads already.
+    pub fn freeze(&self, cfg: &mut Cfg, globals: &Globals) -> usize {
         // A test of a setting whose value the user gave is for the passes to decide.
         let is_given = |side: &Reading| {
             let ops = Vec::from_iter(
@@ -77,27 +78,32 @@ impl Settings {
         };
         let mut tests = Reader::new(self, cfg).tests();
         tests.retain(|test| !test.2.iter().any(is_given));
+        let misread = tests.iter().filter(|test| !is_predicted_rightly(test.1, &test.2)).count();
         for (block, index) in tests.into_iter().flat_map(|test| test.2).flat_map(|side| side.steps)
         {
             cfg[block].insns[index].frozen = true;
         }
+        misread
     }
 
-    /// Hides the tests that would be misread, and says whether each frozen setting is still followed.
-    pub fn restore(&self, cfg: &mut Cfg) -> bool {
-        let (tests, mut followed) = (Reader::new(self, cfg).tests(), 0);
+    /// Hides the new tests that would be misread, and says whether the frozen ones are read as before.
+    pub fn restore(&self, cfg: &mut Cfg, misread_before: usize) -> bool {
+        let (tests, mut followed, mut misread) = (Reader::new(self, cfg).tests(), 0, 0);
         for (block, condition, sides) in tests {
             let addresses = sides.iter().filter_map(|side| side.steps.last());
             let frozen =
                 addresses.filter(|at| self.is_frozen_address(&cfg[at.0].insns[at.1])).count();
             followed += frozen;
-            if !is_predicted_rightly(condition, &sides) && frozen == 0 {
+            let is_misread = !is_predicted_rightly(condition, &sides);
+            misread += usize::from(is_misread && frozen > 0);
+            if is_misread && frozen == 0 {
                 let hide = Op::mov(condition.left, condition.left);
                 let line = cfg[block].terminator_line;
                 cfg[block].insns.push(Insn::new(hide, line));
             }
         }
-        followed >= cfg.insns().filter(|insn| self.is_frozen_address(insn)).count()
+        misread <= misread_before
+            && followed >= cfg.insns().filter(|insn| self.is_frozen_address(insn)).count()
     }
 
     fn is_frozen_address(&self, insn: &Insn) -> bool {

@@ -21,7 +21,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ebpf_ir::{Binding, CoreReloc, Object, Place, Section, Symbol, SymbolKind, TypeId, text};
+use ebpf_ir::{
+    Binding, CoreReloc, Endian, Object, Place, Section, Symbol, SymbolKind, TypeId, text,
+};
 use ebpf_opt_peephole::{Level, Options, Step, optimize, optimize_observed, passes};
 
 fn surroundings() -> Object {
@@ -68,6 +70,13 @@ fn parse(source: &str, file: &str) -> (Object, Options) {
         }
     }
     let mut object = surroundings();
+    if source.contains("flags: big-endian") {
+        object.endian = Endian::Big;
+    }
+    if source.contains("flags: settings") {
+        let rodata = object.section_named(".rodata").unwrap();
+        object.sections[rodata].name = ".rodata.config".to_owned();
+    }
     let sections = [section, Section::TEXT].map(|name| object.sections.push(Section::code(name)));
     for (index, body) in bodies.iter().enumerate() {
         let code = text::assemble(body).unwrap_or_else(|error| panic!("{error} in {source}"));
@@ -80,6 +89,8 @@ fn set(options: &mut Options, flag: &str) {
     match (flag, flag.split_once('=')) {
         ("size", _) => options.level = Level::Size,
         ("strict", _) => options.target.strict_alignment = true,
+        ("big-endian" | "settings", _) => {}
+        (_, Some(("placeholder", number))) => options.placeholders.push(number.parse().unwrap()),
         (_, Some(("keep", name))) => options.keep.push(name.to_owned()),
         (_, Some((name, value))) => options.set.push((name.to_owned(), value.parse().unwrap())),
         _ => options.target.kernel = flag.parse().unwrap(),

@@ -1,0 +1,17 @@
+//! Holds the optimizer and the walk to real verifiers.
+
+mod outputs;
+mod rejections;
+
+use ebpf_ir::KernelVersion;
+use ebpf_opt_verify::{self as kernel, testing};
+
+/// The series that this test runs under.
+fn running_kernel() -> KernelVersion {
+    kernel::kernel_release().parse().unwrap()
+}
+
+#[test]
+fn stock_kernels() {
+    testing::on_stock_kernels(&["in_guest"], |command| command);
+}

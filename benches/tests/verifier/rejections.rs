@@ -1,0 +1,119 @@
+//! One program for each thing that the walk rejects, and a twin that it takes. Kernels must agree on both.
+
+use ebpf_ir::{Binding, KernelVersion, Object, Place, Section, Symbol, SymbolKind, text};
+use ebpf_opt_verify as kernel;
+use ebpf_opt_walk::{Conditions, Fault, Program, Surroundings};
+
+/// An XDP program in which `@` stands for what is wrong, or for what is right. `sym0` is a hash map with
+/// values of 64 bytes, and `;` ends a line. `|` begins a static function.
+struct Case {
+    fault: Fault,
+    code: &'static str,
+    wrong: &'static str,
+    right: &'static str,
+    privileged: bool,
+}
+
+const fn case(fault: Fault, code: &'static str, wrong: &'static str, right: &'static str) -> Case {
+    Case { fault, code, wrong, right, privileged: true }
+}
+
+/// Leaves an unknown number in `r6`, and a value or null in `r0`.
+const LOOK_UP: &str =
+    "call 7; r6 = r0; *(u32 *)(r10 - 4) = r0; r2 = r10; r2 += -4; r1 = sym0 ll; call 1";
+
+#[rustfmt::skip]
+const CASES: &[Case] = &[
+    case(Fault::UncheckedNull, "LOOK_UP; @; r1 = *(u8 *)(r0 + 0)", "", "if r0 == 0 goto out"),
+    case(Fault::UnboundedIndex, "LOOK_UP; if r0 == 0 goto out; @; r0 += r6; r1 = *(u8 *)(r0 + 0)", "", "r6 &= 63"),
+    case(Fault::OutOfBounds, "LOOK_UP; if r0 == 0 goto out; if r6 > @ goto out; r0 += r6; r1 = *(u8 *)(r0 + 0)", "64", "63"),
+    case(Fault::NotAPointer, "LOOK_UP; if r0 @ 0 goto out; r1 = *(u8 *)(r0 + 0)", "!=", "=="),
+    case(Fault::UnboundedSize,
+        "r7 = r1; LOOK_UP; if r0 == 0 goto out; @; if r6 == 0 goto out; r6 |= 1; r1 = r7; r2 = 0; r3 = r0; r4 = r6; call 189",
+        "", "r6 &= 31"),
+    case(Fault::UncheckedPacket,
+        "r2 = *(u32 *)(r1 + 0); r3 = *(u32 *)(r1 + 4); r4 = r2; r4 += 14; if r4 > r3 goto out; r0 = *(u8 *)(r2 + @)", "14", "13"),
+    case(Fault::UncheckedPacket,
+        "r2 = *(u32 *)(r1 + 0); r3 = *(u32 *)(r1 + 4); r4 = r2; r4 += 14; if r4 > r3 goto out; r5 = *(u8 *)(r2 + 0); @; r0 = *(u8 *)(r2 + 0)",
+        "r2 += r5", ""),
+    case(Fault::MovedContext, "@; r0 = *(u32 *)(r1 + 12)", "r1 += 4", ""),
+    case(Fault::PointerArithmetic, "r2 = r10; r2 @ -8", "&=", "+="),
+    case(Fault::PartialPointer, "*(u64 *)(r10 - 8) = r1; r2 = *(@ *)(r10 - 8)", "u32", "u64"),
+    case(Fault::MisalignedStack, "*(u32 *)(r10 - @) = 0", "6", "8"),
+    case(Fault::UnsetRegister, "call 7; r0 = @", "r1", "r0"),
+    case(Fault::EndlessLoop, "call 7; r6 = r0; top:; @; if r6 > 7 goto top", "r0 = 0", "r6 >>= 8"),
+    case(Fault::StackTooDeep, "*(u64 *)(r10 - 256) = 0; call fn1; goto out | *(u64 *)(r10 - @) = 0; r0 = 0; exit", "264", "256"),
+    case(Fault::TooManyBranches, "r6 = 0; top:; call 7; if r0 == 0 goto out; r6 += 1; if r6 < @ goto top", "8200", "100"),
+    Case { privileged: false, ..case(Fault::UnsetStack, "@; r0 = *(u64 *)(r10 - 8)", "*(u32 *)(r10 - 8) = 0", "*(u64 *)(r10 - 8) = 0") },
+    Case { privileged: false, ..case(Fault::NeedsPrivilege, "LOOK_UP; if r0 == 0 goto out; *(u64 *)(r0 + 0) = @", "r0", "r6") },
+];
+
+impl Case {
+    fn object(&self, filling: &str) -> Object {
+        let mut object = Object::default();
+        let definition = [1u32, 4, 64, 16, 0].map(u32::to_le_bytes).concat();
+        let section = object.sections.push(Section::data("maps", definition));
+        let place = Place::Section { section, offset: 0 };
+        object.symbols.push(Symbol {
+            name: "table".to_owned(),
+            kind: SymbolKind::Object,
+            binding: Binding::Global,
+            visibility: 0,
+            place,
+            size: 20,
+        });
+        let code = self.code.replace('@', filling).replace("LOOK_UP", LOOK_UP).replace(';', "\n");
+        let (main, callee) =
+            code.split_once(" | ").map_or((&*code, None), |(main, callee)| (main, Some(callee)));
+        let main = format!("{main}\n out:\n r0 = 0\n exit");
+        for (name, binding, body) in
+            [("xdp", Binding::Global, Some(&*main)), (Section::TEXT, Binding::Local, callee)]
+        {
+            let Some(body) = body else { continue };
+            let section = object.sections.push(Section::code(name));
+            object.add_function(
+                name.trim_start_matches('.'),
+                binding,
+                section,
+                text::assemble(body).unwrap(),
+            );
+        }
+        object
+    }
+
+    fn walk(&self, filling: &str, kernel: KernelVersion) -> Option<Fault> {
+        let object = self.object(filling);
+        let (surroundings, program) =
+            (Surroundings::new(&object), object.programs().next().unwrap());
+        let conditions = Conditions { privileged: self.privileged, ..Conditions::new(kernel) };
+        Program::link(&object, &surroundings, program)
+            .walk(conditions)
+            .rejection()
+            .map(|failure| failure.fault)
+    }
+}
+
+#[test]
+fn the_walk_names_each_fault() {
+    for kernel in
+        [(5, 10), (6, 1), (6, 12), (6, 18)].map(|(major, minor)| KernelVersion::new(major, minor))
+    {
+        for case in CASES {
+            let found = [case.wrong, case.right].map(|filling| case.walk(filling, kernel));
+            assert_eq!(found, [Some(case.fault), None], "{} on {kernel}", case.code);
+        }
+    }
+}
+
+#[test]
+#[ignore = "the newest kernels take some of these"]
+fn in_guest_the_kernel_agrees() {
+    for case in CASES {
+        let options = kernel::Options::new().low_capabilities(!case.privileged);
+        let is_accepted = |filling| {
+            let report = kernel::verify(&case.object(filling).write().unwrap(), &options).unwrap();
+            report.programs[0].verdict.is_accepted()
+        };
+        assert_eq!([case.wrong, case.right].map(is_accepted), [false, true], "{}", case.code);
+    }
+}
