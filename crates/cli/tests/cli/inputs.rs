@@ -113,8 +113,12 @@ fn jump_tables_move_with_their_functions() {
     folder.run("fuse jump_tables.o:other_section jump_tables.o:other_section -o out.o").exits(0);
     assert_eq!(jump_targets(&folder, "out.o"), []);
     folder.run("fuse jump_tables.o:same_section jump_tables.o:calls_table -o out.o").exits(0);
-    let of_choose = Vec::from_iter(before.into_iter().filter(|entry| entry.0 == "choose"));
+    let (of_program, of_choose) = before.split_at(15);
     assert_eq!(jump_targets(&folder, "out.o"), of_choose);
+    folder.run("fuse jump_tables.o:with_table jump_tables.o:same_section -o out.o").exits(0);
+    let of_member = of_program.iter().map(|entry| ("with_table_member".to_owned(), entry.1));
+    assert_eq!(jump_targets(&folder, "out.o"), Vec::from_iter(of_member));
+    assert_eq!(Object::read(&folder.read("out.o")).unwrap().programs().count(), 1);
 }
 
 #[test]

@@ -31,8 +31,11 @@ pub enum Opaque {
     /// Addresses within the function's section are kept where they cannot be updated.
     #[error("addresses within its section are stored outside the code")]
     Pinned,
-    /// Data holds addresses within the function, which may only move as a whole.
-    #[error("it has a jump table, or other addresses within it are stored in data")]
+    /// The function jumps through a table, and may only move as a whole.
+    #[error("it has a jump table")]
+    JumpTable,
+    /// Other data holds addresses within the function, which may only move as a whole.
+    #[error("addresses within it are stored in data")]
     AddressWithin,
     /// Control passes from one function of the section into another, other than by a call.
     #[error("another function of its section ends without an `exit`, or jumps out of itself")]

@@ -35,11 +35,13 @@ impl Unsplit {
         self.resolve_pointers();
         self.resolve_jump_tables()?;
         let object = &mut self.object;
-        let slots = object.sections.values().flat_map(Section::relocs).map(|reloc| reloc.target);
-        for target in slots {
-            if let DataTarget::Slot { function, .. } = target {
-                object.functions[function].kept = Some(Opaque::AddressWithin);
-            }
+        for reloc in object.sections.values().flat_map(Section::relocs) {
+            let DataTarget::Slot { function, .. } = reloc.target else { continue };
+            let kept = &mut object.functions[function].kept;
+            *kept = match reloc.kind {
+                DataReloc::IMPLIED => kept.or(Some(Opaque::JumpTable)),
+                _ => Some(Opaque::AddressWithin),
+            };
         }
         if object.section_named(CLEANUP).is_some() {
             self.code.values_mut().for_each(|code| code.pin(Opaque::Pinned));

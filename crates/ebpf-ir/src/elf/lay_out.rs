@@ -226,6 +226,11 @@ impl<'a> Layout<'a> {
                 DataTarget::Function(function) => {
                     self.by_section(function).map(|(symbol, start)| (symbol, Some(start)))?
                 }
+                DataTarget::Slot { function, .. }
+                    if self.object.functions.get(function).is_none() =>
+                {
+                    continue;
+                }
                 DataTarget::Slot { function, slot } => {
                     let (symbol, start) = self.by_section(function)?;
                     (symbol, Some(start + u64::from(slot) * RawInsn::SIZE as u64))

@@ -3,6 +3,7 @@
 //! Nothing here holds the offset of an instruction, so functions can be edited, added and removed
 //! freely. The writer lays them out again, and with them their symbols, relocations and `.BTF.ext`.
 
+mod copy;
 mod loading;
 mod maps;
 mod raw;
@@ -59,7 +60,8 @@ pub enum DataTarget {
     Symbol(SymbolId),
     /// A function, spelled as its section and an offset.
     Function(FuncId),
-    /// An instruction, spelled in the same way. Its function is [kept](Function::kept).
+    /// An instruction, spelled in the same way. Its function is [kept](Function::kept). The pointer
+    /// is not written once that has been removed.
     Slot {
         /// The function.
         function: FuncId,
@@ -406,10 +408,11 @@ impl Object {
         found
     }
 
-    /// The function that a pointer in a data section points to or into, if there is one.
+    /// The function that a pointer in a data section points to, if it points to one.
     pub fn pointed_function(&self, target: DataTarget) -> Option<FuncId> {
         match target {
-            DataTarget::Function(function) | DataTarget::Slot { function, .. } => Some(function),
+            DataTarget::Function(function) => Some(function),
+            DataTarget::Slot { .. } => None,
             DataTarget::Symbol(symbol) => match self.symbols[symbol].place {
                 Place::Function(function) => Some(function),
                 _ => None,

@@ -5,7 +5,7 @@
 
 use ebpf_ir::analysis::{Environment, Globals};
 use ebpf_ir::helpers::TAIL_CALL;
-use ebpf_ir::{Binding, Code, FuncId, Object, RegSet, Target};
+use ebpf_ir::{Binding, FuncId, Object, RegSet, Target};
 
 use super::Link;
 use super::glue::CONTEXT;
@@ -89,9 +89,8 @@ impl Placement {
 /// A static copy of a program, for the fused one to call.
 pub(super) fn subprogram(object: &mut Object, program: FuncId, name: &str) -> FuncId {
     let name = describe::unused_name(object, &format!("{name}_member"));
-    let code = Code { slots: object.functions[program].code.slots.clone(), labels: Vec::new() };
     let section = describe::text_section(object);
-    let copy = object.add_function(&name, Binding::Local, section, code);
+    let copy = object.copy_function(program, &name, section);
     // Tail calls and packet loads need BTF here, and one that promises nothing of the context.
     let prototype = describe::prototype(object.btf.get_or_insert_default(), None);
     describe::set_type(object, copy, prototype, false);

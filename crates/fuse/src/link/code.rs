@@ -94,7 +94,10 @@ impl Linker<'_> {
     fn declare_function(&mut self, number: usize, id: FuncId) -> Result<()> {
         let part = &self.parts[number];
         let (object, function) = (part.object, &part.object.functions[id]);
-        if function.pinned {
+        // A member is copied, and of what points into it only jump tables can be copied too.
+        if function.pinned
+            || function.kept == Some(Opaque::AddressWithin) && part.members.contains(&id)
+        {
             let (name, why) = (object.function_name(id), function.kept.unwrap_or(Opaque::Pinned));
             return Err(refuse!(part.input, "{name} cannot be moved: {why}"));
         }
