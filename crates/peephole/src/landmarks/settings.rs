@@ -40,6 +40,8 @@ struct Reading {
     is_right: bool,
     /// The bits of that number which can be one.
     possible_ones: u64,
+    /// Whether its upper half repeats bit 31, as an immediate's does.
+    is_sign_extended: bool,
 }
 
 /// A graph, with the only way into each block that has one.
@@ -117,7 +119,10 @@ fn is_predicted_rightly(condition: Condition, sides: &[Reading]) -> bool {
     let fits = sides.iter().all(|side| side.possible_ones <= Width::W32.mask())
         && condition.right.imm().is_none_or(|imm| imm >= 0);
     sides.iter().all(|side| side.is_right)
-        && (condition.width == Width::W64 || condition.relation.is_signed() || fits)
+        && (condition.width == Width::W64
+            || condition.relation.is_signed()
+            || fits
+            || sides.iter().all(|side| side.is_sign_extended))
 }
 
 /// The register in the instruction's `dst` field, which is all that the loader looks at.
@@ -170,7 +175,12 @@ impl<'a> Reader<'a> {
     }
 
     fn read(&self, reg: Reg, mut position: Position) -> Option<Reading> {
-        let mut reading = Reading { steps: Vec::new(), is_right: true, possible_ones: u64::MAX };
+        let mut reading = Reading {
+            steps: Vec::new(),
+            is_right: true,
+            possible_ones: u64::MAX,
+            is_sign_extended: false,
+        };
         let (mut is_masked, mut extended_bits) = (false, None);
         loop {
             let (at, op) = self.previous(reg, position)?;
@@ -203,6 +213,7 @@ impl<'a> Reader<'a> {
                     };
                     let variable = *self.settings.0.get(&symbol)?;
                     reading.steps.push(at);
+                    reading.is_sign_extended = extended_bits.is_some() && !is_masked;
                     reading.is_right &= is_within(from.const_offset(), size, variable)
                         && extended_bits.is_none_or(|bits| bits == size.bits());
                     reading.possible_ones &=
