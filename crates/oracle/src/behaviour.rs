@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::generate::Input;
 use crate::image::Image;
-use crate::machine::{Contents, Fault, Machine, Outcome};
+use crate::machine::{Contents, Fault, Machine, Outcome, Trace};
 
 /// The outcome of a run and the maps after it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,11 +17,18 @@ pub struct Behaviour {
 impl Behaviour {
     /// Interprets a program on freshly made maps.
     pub fn interpreted(image: &Image, program: &str, input: &Input) -> Result<Self, Fault> {
+        Ok(Self::traced(image, program, input)?.0)
+    }
+
+    /// The same, with what another processor could see meanwhile.
+    pub fn traced(image: &Image, program: &str, input: &Input) -> Result<(Self, Trace), Fault> {
         let mut machine = Machine::new(image);
         for (map, key, value) in &input.entries {
             machine.update(map, key, value)?;
         }
-        Ok(Self { outcome: machine.run(program, &input.packet)?, maps: machine.maps() })
+        let behaviour =
+            Self { outcome: machine.run(program, &input.packet)?, maps: machine.maps() };
+        Ok((behaviour, machine.into_trace()))
     }
 
     /// The first thing in which `other` differs, in words.

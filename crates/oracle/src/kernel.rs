@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd};
 
-use ebpf_opt_verify::{self as verify, Error, Map, MapShape, MapType, Options, ProgramType};
+use ebpf_opt_verify::{self as verify, Cost, Error, Map, MapShape, MapType, Options, ProgramType};
 
 use crate::behaviour::Behaviour;
 use crate::generate::{Input, JUMPS, maps};
@@ -16,8 +16,8 @@ pub struct Kernel {
     maps: Vec<Map>,
 }
 
-/// A loaded program, or the end of the verifier's log.
-pub type Answer = Result<verify::Program, String>;
+/// A loaded program with its cost, or the end of the verifier's log.
+pub type Answer = Result<(verify::Program, Cost), String>;
 
 /// Filled slots of a program array.
 pub struct Slots<'a> {
@@ -56,7 +56,7 @@ impl Kernel {
         let (code, maps) = (encode(&program.code, Order::Little), Vec::from_iter(&self.maps));
         let options = Options::new().low_capabilities(low_capabilities);
         match verify::Program::load_raw(&code, kind, &maps, &options) {
-            Ok((program, _)) => Ok(Ok(program)),
+            Ok(loaded) => Ok(Ok(loaded)),
             Err(Error::NotLoaded { failure, .. }) => {
                 Ok(Err(format!("{}\n{}", failure.reason, failure.log)))
             }

@@ -7,6 +7,7 @@ use ebpf_ir::{
 
 use crate::image::{Context, Image, MapKind, MapSpec, Program};
 use crate::isa::{DecodeError, Order, decode};
+use crate::machine::KFUNCS;
 
 /// Why an object cannot be interpreted.
 #[derive(Debug, thiserror::Error)]
@@ -14,7 +15,7 @@ use crate::isa::{DecodeError, Order, decode};
 pub enum LinkError {
     #[error("{0}: {1}")]
     Code(String, DecodeError),
-    #[error("{0} is neither a map nor a variable")]
+    #[error("{0} is not a map, a variable or a modelled kfunc")]
     Extern(String),
 }
 
@@ -151,6 +152,12 @@ impl Linker<'_> {
                 }
                 Some(Reloc::Core(id)) => {
                     patch(&mut code[at..], |old| core(&object.core_relocs[id], old))
+                }
+                Some(Reloc::Symbol { symbol, .. }) if !slot.raw.is_wide() => {
+                    let name = object.symbol_name(symbol);
+                    let id = KFUNCS.iter().position(|known| *known == name);
+                    code[at].imm = id.ok_or_else(|| LinkError::Extern(name.into()))? as i32;
+                    code[at].src = 2;
                 }
                 Some(Reloc::Symbol { symbol, .. }) => {
                     let resolved = match referent(object, &self.maps, symbol, slot.raw.imm) {

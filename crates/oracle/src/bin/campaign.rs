@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use clap::{Parser, ValueEnum};
-use ebpf_opt_oracle::campaign::bytecode::{Judge, Prepared, loads, prepare};
+use ebpf_opt_oracle::campaign::bytecode::Judge;
+use ebpf_opt_oracle::campaign::stock::{self, Prepared};
 use ebpf_opt_oracle::campaign::{Job, Tally, Trouble, compiled, proofs};
 use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
@@ -22,7 +23,7 @@ enum Part {
     Interpreter,
     /// Bytecode loaded and run in this kernel (100,000).
     Host,
-    /// Bytecode loaded in each stock kernel (10,000).
+    /// Bytecode loaded in each stock kernel, at a cost near the original's (10,000).
     Stock,
     /// C from clang 14, 19 and 22, in the interpreter, this kernel and the stock kernels (1,100).
     Compiled,
@@ -46,6 +47,9 @@ struct Arguments {
     /// The number of the first program.
     #[arg(long, default_value_t = 0)]
     first: u64,
+    /// Starts from a random number instead, and prints it.
+    #[arg(long, conflicts_with = "first")]
+    fresh: bool,
     /// How many programs each part optimizes.
     #[arg(long)]
     count: Option<u64>,
@@ -58,6 +62,9 @@ struct Arguments {
     /// A stock kernel's image, named as in `vmlinuz-6.1`; may be repeated.
     #[arg(long = "kernel-image")]
     images: Vec<PathBuf>,
+    /// Saves each C program that is reported here: its source, its object and the report.
+    #[arg(long, value_name = "DIR")]
+    keep: Option<PathBuf>,
     #[arg(long, hide = true, default_value = "prepared.json")]
     prepared: PathBuf,
 }
@@ -127,16 +134,16 @@ impl Arguments {
         let mut passed = true;
         for image in &self.images {
             let name = image.file_name().unwrap_or_default().to_string_lossy();
-            let series = name.trim_start_matches("vmlinuz-").parse()?;
-            let (file, mut tally) = (NamedTempFile::new()?, Tally::default());
+            let (series, file) = (stock::series(image)?, NamedTempFile::new()?);
             let mut all = Vec::<Vec<Prepared>>::new();
-            for &job in &self.jobs {
-                all.push(
-                    self.in_time(10_000, job)
-                        .map(|n| prepare(n, job, series, &mut tally))
-                        .collect(),
-                );
-            }
+            passed &= counted(&format!("Rewriting for {name}"), |tally| {
+                for &job in &self.jobs {
+                    let prepare =
+                        |n| stock::prepare(n, job, series, tally, |text| println!("{text}"));
+                    all.push(self.in_time(10_000, job).map(prepare).collect());
+                }
+                Ok(())
+            })?;
             fs::write(&file, serde_json::to_vec(&all)?)?;
             let jobs =
                 Vec::from_iter(self.jobs.iter().map(|job| format!("{job:?}").to_lowercase()));
@@ -149,7 +156,6 @@ impl Arguments {
                 .args(["load"])
                 .args(options)
                 .share(file.path());
-            println!("{name}");
             let guest = Guest::new(image).timeout(Duration::from_secs(3 * self.seconds + 1200));
             passed &= guest.run(&command, |line| println!("{line}"))?.status == 0;
         }
@@ -157,22 +163,19 @@ impl Arguments {
     }
 
     fn load(&self, job: Job, tally: &mut Tally) -> Result<(), Trouble> {
-        let (kernel, judge) =
-            (Kernel::new()?, Judge::Kernel { kernel: Kernel::new()?, runs: false });
+        let kernel = Kernel::new()?;
         let all: Vec<Vec<Prepared>> = serde_json::from_slice(&fs::read(&self.prepared)?)?;
         let own = self.jobs.iter().zip(&all).filter(|(own, _)| **own == job).flat_map(|row| row.1);
-        let mut details = Tally::default();
         for (prepared, _) in own.zip(self.in_time(u64::MAX / 2, job)) {
-            if !loads(&kernel, job, prepared, tally)? {
-                examine(&judge, job, prepared.0, &mut details)?;
-            }
+            let report = |text| println!("\nprogram {}: {text}", prepared.0);
+            stock::load(&kernel, job, prepared, tally, report)?;
         }
-        tally.failures = details.failures;
         Ok(())
     }
 
     fn compiled(&self, tally: &mut Tally) -> Result<(), Trouble> {
-        let (mut campaign, report) = (compiled::Campaign::new()?, |text| println!("\n{text}"));
+        let mut campaign = compiled::Campaign::new(self.keep.clone())?;
+        let report = |text| println!("\n{text}");
         self.in_time(1100, Job::Optimize).try_for_each(|n| campaign.examine(n, tally, report))?;
         self.images.iter().try_for_each(|image| campaign.offer(image, tally, report))
     }
@@ -197,7 +200,7 @@ impl Arguments {
                 Ok(passed & counted(&format!("{title}, {job:?}"), |tally| work(job, tally))?)
             })
         };
-        let host = || Ok(Judge::Kernel { kernel: Kernel::new()?, runs: true });
+        let host = || Ok(Judge::Host(Kernel::new()?));
         let validator = || Ok(Judge::Validator(Solver::start()?.into()));
         match part {
             Part::Interpreter => each_job(&|job, tally| {
@@ -217,7 +220,11 @@ impl Arguments {
 
 fn main() -> Result<ExitCode, Trouble> {
     ebpf_opt_verify::serve_guest();
-    let arguments = Arguments::parse();
+    let mut arguments = Arguments::parse();
+    if arguments.fresh {
+        arguments.first = fastrand::u64(1 << 32..1 << 40);
+        println!("To repeat this run: --first {}", arguments.first);
+    }
     let mut passed = true;
     for &part in &arguments.parts {
         passed &= arguments.run(part)?;

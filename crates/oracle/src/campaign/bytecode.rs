@@ -5,10 +5,10 @@ use std::cell::RefCell;
 use ebpf_opt::KernelVersion;
 
 use super::case::{Case, Outcome};
-use super::in_kernel::{compare_in, takes_all};
+use super::in_kernel::{Trial, compare_in, takes_all};
 use super::{Failure, Job, Settings, Symptom, Tally, Trouble, interpret, running_kernel};
 use crate::generate::{Recipe, shrink};
-use crate::isa::{Op, Order, decode, encode, listing};
+use crate::isa::{Op, listing};
 use crate::kernel::Kernel;
 use crate::smt::{Solver, Verdict};
 use crate::validate::validate_entries;
@@ -17,49 +17,19 @@ use crate::validate::validate_entries;
 pub enum Judge {
     /// The interpreter, in both byte orders. It also optimizes some outputs again, which must change nothing.
     Interpreter,
-    /// The running kernel, as root and with low capabilities. With `runs`, it also runs programs.
-    #[allow(missing_docs)]
-    Kernel { kernel: Kernel, runs: bool },
+    /// The running kernel loads programs, as root and with low capabilities, and runs them.
+    Host(Kernel),
+    /// The running kernel is a stock one. It loads programs likewise, and compares their costs.
+    Stock(Kernel),
     /// The symbolic validator, which sees what only a rare input would show.
     Validator(RefCell<Solver>),
 }
 
-/// A recipe's number with the distinct outputs for it, made ahead because a guest is slow.
-pub type Prepared = (u64, Vec<Vec<u8>>);
-
-/// Rewrites a recipe as [`Judge::examine`] would under the given kernel.
-pub fn prepare(number: u64, job: Job, kernel: KernelVersion, tally: &mut Tally) -> Prepared {
-    let recipe = Recipe::numbered(number);
-    let (case, mut outputs) = (Case::new(&recipe, job, false), Vec::new());
-    for outcome in
-        Settings::numbered(recipe.style, kernel).into_iter().flat_map(|s| case.rewrite(s))
-    {
-        tally.count_rewrites(&outcome.report);
-        outputs.push(encode(&outcome.image.programs[0].code, Order::Little));
-    }
-    outputs.dedup();
-    (number, outputs)
-}
-
-/// Whether the running kernel takes each prepared output wherever it takes the originals.
-pub fn loads(
-    kernel: &Kernel,
-    job: Job,
-    (number, outputs): &Prepared,
-    tally: &mut Tally,
-) -> Result<bool, Trouble> {
-    let case = Case::new(&Recipe::numbered(*number), job, false);
-    tally.count("programs");
-    for output in outputs {
-        let after = case.with_output(decode(output, Order::Little)?);
-        if compare_in(kernel, false, &case, &after, tally)?.is_some() {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
 impl Judge {
+    fn is_kernel(&self) -> bool {
+        matches!(self, Self::Host(_) | Self::Stock(_))
+    }
+
     /// Checks one recipe at both levels. `report` hears of each new kind of failure, shrunk.
     pub fn examine(
         &self,
@@ -68,7 +38,7 @@ impl Judge {
         tally: &mut Tally,
         mut report: impl FnMut(String),
     ) -> Result<(), Trouble> {
-        let in_kernel = matches!(self, Self::Kernel { .. });
+        let in_kernel = self.is_kernel();
         let newest = if in_kernel { running_kernel()? } else { KernelVersion::new(6, 12) };
         let case = Case::new(recipe, job, !in_kernel);
         tally.count("programs");
@@ -102,9 +72,11 @@ impl Judge {
         tally: &mut Tally,
     ) -> Result<Option<Failure>, Trouble> {
         match self {
-            Self::Kernel { kernel, runs } => {
-                compare_in(kernel, *runs && outcome.is_comparable, case, &outcome.image, tally)
+            Self::Host(kernel) => {
+                let trial = if outcome.is_comparable { Trial::Run } else { Trial::Load };
+                compare_in(kernel, trial, case, &outcome.image, tally)
             }
+            Self::Stock(kernel) => compare_in(kernel, Trial::Weigh, case, &outcome.image, tally),
             _ if !outcome.is_comparable => Ok(None),
             Self::Interpreter => {
                 tally.count("outputs interpreted");
@@ -168,7 +140,7 @@ impl Judge {
             return None;
         }
         // Shrinking must not stray to a program that no kernel would take.
-        let host = Kernel::new().ok().filter(|_| !matches!(self, Self::Kernel { .. }));
+        let host = Kernel::new().ok().filter(|_| !self.is_kernel());
         let mut small = case.clone();
         for program in (0..case.image.programs.len()).rev() {
             let code = shrink(case.image.programs[program].code.clone(), |code| {

@@ -6,6 +6,7 @@ pub mod compiled;
 mod in_kernel;
 pub mod objects;
 pub mod proofs;
+pub mod stock;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -33,12 +34,16 @@ pub enum Symptom {
     Error,
     /// The interpreter sees a difference.
     Behaviour,
+    /// An access to shared memory passes another, or is no longer sure to be seen whole.
+    SharedMemory,
     /// The kernel sees a difference.
     KernelBehaviour,
     /// The verifier accepts the original alone.
     Rejected,
     /// The same, but only with low capabilities.
     RejectedWithLowCapabilities,
+    /// A stock kernel's verifier has far more work with the output.
+    Costlier,
     /// The validator has a counterexample.
     Refuted,
     /// A second run changes the output.
@@ -190,11 +195,14 @@ fn attempt<R>(call: impl FnOnce() -> ebpf_opt::Result<Output<R>>) -> Result<Outp
 /// Compares two images on the inputs on which the first runs without a fault.
 fn interpret(before: &Image, after: &Image, inputs: &[Input]) -> Result<(), Failure> {
     for input in inputs {
-        let Ok(expected) = Behaviour::interpreted(before, PROGRAM, input) else { continue };
-        let got = Behaviour::interpreted(after, PROGRAM, input)
+        let Ok((expected, order)) = Behaviour::traced(before, PROGRAM, input) else { continue };
+        let (got, new_order) = Behaviour::traced(after, PROGRAM, input)
             .map_err(|fault| Symptom::Behaviour.with(fault))?;
         if let Some(difference) = expected.difference(&got) {
             return Err(Symptom::Behaviour.with(difference));
+        }
+        if let Some(difference) = order.difference(&new_order) {
+            return Err(Symptom::SharedMemory.with(difference));
         }
     }
     Ok(())

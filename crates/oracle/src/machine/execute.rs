@@ -3,6 +3,7 @@
 use super::context::{self, Packet};
 use super::helper::TAIL_CALL;
 use super::memory::kernel_byte;
+use super::trace::Step;
 use super::{Event, Fault, Machine, Outcome};
 use crate::image::{Context, Program};
 use crate::isa::{Access, Atomic, FRAME, Op, Operand, Order, Reg, Wide, low_mask, sign_extend};
@@ -160,7 +161,7 @@ impl Run<'_, '_> {
                 let result = self.helper(code, number, registers)?;
                 registers.return_from_call(Some(result));
             }
-            Op::Kfunc(_) => return Err(Fault::Forbidden("kfuncs are not modelled")),
+            Op::Kfunc(id) => registers.return_from_call(self.kfunc(id, registers)?),
             Op::Call(target) => {
                 let mut callee = Registers::default();
                 callee.0[1..6].copy_from_slice(&registers.0[1..6]);
@@ -192,9 +193,11 @@ impl Run<'_, '_> {
         Ok(address)
     }
 
-    fn load(&self, base: u64, access: Access) -> Result<u64, Fault> {
-        let (order, memory) = (self.machine.image.order, &self.machine.memory);
+    fn load(&mut self, base: u64, access: Access) -> Result<u64, Fault> {
         let address = self.address(base, access)?;
+        let (order, memory) = (self.machine.image.order, &self.machine.memory);
+        let shared = memory.shared_span(address, access.size.into());
+        self.machine.trace.0.extend(shared.map(Step::Load));
         match base {
             context::ADDRESS => self.packet.load(access, memory),
             KERNEL_MEMORY.. => {
@@ -207,6 +210,8 @@ impl Run<'_, '_> {
 
     fn store(&mut self, base: u64, access: Access, value: u64) -> Result<(), Fault> {
         let address = self.address(base, access)?;
+        let shared = self.machine.memory.shared_span(address, access.size.into());
+        self.machine.trace.0.extend(shared.map(Step::Store));
         let bytes = self.machine.memory.write(address, access.size.into())?;
         self.machine.image.order.write(bytes, value);
         Ok(())

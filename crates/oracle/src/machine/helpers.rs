@@ -3,6 +3,7 @@
 use super::execute::{FUNCTION_HANDLES, KERNEL_MEMORY, Registers, Run, expect_context};
 use super::maps::{EFAULT, EINVAL};
 use super::memory::kernel_byte;
+use super::trace::Step;
 use super::{Event, Fault, Machine};
 use crate::isa::Op;
 
@@ -32,6 +33,7 @@ pub mod number {
     pub const SPIN_UNLOCK: i32 = 94;
     pub const PROBE_READ_USER: i32 = 112;
     pub const PROBE_READ_KERNEL: i32 = 113;
+    pub const PROBE_READ_KERNEL_STRING: i32 = 115;
     pub const RINGBUF_OUTPUT: i32 = 130;
     pub const RINGBUF_RESERVE: i32 = 131;
     pub const RINGBUF_SUBMIT: i32 = 132;
@@ -47,9 +49,20 @@ const ETHERNET_HEADER: i64 = 14;
 const HEADROOM: i64 = 216;
 const XDP_REDIRECT: i64 = 4;
 const TC_REDIRECT: i64 = 7;
+/// The helpers whose effect another processor can see.
+const PUBLISHERS: [i32; 7] = [
+    MAP_UPDATE,
+    MAP_DELETE,
+    SPIN_LOCK,
+    SPIN_UNLOCK,
+    PERF_EVENT_OUTPUT,
+    RINGBUF_OUTPUT,
+    RINGBUF_SUBMIT,
+];
 
 impl Run<'_, '_> {
     pub fn helper(&mut self, code: &[Op], helper: i32, args: &Registers) -> Result<u64, Fault> {
+        self.machine.trace.0.extend(PUBLISHERS.contains(&helper).then_some(Step::Helper(helper)));
         let result = match helper {
             MAP_LOOKUP | MAP_UPDATE | MAP_DELETE => self.map_helper(helper, args)?,
             SKB_LOAD_BYTES | XDP_LOAD_BYTES | SKB_STORE_BYTES | XDP_STORE_BYTES | XDP_LENGTH
@@ -74,6 +87,7 @@ impl Run<'_, '_> {
                 }
                 0
             }
+            PROBE_READ_KERNEL_STRING => self.read_string(args)?,
             TRACE_PRINTK => {
                 let format = self.machine.memory.read(args.get(1)?, args.get(2)? as usize)?;
                 let conversions = format.iter().filter(|&&byte| byte == b'%').count();
@@ -120,6 +134,16 @@ impl Run<'_, '_> {
         let bytes = self.machine.memory.read(at, size as usize)?.to_vec();
         self.events.push(Event { helper, numbers, bytes });
         Ok(())
+    }
+
+    fn read_string(&mut self, args: &Registers) -> Result<i64, Fault> {
+        let (size, from, memory) = (args.get(2)? as u32, args.get(3)?, &mut self.machine.memory);
+        let Some(longest) = size.checked_sub(1) else { return Ok(0) };
+        let addresses = (0..longest).map(|index| from.wrapping_add(index.into()));
+        let bytes = addresses.map(|at| memory.read(at, 1).map_or(kernel_byte(at), |byte| byte[0]));
+        let string: Vec<u8> = bytes.take_while(|&byte| byte != 0).chain([0]).collect();
+        memory.write(args.get(1)?, string.len())?.copy_from_slice(&string);
+        Ok(string.len() as i64)
     }
 
     fn map_helper(&mut self, helper: i32, args: &Registers) -> Result<i64, Fault> {

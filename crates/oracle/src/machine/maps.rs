@@ -16,6 +16,7 @@ const ONLY_NEW: u64 = 1;
 const ONLY_EXISTING: u64 = 2;
 
 pub struct Map {
+    name: String,
     kind: MapKind,
     order: Order,
     value_size: usize,
@@ -27,9 +28,20 @@ pub struct Map {
 impl Map {
     pub fn new(spec: &MapSpec, order: Order, memory: &mut Memory) -> Self {
         let &MapSpec { kind, value_size, max_entries, .. } = spec;
-        let allocate = |(key, value): (Vec<u8>, Vec<u8>)| (key, memory.allocate(value));
-        let entries = spec.initial.iter().cloned().map(allocate).collect();
-        Self { kind, order, value_size, max_entries, entries }
+        let (name, entries) = (spec.name.clone(), BTreeMap::new());
+        let mut map = Self { name, kind, order, value_size, max_entries, entries };
+        for (key, value) in &spec.initial {
+            map.insert(memory, key, value.clone());
+        }
+        map
+    }
+
+    fn insert(&mut self, memory: &mut Memory, key: &[u8], value: Vec<u8>) -> u64 {
+        let is_shared = !self.name.contains("rodata");
+        let name = is_shared.then(|| format!("{}{key:x?}", self.name).into());
+        let address = memory.allocate_value(value, name);
+        self.entries.insert(key.to_vec(), address);
+        address
     }
 
     pub fn lookup(&mut self, memory: &mut Memory, key: &[u8]) -> Option<u64> {
@@ -39,9 +51,7 @@ impl Map {
         if known.is_some() || !in_array {
             return known;
         }
-        let address = memory.allocate(vec![0; self.value_size]);
-        self.entries.insert(key.to_vec(), address);
-        Some(address)
+        Some(self.insert(memory, key, vec![0; self.value_size]))
     }
 
     pub fn update(&mut self, memory: &mut Memory, key: &[u8], value: &[u8], flags: u64) -> i64 {
@@ -59,7 +69,7 @@ impl Map {
             }
             // A hash map replaces the element, so older pointers keep the old value.
             _ => {
-                self.entries.insert(key.to_vec(), memory.allocate(value.to_vec()));
+                self.insert(memory, key, value.to_vec());
                 0
             }
         }

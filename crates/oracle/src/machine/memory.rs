@@ -1,8 +1,10 @@
 //! Memory as separate regions that lie far apart, so that no stray access hits a neighbour.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Fault;
+use super::trace::Span;
 
 pub const STACK_SIZE: usize = 512;
 /// Where a region starts in its own 4 GiB.
@@ -12,6 +14,8 @@ struct Region {
     bytes: Vec<u8>,
     /// For a stack frame, which bytes have been written.
     written: Option<Vec<bool>>,
+    /// For memory that other processors can write, a name that is the same in every run.
+    shared_as: Option<Arc<str>>,
 }
 
 #[derive(Default)]
@@ -22,13 +26,19 @@ pub struct Memory {
 impl Memory {
     /// Returns the address of the first byte.
     pub fn allocate(&mut self, bytes: Vec<u8>) -> u64 {
-        self.push(Region { bytes, written: None })
+        self.allocate_value(bytes, None)
+    }
+
+    /// The same for a map's value, which has a name unless it is read-only.
+    pub fn allocate_value(&mut self, bytes: Vec<u8>, shared_as: Option<Arc<str>>) -> u64 {
+        self.push(Region { bytes, written: None, shared_as })
     }
 
     /// Returns the frame pointer.
     pub fn allocate_frame(&mut self) -> u64 {
-        let frame = Region { bytes: vec![0; STACK_SIZE], written: Some(vec![false; STACK_SIZE]) };
-        self.push(frame) + STACK_SIZE as u64
+        let written = Some(vec![false; STACK_SIZE]);
+        self.push(Region { bytes: vec![0; STACK_SIZE], written, shared_as: None })
+            + STACK_SIZE as u64
     }
 
     fn push(&mut self, region: Region) -> u64 {
@@ -48,6 +58,11 @@ impl Memory {
 
     pub fn is_stack(&self, address: u64) -> bool {
         self.regions.get(index(address)).is_some_and(|region| region.written.is_some())
+    }
+
+    pub fn shared_span(&self, address: u64, size: usize) -> Option<Span> {
+        let value = self.regions.get(index(address))?.shared_as.clone()?;
+        Some(Span { value, bytes: self.locate(address, size).ok()? })
     }
 
     fn locate(&self, address: u64, size: usize) -> Result<Range<usize>, Fault> {

@@ -8,15 +8,19 @@
 mod context;
 mod execute;
 mod helpers;
+mod iterators;
 mod maps;
 mod memory;
+mod trace;
 
 use std::collections::BTreeMap;
 
 use crate::image::Image;
 pub use helpers::number as helper;
+pub use iterators::KFUNCS;
 use maps::Map;
 use memory::Memory;
+pub use trace::Trace;
 
 /// The contents of a map. An array's all-zero values are left out.
 pub type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -72,6 +76,7 @@ pub struct Machine<'a> {
     maps: Vec<Map>,
     /// Feeds the clock and the random numbers, so that a dropped or repeated call shows.
     ticks: u64,
+    trace: Trace,
 }
 
 impl<'a> Machine<'a> {
@@ -79,11 +84,12 @@ impl<'a> Machine<'a> {
     pub fn new(image: &'a Image) -> Self {
         let mut memory = Memory::default();
         let maps = image.maps.iter().map(|spec| Map::new(spec, image.order, &mut memory)).collect();
-        Self { image, memory, maps, ticks: 0 }
+        Self { image, memory, maps, ticks: 0, trace: Trace::default() }
     }
 
     /// Runs the program called `name` on a packet, or on the bytes of its context.
     pub fn run(&mut self, name: &str, input: &[u8]) -> Result<Outcome, Fault> {
+        self.trace.0.clear();
         let program = self.image.programs.iter().find(|program| program.name == name);
         execute::run(self, program.ok_or_else(|| Fault::UnknownName(name.into()))?, input)
     }
@@ -96,6 +102,11 @@ impl<'a> Machine<'a> {
             0 => Ok(()),
             _ => Err(Fault::Forbidden("the entry does not fit the map")),
         }
+    }
+
+    /// What the last run did to shared memory.
+    pub fn into_trace(self) -> Trace {
+        self.trace
     }
 
     /// The contents of every map, by name.

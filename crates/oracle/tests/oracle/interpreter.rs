@@ -39,7 +39,7 @@ fn the_kernel_accepts_generated_programs_and_agrees_with_the_interpreter() {
     for number in 0..PROGRAMS {
         let image = Recipe::numbered(number).image(Order::Little);
         let program = &image.programs[0];
-        let Ok(loaded) = kernel.load(program, false).unwrap() else {
+        let Ok((loaded, _)) = kernel.load(program, false).unwrap() else {
             continue;
         };
         accepted += 1;

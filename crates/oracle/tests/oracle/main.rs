@@ -4,6 +4,7 @@ mod interpreter;
 mod isa;
 mod optimizer;
 mod planted;
+mod shared_memory;
 mod validator;
 
 use ebpf_opt_oracle::smt::Solver;

@@ -7,7 +7,7 @@ use std::path::Path;
 use ebpf_ir::Object;
 use ebpf_opt_oracle::campaign::bytecode::Judge;
 use ebpf_opt_oracle::campaign::objects::{Blocks, validate_object};
-use ebpf_opt_oracle::campaign::{Job, Tally, proofs};
+use ebpf_opt_oracle::campaign::{Job, Tally, proofs, stock};
 use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
 use ebpf_opt_oracle::smt::Verdict;
@@ -59,8 +59,12 @@ fn chains_and_inlined_tail_calls_behave_the_same() {
 #[test]
 fn kernel_takes_and_runs_the_rewrites() {
     if testing::has_kernel() {
-        let (runs, cases) = if testing::in_guest() { (false, 80) } else { (true, 250) };
-        let judge = Judge::Kernel { kernel: Kernel::new().unwrap(), runs };
+        let kernel = Kernel::new().unwrap();
+        let (judge, cases) = if testing::in_guest() {
+            (Judge::Stock(kernel), 80)
+        } else {
+            (Judge::Host(kernel), 250)
+        };
         for job in [Job::Fuse, Job::Inline] {
             assert!(examine(&judge, job, cases / 8).checks["outputs accepted as root"] > 5);
         }
@@ -120,4 +124,9 @@ fn the_validator_refutes_no_step_on_the_fixtures() {
         }
     }
     assert!(total[&Verdict::Proved] * 10 > total.values().sum::<usize>() * 8, "{total:?}");
+}
+
+#[test]
+fn a_cost_may_grow_by_half_and_200() {
+    assert!(stock::weigh(1000, 1700).is_ok() && stock::weigh(1000, 1701).is_err());
 }

@@ -113,7 +113,7 @@ const UNVERIFIABLE: &[(&str, &str, &str)] = &[
     ),
 ];
 
-fn image(window: &str) -> Image {
+pub fn image(window: &str) -> Image {
     let text = format!(
         "r2 = *(u64 *)(r6 + 0) | r3 = *(u64 *)(r6 + 8) | {window} | *(u64 *)(r6 + 32) = r2 | r0 = 0 | exit"
     );

@@ -2,6 +2,8 @@
 //!
 //! Undefined arithmetic does no harm, as it is the compiled code that is compared with its rewrite.
 
+mod shapes;
+
 use std::io::{self, Write};
 use std::process::{Command, Stdio};
 
@@ -170,7 +172,7 @@ impl Writer {
             0 | 1 => format!("if {} {}", self.condition(), self.block(depth)),
             2 => format!("if {} {} else {}", self.condition(), self.block(depth), self.block(depth)),
             3 => format!(
-                "_Pragma(\"nounroll\") for (int i = 0; i < {}; i++) {{ {variable} += i; {} if {} break; }}",
+                "NO_UNROLL for (int i = 0; i < {}; i++) {{ {variable} += i; {} if {} break; }}",
                 self.rng.u8(2..5),
                 self.block(0),
                 self.condition(),
@@ -198,7 +200,7 @@ impl Writer {
         let (record, other, size) =
             (self.record(), self.record(), self.pick(&[2, 3, 4, 8, 12, 16]));
         let [to, from] = [(); 2].map(|()| self.rng.u8(..12));
-        match self.rng.u8(..24) {
+        match self.rng.u8(..28) {
             0..7 if depth > 0 => self.compound(depth - 1),
             7 => format!(
                 "__builtin_memmove((u8 *)&{record} + {to}, (u8 *)&{other} + {from}, {size});"
@@ -229,12 +231,14 @@ impl Writer {
             }
             19 => format!("results[{}] += {value};", self.rng.u8(..32)),
             20 => format!("if {} return {variable} & 3;", self.condition()),
+            21 | 22 => self.helper_buffer(),
+            23 | 24 => self.volatile_accesses(),
             _ => format!("{} {} {value};", self.place(), self.pick(&["=", "=", "+=", "^="])),
         }
     }
 
     /// Declarations, statements, and the recording of some of the variables.
-    fn body(&mut self, seed: &str, statements: u8) -> String {
+    fn body(&mut self, seed: &str, statements: u8, is_demanding: bool) -> String {
         let mut body = String::from(
             "struct task *task = (void *)data.task; struct plain local; __builtin_memset(&local, 0, sizeof(local));\n",
         );
@@ -242,7 +246,11 @@ impl Writer {
             let start = if index < 2 { seed.into() } else { format!("data.words[{index}]") };
             body += &format!("{} v{index} = {start};\n", self.pick(&TYPES));
         }
-        (0..statements).for_each(|_| body += &(self.statement(2) + "\n"));
+        let mut lines = Vec::from_iter((0..statements).map(|_| self.statement(2)));
+        if is_demanding {
+            lines.insert(self.rng.usize(..=lines.len()), self.demanding());
+        }
+        body += &(lines.join("\n") + "\n");
         for _ in 0..3 {
             body += &format!("results[{}] ^= {};\n", self.rng.u8(..32), self.place());
         }
@@ -257,14 +265,19 @@ pub fn source(seed: u64) -> String {
         Writer { rng: Rng::with_seed(seed), records, functions: Vec::new(), in_program: false };
     let mut source = String::from(include_str!("prelude.h"));
     source += "static long step(u32 round, struct plain *state) { state->c += state->b + round; return 0; }\n";
-    for index in 0..writer.rng.u8(..3) {
+    // Little else goes with a demanding statement, as each path into it multiplies the work.
+    let is_demanding = writer.rng.u8(..5) < 2;
+    if is_demanding {
+        source += include_str!("demanding.h");
+    }
+    for index in 0..writer.rng.u8(..if is_demanding { 1 } else { 3 }) {
         let takes_pointer = writer.rng.bool();
         let (linkage, last) = match takes_pointer {
             true => ("static", "struct plain *shared"),
             false => (writer.pick(&["static", ""]), "u32 second"),
         };
         writer.records.extend(takes_pointer.then_some("(*shared)"));
-        let body = writer.body(if takes_pointer { "first" } else { "first + second" }, 2);
+        let body = writer.body(if takes_pointer { "first" } else { "first + second" }, 2, false);
         source += &format!(
             "{linkage} NOINLINE u64 function{index}(u64 first, {last}) {{\n{body}return v0;\n}}\n"
         );
@@ -273,13 +286,13 @@ pub fn source(seed: u64) -> String {
     }
     writer.in_program = true;
     writer.records.extend(["(*packet)"; 2]);
-    let statements = writer.rng.u8(2..9);
+    let statements = writer.rng.u8(if is_demanding { 0..2 } else { 2..9 });
     source
         + &format!(
             "SEC(\"xdp\") int {PROGRAM}(struct xdp_md *ctx) {{
              struct tight *packet = (void *)(long)ctx->data;
              if ((void *)(packet + 1) > (void *)(long)ctx->data_end) return 1;
              {}return v0 & 3;\n}}\n",
-            writer.body("packet->d", statements),
+            writer.body("packet->d", statements, is_demanding),
         )
 }

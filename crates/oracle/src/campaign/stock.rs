@@ -1,0 +1,92 @@
+//! The stock kernels as judges. A guest is slow, so bytecode is rewritten outside it.
+
+use std::path::Path;
+
+use ebpf_opt::KernelVersion;
+
+use super::bytecode::Judge;
+use super::case::Case;
+use super::in_kernel::{Trial, compare_in};
+use super::{Failure, Job, Settings, Symptom, Tally, Trouble};
+use crate::generate::Recipe;
+use crate::isa::{Order, decode, encode};
+use crate::kernel::Kernel;
+
+/// The instructions processed that an output may add to one and a half times its input's.
+pub(super) const COST_ALLOWANCE: u32 = 200;
+
+/// A recipe's number with the distinct outputs for it.
+pub type Prepared = (u64, Vec<Vec<u8>>);
+
+/// Compares the instructions that a verifier processed for an input and for its output.
+pub fn weigh(before: u32, after: u32) -> Result<(), Failure> {
+    if after > before + before / 2 + COST_ALLOWANCE {
+        return Err(Symptom::Costlier.with(format!("{before} processed became {after}")));
+    }
+    Ok(())
+}
+
+/// The series of an image that is named as in `vmlinuz-6.1` or `vmlinuz-6.1-early`.
+pub fn series(image: &Path) -> Result<KernelVersion, Trouble> {
+    let name = image.file_name().unwrap_or_default().to_string_lossy();
+    let series = name.split('-').nth(1).ok_or_else(|| format!("{name} names no series"))?;
+    Ok(series.parse()?)
+}
+
+/// Rewrites a recipe as [`Judge::examine`] would under the given kernel.
+pub fn prepare(
+    number: u64,
+    job: Job,
+    kernel: KernelVersion,
+    tally: &mut Tally,
+    mut report: impl FnMut(String),
+) -> Prepared {
+    let recipe = Recipe::numbered(number);
+    let (case, mut outputs) = (Case::new(&recipe, job, false), Vec::new());
+    for settings in Settings::numbered(recipe.style, kernel) {
+        match case.rewrite(settings) {
+            Ok(outcome) => {
+                tally.count("outputs");
+                outputs.push(encode(&outcome.image.programs[0].code, Order::Little));
+            }
+            Err(Failure { symptom, detail }) => {
+                if tally.is_news(symptom, &format!("{job:?}")) {
+                    report(format!(
+                        "program {number}: {symptom:?} in {job:?}, {settings}: {detail}"
+                    ));
+                }
+            }
+        }
+    }
+    outputs.dedup();
+    (number, outputs)
+}
+
+/// Has the running kernel load and weigh each prepared output. `report` hears of failures.
+pub fn load(
+    kernel: &Kernel,
+    job: Job,
+    (number, outputs): &Prepared,
+    tally: &mut Tally,
+    mut report: impl FnMut(String),
+) -> Result<(), Trouble> {
+    let recipe = Recipe::numbered(*number);
+    let case = Case::new(&recipe, job, false);
+    tally.count("programs");
+    for output in outputs {
+        let after = case.with_output(decode(output, Order::Little)?);
+        let Some(failure) = compare_in(kernel, Trial::Weigh, &case, &after, tally)? else {
+            continue;
+        };
+        // The judge finds the pass, and shrinks the program. The failure counts even if it cannot.
+        let mut details = Tally { failures: tally.failures.clone(), ..Tally::default() };
+        Judge::Stock(Kernel::new()?).examine(&recipe, job, &mut details, &mut report)?;
+        if details.failures != tally.failures {
+            tally.failures = details.failures;
+        } else if tally.is_news(failure.symptom, "an unknown pass") {
+            report(format!("{:?}: {}", failure.symptom, failure.detail));
+        }
+        break;
+    }
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! A model of the iterator over numbers, whose functions are the only kfuncs that are modelled.
+
+use super::Fault;
+use super::execute::{Registers, Run};
+
+/// The kfuncs that the interpreter knows. A call names one by its position here.
+pub const KFUNCS: [&str; 3] = ["bpf_iter_num_new", "bpf_iter_num_next", "bpf_iter_num_destroy"];
+
+impl Run<'_, '_> {
+    /// The iterator's eight bytes hold the number last given, and the end.
+    pub fn kfunc(&mut self, id: i32, args: &Registers) -> Result<Option<u64>, Fault> {
+        let (order, memory) = (self.machine.image.order, &mut self.machine.memory);
+        let name = KFUNCS.get(id as usize).ok_or(Fault::Forbidden("the kfunc is not modelled"))?;
+        let iterator = args.get(1)?;
+        let (current, end, result) = match *name {
+            "bpf_iter_num_new" => {
+                ((args.get(2)? as i32).wrapping_sub(1), args.get(3)? as i32, Some(0))
+            }
+            "bpf_iter_num_next" => {
+                let (last, end) = memory.read(iterator, 8)?.split_at(4);
+                let (next, end) =
+                    ((order.read(last) as i32).wrapping_add(1), order.read(end) as i32);
+                if next < end { (next, end, Some(iterator)) } else { (0, 0, Some(0)) }
+            }
+            _ => (0, 0, None),
+        };
+        let words = [current, end].map(|number| order.word(number as u32));
+        memory.write(iterator, 8)?.copy_from_slice(&words.concat());
+        Ok(result)
+    }
+}
