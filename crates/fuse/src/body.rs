@@ -37,12 +37,12 @@ impl Body {
         let mut note = |block, op: Option<&Op>, state: &ebpf_ir::analysis::State| {
             let Some(op) = op else { return };
             let usage = state.frame_use(op, env);
-            let slots = usage.writes.slots();
+            let slots = usage.writes.words();
             let leaves_spill = match *op {
                 Op::Store { size: Size::B8, src: Operand::Imm(0), .. } => false,
                 Op::Store { size, src, .. } => {
                     let may_be_pointer = size == Size::B8 && !state.operand(src).is_scalar();
-                    let may_be_tracked = usage.writes.starts_slot() || !usage.exact;
+                    let may_be_tracked = usage.writes.starts_word() || !usage.exact;
                     may_be_pointer && !env.privileged || may_be_tracked && env.guards_spills()
                 }
                 Op::Call { callee, .. } => {

@@ -6,7 +6,7 @@ use ebpf_ir::{AluOp, Block, Insn, Op, Operand, Reg, RegSet, Terminator};
 
 use crate::forward::Rewrite;
 use crate::map_references::MapReferences;
-use crate::report::Tally;
+use crate::tally::Tally;
 use crate::unit::{Change, Context, Unit};
 
 /// How far back a rule looks for the instruction that set a register.
@@ -16,7 +16,7 @@ const LOOK_BACK: usize = 24;
 #[derive(Clone, Copy)]
 pub(crate) struct Rule {
     /// Runs first, on a whole block.
-    pub block: fn(&Sheet, &Context) -> Option<Patch>,
+    pub block: fn(&NotedBlock, &Context) -> Option<Patch>,
     pub terminator: fn(Terminator, &Note, &Needs, &Context) -> Option<Terminator>,
     pub insn: fn(&Site) -> Option<Edit>,
 }
@@ -27,20 +27,20 @@ impl Rule {
 }
 
 /// The instructions of a block, each with its note, and the needs after the last.
-pub(crate) struct Sheet {
+pub(crate) struct NotedBlock {
     pub insns: Vec<Insn>,
     pub notes: Vec<Note>,
     needs: Needs,
 }
 
-/// The part of [`Needs`] that is kept for every instruction of a sheet.
+/// The part of [`Needs`] that is kept for every instruction of a noted block.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct After {
     pub regs: RegSet,
     pub verifier: VerifierNeeds,
 }
 
-/// Replacements within a sheet.
+/// Replacements within a noted block.
 #[derive(Default)]
 pub(crate) struct Patch {
     /// For each instruction, what takes its place, if anything does.
@@ -63,7 +63,7 @@ impl Patch {
     }
 }
 
-impl Sheet {
+impl NotedBlock {
     /// What is needed after each instruction.
     pub fn needs_after(&self, cx: &Context) -> Vec<After> {
         let (mut needs, mut after) = (self.needs, vec![After::default(); self.insns.len()]);
@@ -124,7 +124,7 @@ pub(crate) struct Site<'a> {
     pub cx: &'a Context<'a>,
     pub maps: &'a MapReferences,
     /// The block up to and including it.
-    sheet: &'a Sheet,
+    noted: &'a NotedBlock,
 }
 
 /// An earlier instruction of the same block.
@@ -138,7 +138,7 @@ pub(crate) struct Earlier<'a> {
 impl<'a> Site<'a> {
     /// The instruction that last wrote `reg`, if nothing has read it since.
     pub fn producer(&self, reg: Reg) -> Option<Earlier<'a>> {
-        self.producer_before(self.sheet.insns.len() - 1, reg)
+        self.producer_before(self.noted.insns.len() - 1, reg)
     }
 
     /// The same, as seen from an earlier instruction.
@@ -147,20 +147,20 @@ impl<'a> Site<'a> {
     }
 
     fn producer_before(&self, end: usize, reg: Reg) -> Option<Earlier<'a>> {
-        let insns = &self.sheet.insns;
+        let insns = &self.noted.insns;
         let touches = |&index: &usize| insns[index].op.regs().contains(reg);
         let index = (0..end).rev().take(LOOK_BACK).find(touches)?;
         let Insn { op, frozen, .. } = insns[index];
         (op.pure_result() == Some(reg) && !frozen).then(|| Earlier {
             op,
-            note: &self.sheet.notes[index],
+            note: &self.noted.notes[index],
             index,
         })
     }
 
     /// The instructions between `earlier` and this one.
     pub fn since(&self, earlier: Earlier) -> impl Iterator<Item = &'a Op> + use<'a> {
-        self.sheet.insns[earlier.index + 1..self.sheet.insns.len() - 1].iter().map(|insn| &insn.op)
+        self.noted.insns[earlier.index + 1..self.noted.insns.len() - 1].iter().map(|insn| &insn.op)
     }
 
     /// Whether `reg`, which holds `value`, may be linked to its copies after this instruction.
@@ -222,13 +222,14 @@ pub(crate) fn sweep(unit: &mut Unit, rules: &[(usize, Rule)], tally: &mut Tally)
     let maps = MapReferences::new(unit.cfg(), &unit.cx);
     let mut walk = Walk { rules, cx: unit.cx, tally, maps, change: Change::Nothing };
     unit.edit_backward(|cfg, order, notes, liveness| {
-        let mut sheet = Sheet { insns: Vec::new(), notes: Vec::new(), needs: Needs::default() };
+        let mut noted =
+            NotedBlock { insns: Vec::new(), notes: Vec::new(), needs: Needs::default() };
         for &id in order.blocks().iter().rev() {
-            sheet.needs = liveness.after(cfg, id);
-            sheet.notes.extend_from_slice(notes.of(id));
-            walk.block(&mut cfg[id], &mut sheet);
+            noted.needs = liveness.after(cfg, id);
+            noted.notes.extend_from_slice(notes.of(id));
+            walk.block(&mut cfg[id], &mut noted);
             if !order.is_loop_header(id) {
-                liveness.set(id, sheet.needs);
+                liveness.set(id, noted.needs);
             }
         }
         walk.change
@@ -241,62 +242,62 @@ impl Walk<'_> {
         self.change = self.change.max(Change::Instructions);
     }
 
-    /// Empties the sheet into the block, last instruction first, and leaves the needs at its start.
-    fn block(&mut self, block: &mut Block, sheet: &mut Sheet) {
-        let note = sheet.notes.pop().unwrap_or_default();
+    /// Empties the noted block into the block, last instruction first, and leaves the needs at its start.
+    fn block(&mut self, block: &mut Block, noted: &mut NotedBlock) {
+        let note = noted.notes.pop().unwrap_or_default();
         for &(pass, rule) in self.rules {
-            if let Some(new) = (rule.terminator)(block.terminator, &note, &sheet.needs, &self.cx)
+            if let Some(new) = (rule.terminator)(block.terminator, &note, &noted.needs, &self.cx)
                 && self.cx.fuel.take()
             {
                 self.record(pass, 1, usize::from(new.taken().is_none()), 0);
                 block.terminator = new;
             }
         }
-        sheet.needs.step_terminator(block.terminator, &note);
-        sheet.insns.append(&mut block.insns);
+        noted.needs.step_terminator(block.terminator, &note);
+        noted.insns.append(&mut block.insns);
         for &(pass, rule) in self.rules {
-            if let Some(patch) = (rule.block)(sheet, &self.cx) {
-                let (rewrites, before) = (patch.rewrites, sheet.slots());
-                sheet.apply(patch);
-                self.record(pass, rewrites, before, sheet.slots());
+            if let Some(patch) = (rule.block)(noted, &self.cx) {
+                let (rewrites, before) = (patch.rewrites, noted.slots());
+                noted.apply(patch);
+                self.record(pass, rewrites, before, noted.slots());
             }
         }
-        while let (Some(&insn), Some(note)) = (sheet.insns.last(), sheet.notes.last()) {
+        while let (Some(&insn), Some(note)) = (noted.insns.last(), noted.notes.last()) {
             let site = Site {
                 op: insn.op,
                 note,
-                needs: &sheet.needs,
+                needs: &noted.needs,
                 cx: &self.cx,
                 maps: &self.maps,
-                sheet,
+                noted,
             };
             let fire = |(pass, rule): &(usize, Rule)| Some((*pass, (rule.insn)(&site)?));
             if let Some((pass, edit)) =
                 (!insn.frozen).then(|| self.rules.iter().find_map(fire)).flatten()
                 && self.cx.fuel.take()
             {
-                self.apply(pass, edit, sheet);
+                self.apply(pass, edit, noted);
             } else {
-                sheet.needs.step(&insn.op, note, &self.cx.env);
-                block.insns.extend(sheet.insns.pop());
-                sheet.notes.pop();
+                noted.needs.step(&insn.op, note, &self.cx.env);
+                block.insns.extend(noted.insns.pop());
+                noted.notes.pop();
             }
         }
         block.insns.reverse();
     }
 
-    fn apply(&mut self, pass: usize, edit: Edit, sheet: &mut Sheet) {
+    fn apply(&mut self, pass: usize, edit: Edit, noted: &mut NotedBlock) {
         let (mut before, mut after) = (0, 0);
-        if let (Some(_), Some(note)) = (edit.earlier[0], sheet.notes.last_mut()) {
+        if let (Some(_), Some(note)) = (edit.earlier[0], noted.notes.last_mut()) {
             // What fed the instruction is about to change.
             note.dst = Summary::UNKNOWN;
         }
         for (index, rewrite) in
-            [Some((sheet.insns.len() - 1, edit.own))].into_iter().chain(edit.earlier).flatten()
+            [Some((noted.insns.len() - 1, edit.own))].into_iter().chain(edit.earlier).flatten()
         {
-            self.maps.remove(&sheet.insns[index].op);
-            (before, after) = (before + sheet.insns[index].op.slots(), after + rewrite.slots());
-            sheet.rewrite(index, rewrite);
+            self.maps.remove(&noted.insns[index].op);
+            (before, after) = (before + noted.insns[index].op.slots(), after + rewrite.slots());
+            noted.rewrite(index, rewrite);
         }
         self.record(pass, 1, before, after);
     }

@@ -7,7 +7,7 @@ use ebpf_ir::{FuncId, Object};
 use crate::function::{Observer, Optimizer};
 use crate::pipeline::PassSet;
 use crate::rounds::{Attempt, Restrictions};
-use crate::{Error, FunctionReport, Options, Report, freeze};
+use crate::{Error, FunctionReport, Options, Pass, PassReport, Report, freeze};
 
 /// Optimizes `object` in place. The result does not depend on the number of threads.
 pub fn optimize(object: &mut Object, options: &Options) -> Result<Report, Error> {
@@ -58,10 +58,15 @@ fn run(
         kept: kept.get(&id).copied(),
         inlined: inlined.contains(&id),
     };
+    let work = |(index, pass): (usize, &Pass)| PassReport {
+        name: pass.name,
+        rewrites: tally.0[index].rewrites,
+        slots_saved: tally.0[index].slots_saved,
+    };
     let report = Report {
         changed: changed || !fired.is_empty() || output.slots() != object.slots(),
         functions: object.functions.iter().map(describe).collect(),
-        passes: optimizer.enabled.passes().map(|(index, _)| tally.0[index]).collect(),
+        passes: optimizer.enabled.passes().map(work).collect(),
         back_offs,
     };
     *object = output;

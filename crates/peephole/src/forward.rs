@@ -4,7 +4,7 @@
 use ebpf_ir::analysis::{Flow, Note, State};
 use ebpf_ir::{Insn, Op, Terminator};
 
-use crate::report::Tally;
+use crate::tally::Tally;
 use crate::unit::{Change, Context, Unit};
 
 /// What becomes of an instruction.

@@ -9,8 +9,8 @@ use crate::fuel::Fuel;
 use crate::landmarks::{Conventions, Landmarks};
 use crate::map_references::MapReferences;
 use crate::pipeline::{PassSet, Pipeline, Watcher};
-use crate::report::Tally;
 use crate::signatures::Signatures;
+use crate::tally::Tally;
 use crate::unit::{Change, Context, Unit};
 use crate::{Error, Options};
 

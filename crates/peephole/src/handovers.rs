@@ -3,7 +3,7 @@
 use ebpf_ir::analysis::{Note, Span};
 use ebpf_ir::{BlockId, Entity, Insn, Op};
 
-use crate::unit::Unit;
+use crate::analyses::Analyses;
 
 /// How many blocks a value is followed through.
 const MAX_BLOCKS: usize = 16;
@@ -19,13 +19,13 @@ pub(crate) struct Handover {
 }
 
 /// The handovers outside loops, in layout order.
-pub(crate) fn handovers(unit: &Unit) -> Vec<Handover> {
-    let (mut found, predecessors) = (Vec::new(), unit.cfg().predecessor_counts());
-    for (id, block) in unit.cfg().blocks().filter(|(id, _)| !unit.order().in_loop(*id)) {
+pub(crate) fn handovers(function: Analyses) -> Vec<Handover> {
+    let (mut found, predecessors) = (Vec::new(), function.cfg.predecessor_counts());
+    for (id, block) in function.cfg.blocks().filter(|(id, _)| !function.order.in_loop(*id)) {
         let mut touched = block.terminator.uses();
         for (index, insn) in block.insns.iter().enumerate().rev() {
             if insn.op.pure_result().is_some_and(|reg| !touched.contains(reg)) && !insn.frozen {
-                found.extend(follow(unit, &predecessors, id, index));
+                found.extend(follow(function, &predecessors, id, index));
             }
             touched |= insn.op.regs();
         }
@@ -34,8 +34,13 @@ pub(crate) fn handovers(unit: &Unit) -> Vec<Handover> {
 }
 
 /// Walks through the blocks that only `block` leads to.
-fn follow(unit: &Unit, predecessors: &[u32], block: BlockId, index: usize) -> Option<Handover> {
-    let (cfg, notes) = (unit.cfg(), unit.notes());
+fn follow(
+    function: Analyses,
+    predecessors: &[u32],
+    block: BlockId,
+    index: usize,
+) -> Option<Handover> {
+    let (cfg, notes) = (function.cfg, function.notes);
     let op = cfg[block].insns[index].op;
     let (reg, filled) = match op {
         Op::Load { dst, from, .. } if from.frame_offset().is_some() => {
@@ -47,7 +52,7 @@ fn follow(unit: &Unit, predecessors: &[u32], block: BlockId, index: usize) -> Op
         _ => return None,
     };
     let disturbs = |(insn, note): (&Insn, &Note)| {
-        insn.op.uses().contains(reg) || note.frame.writes.slots() & filled.slots() != 0
+        insn.op.uses().contains(reg) || note.frame.writes.words() & filled.words() != 0
     };
     let (mut target, mut sources, mut pending) = (None, Vec::new(), Vec::new());
     let mut next = Some((block, index + 1));
@@ -63,12 +68,12 @@ fn follow(unit: &Unit, predecessors: &[u32], block: BlockId, index: usize) -> Op
         for successor in cfg[id]
             .terminator
             .successors()
-            .filter(|&to| unit.liveness().before(to).regs.contains(reg))
+            .filter(|&to| function.liveness.before(to).regs.contains(reg))
         {
             if predecessors[successor.index()] == 1 {
                 pending.push((successor, 0));
             } else if *target.get_or_insert(successor) == successor
-                && !unit.order().in_loop(successor)
+                && !function.order.in_loop(successor)
             {
                 sources.push(id);
             } else {

@@ -1,11 +1,22 @@
 //! The bytecode optimizer: one file for each pass, and one table that orders them.
 //!
 //! Every rewrite keeps two things: what the program does, and what the verifier needs in order to see
-//! that it is safe. This crate is internal to `ebpf-opt`, whose library is the stable interface.
+//! that it is safe. A file imports only from its own layer and those below:
+//!
+//! | Layer | Files |
+//! |---|---|
+//! | The driver | `driver`, `back_off`, `rounds`, `function`, `pipeline` |
+//! | The table | `passes/mod` |
+//! | The passes | `passes/*` |
+//! | What passes use | `forward`, `backward`, `memory`, `unit`, `webs`, `handovers`, `options`, `fuel`, `tally` |
+//!
+//! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
+mod analyses;
 mod back_off;
 mod backward;
 mod driver;
+mod error;
 mod forward;
 mod freeze;
 mod fuel;
@@ -22,12 +33,14 @@ mod report;
 mod rounds;
 mod signatures;
 mod stubs;
+mod tally;
 mod uncalled;
 mod unit;
 mod webs;
 
 pub use driver::{optimize, optimize_observed};
+pub use error::Error;
 pub use function::{Observer, Step};
-pub use options::{Error, Level, Options};
+pub use options::{Level, Options};
 pub use passes::{Pass, passes};
 pub use report::{BackOff, FunctionReport, PassReport, Report};

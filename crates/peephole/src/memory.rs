@@ -3,7 +3,7 @@
 use ebpf_ir::analysis::{FRAME_BYTES, FrameUse, Note, Region, Span};
 use ebpf_ir::{Address, Op, Reg, Size};
 
-use crate::backward::{After, Sheet};
+use crate::backward::{After, NotedBlock};
 use crate::unit::Context;
 
 /// No access is moved across more instructions than this.
@@ -174,11 +174,11 @@ pub(crate) struct Accesses(pub Vec<Access>);
 
 impl Accesses {
     /// Unless fewer than two instructions are narrow plain accesses that `is_candidate` takes.
-    pub fn new(sheet: &Sheet, is_candidate: impl Fn(&Op, &Note) -> bool) -> Option<Accesses> {
+    pub fn new(noted: &NotedBlock, is_candidate: impl Fn(&Op, &Note) -> bool) -> Option<Accesses> {
         let is_narrow = |op: &Op, note: &Note| {
             note.region.is_plain() && op.access().is_some_and(|(_, size)| size < Size::B8)
         };
-        let insns = || sheet.insns.iter().zip(&sheet.notes);
+        let insns = || noted.insns.iter().zip(&noted.notes);
         insns()
             .filter(|(insn, note)| is_narrow(&insn.op, note) && is_candidate(&insn.op, note))
             .nth(1)?;
@@ -307,14 +307,14 @@ impl Run<'_> {
 
     /// Whether all the stores can be made at `host`.
     pub fn can_gather(&self, accesses: &Accesses, host: usize) -> bool {
-        // The verifier tracks a slot as a whole, so the order of its stores matters.
-        let slots = self.place.frame_bytes().slots();
+        // The verifier tracks a stack word as a whole, so the order of its stores matters.
+        let words = self.place.frame_bytes().words();
         self.members.iter().all(|&(index, place)| {
             accesses.is_clear(index, host, |other, access| match access {
                 _ if self.indices().any(|member| member == other) => false,
                 _ if access.is_ordered_with(place) => true,
                 Access::Load(other, _) | Access::Store(other, _) => {
-                    other.may_overlap(place) || other.frame_bytes().slots() & slots != 0
+                    other.may_overlap(place) || other.frame_bytes().words() & words != 0
                 }
                 Access::LoadFrom { region, .. } | Access::StoreTo { region, .. } => {
                     region.may_overlap(place.region)
@@ -328,14 +328,14 @@ impl Run<'_> {
     pub fn spares_verifier(&self, after: &[After], is_zero: bool, cx: &Context) -> bool {
         let bytes = self.place.frame_bytes();
         let (first, last) = (self.indices().min().unwrap_or(0), self.indices().max().unwrap_or(0));
-        let has = |slots: u64| slots & bytes.slots() != 0;
-        let is_bound = (first..=last).any(|index| has(after[index].verifier.bound_slots));
+        let has = |words: u64| words & bytes.words() != 0;
+        let is_bound = (first..=last).any(|index| has(after[index].verifier.bound_words));
         let (is_key, is_overwritten) =
-            (has(after[last].verifier.key_slots), has(after[last].verifier.narrow_slots));
+            (has(after[last].verifier.key_words), has(after[last].verifier.narrow_words));
         // Only a key of four bytes is read by value, and zeros stay known until a part is overwritten.
         let loses_key = is_key && self.place.size == Size::B8 && (!is_zero || is_overwritten);
         let creates_hit_spill =
-            !is_zero && bytes.starts_slot() && is_overwritten && cx.env.guards_spills();
+            !is_zero && bytes.starts_word() && is_overwritten && cx.env.guards_spills();
         !(is_bound || loses_key || creates_hit_spill)
     }
 }

@@ -3,7 +3,7 @@
 use ebpf_ir::Cfg;
 
 use crate::passes::{Body, PASSES, Pass};
-use crate::report::Tally;
+use crate::tally::Tally;
 use crate::unit::{Change, Unit};
 use crate::{Error, Options, backward, forward};
 
@@ -142,6 +142,11 @@ impl Stage {
             tally.0[first].slots_saved += before as isize - unit.slots() as isize - counted;
         }
         total.add(&tally);
-        tally.0.iter().filter(|pass| pass.rewrites > 0).map(|pass| pass.name).collect()
+        PASSES
+            .iter()
+            .zip(tally.0)
+            .filter(|(_, work)| work.rewrites > 0)
+            .map(|(pass, _)| pass.name)
+            .collect()
     }
 }

@@ -7,8 +7,8 @@ use ebpf_ir::{FuncId, Object, Opaque};
 use crate::function::{Optimizer, Outcome};
 use crate::passes::{Body, PASSES, inline};
 use crate::pipeline::PassSet;
-use crate::report::Tally;
 use crate::signatures::Signatures;
+use crate::tally::Tally;
 use crate::{Error, parallel, uncalled};
 
 /// Each round carries what is learnt of a function to its callers, and a kernel takes few levels of calls.

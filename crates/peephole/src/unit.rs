@@ -6,6 +6,7 @@ use ebpf_ir::analysis::{Environment, Liveness, Notes};
 use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Insn, Op, Order};
 
 use crate::Level;
+use crate::analyses::Analyses;
 use crate::fuel::Fuel;
 use crate::handovers::{Handover, handovers};
 use crate::webs::Webs;
@@ -111,12 +112,17 @@ impl<'a> Unit<'a> {
         following[from.index()] == Some(to) && self.cfg[from].terminator.fall_through() == Some(to)
     }
 
+    fn analyses(&self) -> Analyses<'_> {
+        let (order, notes, liveness) = (self.order(), self.notes(), self.liveness());
+        Analyses { cfg: &self.cfg, env: &self.cx.env, order, notes, liveness }
+    }
+
     pub fn handovers(&self) -> &[Handover] {
-        self.handovers.get_or_init(|| handovers(self))
+        self.handovers.get_or_init(|| handovers(self.analyses()))
     }
 
     pub fn webs(&self) -> &Webs {
-        self.webs.get_or_init(|| Webs::new(self))
+        self.webs.get_or_init(|| Webs::new(self.analyses()))
     }
 
     /// Lends the graph to `edit`, with the order that it has to begin with.
@@ -176,7 +182,7 @@ impl<'a> Unit<'a> {
 
     /// Like [`Unit::edit`], for renaming webs.
     pub fn edit_webs(&mut self, edit: impl FnOnce(&mut Cfg, &Webs)) {
-        let webs = self.webs.take().unwrap_or_else(|| Webs::new(self));
+        let webs = self.webs.take().unwrap_or_else(|| Webs::new(self.analyses()));
         edit(&mut self.cfg, &webs);
         self.forget(Change::Instructions);
     }

@@ -1,30 +1,30 @@
-//! Webs: the definitions and uses of a register or a spill slot that belong together, and can be given
+//! Webs: the definitions and uses of a register or a stack word that belong together, and can be given
 //! another register only all at once.
 
 use ebpf_ir::analysis::{Needs, Note, Span, Value};
 use ebpf_ir::{AluOp, BlockId, Entity, Insn, Op, Operand, Reg, RegSet, Role, Size, Width};
 use petgraph::unionfind::UnionFind;
 
-use crate::unit::Unit;
+use crate::analyses::Analyses;
 
 pub(crate) type WebId = u32;
 
 /// The web of all that cannot be renamed: arguments, results, `r10`, and what is frozen.
 pub(crate) const FIXED: WebId = 0;
 
-const SLOTS: usize = 64;
+const STACK_WORDS: usize = 64;
 
-/// Registers and spill slots.
+/// Registers and stack words.
 #[derive(Clone, Copy, Default)]
 struct Locations {
     regs: RegSet,
-    slots: u64,
+    words: u64,
 }
 
 impl Locations {
-    /// Slots come first, then registers.
+    /// Stack words come first, then registers.
     fn iter(self) -> impl Iterator<Item = usize> {
-        let mut rest = u128::from(self.regs.bits()) << SLOTS | u128::from(self.slots);
+        let mut rest = u128::from(self.regs.bits()) << STACK_WORDS | u128::from(self.words);
         std::iter::from_fn(move || {
             let location = (rest != 0).then(|| rest.trailing_zeros() as usize);
             rest &= rest.wrapping_sub(1);
@@ -34,7 +34,7 @@ impl Locations {
 }
 
 fn location(reg: Reg) -> usize {
-    SLOTS + reg.index()
+    STACK_WORDS + reg.index()
 }
 
 #[derive(Clone, Copy)]
@@ -51,8 +51,8 @@ pub(crate) struct Web {
 pub(crate) struct Operands {
     /// In the order of [`Op::visit_named_regs`].
     pub regs: [WebId; 2],
-    /// The slot that it spills to or fills from, if nothing but spills and fills touch that slot.
-    pub slot: Option<WebId>,
+    /// The stack word that it spills to or fills from, if nothing but spills and fills touch that word.
+    pub word: Option<WebId>,
     /// Whether it only copies, so that it can go if both sides get one register.
     pub is_copy: bool,
 }
@@ -66,15 +66,15 @@ pub(crate) struct Webs {
     starts: Vec<u32>,
 }
 
-/// The slot of an access that could be a spill or a fill.
-fn spill_slot(insn: &Insn, note: &Note) -> Option<(usize, Size)> {
+/// The stack word of an access that could be a spill or a fill.
+fn spill_word(insn: &Insn, note: &Note) -> Option<(usize, Size)> {
     let (at, size, bytes) = match insn.op {
         Op::Load { size, signed: false, from, .. } => (from, size, note.frame.reads),
         Op::Store { size, to, .. } => (to, size, note.frame.writes),
         _ => return None,
     };
     let is_whole =
-        at.frame_offset().is_some() && note.frame.exact && bytes.starts_slot() && size >= Size::B4;
+        at.frame_offset().is_some() && note.frame.exact && bytes.starts_word() && size >= Size::B4;
     (is_whole && !insn.frozen).then_some((usize::from(bytes.start / 8), size))
 }
 
@@ -84,22 +84,22 @@ fn spills_number(insn: &Insn, note: &Note) -> bool {
         && note.src.as_constant().is_none()
 }
 
-/// The slots that only spills and fills of one size touch.
-fn private_slots(unit: &Unit) -> u64 {
+/// The stack words that only spills and fills of one size touch.
+fn private_words(function: Analyses) -> u64 {
     let (mut narrow, mut wide, mut shared) = (0, 0, 0);
-    for (id, block) in unit.cfg().blocks() {
-        for (insn, note) in block.insns.iter().zip(unit.notes().of(id)) {
-            match spill_slot(insn, note) {
+    for (id, block) in function.cfg.blocks() {
+        for (insn, note) in block.insns.iter().zip(function.notes.of(id)) {
+            match spill_word(insn, note) {
                 // A move makes a link where a spill on Linux 6.1 makes none.
-                Some((slot, _)) if unit.cx.env.speculates && spills_number(insn, note) => {
-                    shared |= 1 << slot
+                Some((word, _)) if function.env.speculates && spills_number(insn, note) => {
+                    shared |= 1 << word
                 }
-                Some((slot, Size::B8)) => wide |= 1 << slot,
+                Some((word, Size::B8)) => wide |= 1 << word,
                 // A narrow spill keeps a link on Linux 6.1, and a 32-bit move does not.
-                Some((slot, _)) if note.frame.writes == Span::default() || note.src.copies == 0 => {
-                    narrow |= 1 << slot
+                Some((word, _)) if note.frame.writes == Span::default() || note.src.copies == 0 => {
+                    narrow |= 1 << word
                 }
-                _ => shared |= note.frame.reads.slots() | note.frame.writes.slots(),
+                _ => shared |= note.frame.reads.words() | note.frame.writes.words(),
             }
         }
     }
@@ -132,14 +132,14 @@ fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool 
     let splits_paths = verifier.bounds.contains(dst) && verifier.bounds.contains(src);
     let is_unseen = !verifier.wide_bounds.contains(dst)
         && !links_too_many
-        && !verifier.fears_link(dst, &note.src)
+        && !verifier.link_may_wipe_bounds(dst, &note.src)
         && !splits_paths
         && (verifier.unbounded & either).is_empty();
     note.src.is_scalar && (note.src.fits_32_bits() || is_unread && is_unseen)
 }
 
 struct Builder<'a> {
-    unit: &'a Unit<'a>,
+    function: Analyses<'a>,
     private: u64,
     nodes: Vec<Web>,
     unions: Vec<(WebId, WebId)>,
@@ -147,28 +147,28 @@ struct Builder<'a> {
     /// For each block by index, what is live at its start, and where the nodes of that begin in `incoming`.
     entries: Vec<(Locations, Option<u32>)>,
     incoming: Vec<WebId>,
-    current: [WebId; SLOTS + Reg::COUNT],
+    current: [WebId; STACK_WORDS + Reg::COUNT],
 }
 
 impl Webs {
-    pub fn new(unit: &Unit) -> Webs {
-        let cfg = unit.cfg();
+    pub fn new(function: Analyses) -> Webs {
+        let (cfg, size) = (function.cfg, function.cfg.slots());
         let mut builder = Builder {
-            unit,
-            private: private_slots(unit),
-            nodes: Vec::with_capacity(unit.slots()),
+            function,
+            private: private_words(function),
+            nodes: Vec::with_capacity(size),
             unions: Vec::new(),
-            operands: Vec::with_capacity(unit.slots() + cfg.layout.len()),
+            operands: Vec::with_capacity(size + cfg.layout.len()),
             incoming: Vec::new(),
             entries: vec![Default::default(); cfg.block_bound()],
-            current: [FIXED; SLOTS + Reg::COUNT],
+            current: [FIXED; STACK_WORDS + Reg::COUNT],
         };
         builder.add_node();
         let mut starts = vec![0; cfg.block_bound()];
         for (id, _) in cfg.blocks() {
-            let needs = unit.liveness().before(id);
-            let slots = if builder.private == 0 { 0 } else { needs.live_slots() & builder.private };
-            let live = Locations { regs: needs.regs - Reg::R10, slots };
+            let needs = function.liveness.before(id);
+            let words = if builder.private == 0 { 0 } else { needs.live_words() & builder.private };
+            let live = Locations { regs: needs.regs - Reg::R10, words };
             builder.entries[id.index()].0 = live;
         }
         builder.flow_into(cfg.entry());
@@ -226,28 +226,28 @@ impl Builder<'_> {
     }
 
     fn add_block(&mut self, id: BlockId, after: &mut Vec<(Locations, bool)>) {
-        let (unit, private) = (self.unit, self.private);
-        let block = &unit.cfg()[id];
-        let insns = || block.insns.iter().zip(unit.notes().of(id));
-        let slot_of =
-            |insn, note| spill_slot(insn, note).filter(|(slot, _)| private >> slot & 1 == 1);
-        let mut needs = unit.liveness().after(unit.cfg(), id);
-        needs.step_terminator(block.terminator, unit.notes().at_end(id));
-        let mut slots = block
+        let (function, private) = (self.function, self.private);
+        let block = &function.cfg[id];
+        let insns = || block.insns.iter().zip(function.notes.of(id));
+        let word_of =
+            |insn, note| spill_word(insn, note).filter(|(word, _)| private >> word & 1 == 1);
+        let mut needs = function.liveness.after(function.cfg, id);
+        needs.step_terminator(block.terminator, function.notes.at_end(id));
+        let mut words = block
             .terminator
             .successors()
-            .fold(0, |slots, next| slots | self.entries[next.index()].0.slots);
+            .fold(0, |words, next| words | self.entries[next.index()].0.words);
         for (insn, note) in insns().rev() {
             after.push((
-                Locations { regs: needs.regs - Reg::R10, slots },
-                is_plain_move(&insn.op, note, &needs, unit.cx.env.speculates),
+                Locations { regs: needs.regs - Reg::R10, words },
+                is_plain_move(&insn.op, note, &needs, function.env.speculates),
             ));
-            slots = slots & !note.frame.writes.slots() | note.frame.reads.slots() & private;
-            needs.step(&insn.op, note, &unit.cx.env);
+            words = words & !note.frame.writes.words() | note.frame.reads.words() & private;
+            needs.step(&insn.op, note, function.env);
         }
         self.enter(id);
         for ((insn, note), (live, is_move)) in insns().zip(after.drain(..).rev()) {
-            self.add_insn(insn, note, slot_of(insn, note), live, is_move);
+            self.add_insn(insn, note, word_of(insn, note), live, is_move);
         }
         let mut operands = Operands::default();
         match block.terminator {
@@ -269,15 +269,15 @@ impl Builder<'_> {
         &mut self,
         insn: &Insn,
         note: &Note,
-        slot: Option<(usize, Size)>,
+        word: Option<(usize, Size)>,
         mut live: Locations,
         is_move: bool,
     ) {
         let (mut op, (implicit_uses, implicit_defs)) = (insn.op, insn.op.implicit_regs());
         let is_store = matches!(op, Op::Store { .. });
         let cuts_link = is_store && note.src.is_linked_sum;
-        let is_spill = slot.is_some_and(|(_, size)| size == Size::B8)
-            && !self.unit.cx.env.speculates
+        let is_spill = word.is_some_and(|(_, size)| size == Size::B8)
+            && !self.function.env.speculates
             && !cuts_link
             && !matches!(op, Op::Store { src: Operand::Imm(_), .. });
         let mut operands = Operands { is_copy: is_move || is_spill, ..Operands::default() };
@@ -300,20 +300,20 @@ impl Builder<'_> {
                 if implicit_defs.is_empty() { self.touch(location(reg)) } else { FIXED };
             count += 1;
         });
-        if let Some((slot, _)) = slot {
+        if let Some((word, _)) = word {
             if is_store {
-                self.current[slot] = self.add_node();
+                self.current[word] = self.add_node();
             }
-            operands.slot = Some(self.touch(slot));
+            operands.word = Some(self.touch(word));
         }
         // Both sides of a copy hold the same, so they do not conflict here.
         if operands.is_copy {
             live.regs = live.regs - source;
-            live.slots &= !slot.map_or(0, |(slot, _)| 1 << slot);
+            live.words &= !word.map_or(0, |(word, _)| 1 << word);
         }
         live.regs |= source.filter(|_| note.needs_base_kept);
         live.regs = live.regs - written;
-        let defined = written.map(location).or(slot.filter(|_| is_store).map(|(slot, _)| slot));
+        let defined = written.map(location).or(word.filter(|_| is_store).map(|(word, _)| word));
         if let Some(defined) = defined {
             self.nodes[self.current[defined] as usize].conflicts |= live.regs;
         }
@@ -344,7 +344,7 @@ impl Builder<'_> {
             operands
                 .regs
                 .iter_mut()
-                .chain(&mut operands.slot)
+                .chain(&mut operands.word)
                 .for_each(|id| *id = roots[*id as usize]);
         }
         Webs { webs: self.nodes, operands: self.operands, starts }

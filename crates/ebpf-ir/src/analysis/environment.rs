@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::callers::{Callers, ProgramTypes};
-use super::speculation::has_checked_result;
 use super::{Bounds, Kind, Summary, Value, VerifierNeeds};
 use crate::helpers::{DYNPTR_FROM_MEM, Helper, SK_RELEASE};
 use crate::{
@@ -191,7 +190,7 @@ impl Globals {
         }
     }
 
-    /// Whether no slot can hold a finished dynptr, which a store may overwrite and a helper may not.
+    /// Whether no stack word can hold a finished dynptr, which a store may overwrite and a helper may not.
     pub(super) fn lacks_dynptrs(&self) -> bool {
         self.lacks_dynptrs
     }
@@ -278,7 +277,8 @@ impl<'a> Environment<'a> {
             program_type,
             privileged: target.privileged
                 || program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
-            has_checked_result: has_checked_result(object.likely_type(id).filter(|_| is_root)),
+            has_checked_result: (object.likely_type(id).filter(|_| is_root))
+                .is_none_or(|ty| ty.greatest_result().is_some()),
             speculates: false,
         }
     }
@@ -287,10 +287,10 @@ impl<'a> Environment<'a> {
     /// reaches only so many, and what it teaches a copy may decide a branch: see [`Self::speculates`].
     pub fn may_stay_linked(&self, reg: Reg, value: &Summary, after: &VerifierNeeds) -> bool {
         value.copies < if self.speculates { 1 } else { Value::MANY_COPIES }
-            && !after.fears_link(reg, value)
+            && !after.link_may_wipe_bounds(reg, value)
     }
 
-    /// Whether the verifier may reject a store of under eight bytes to a slot that holds a spilled number.
+    /// Whether the verifier may reject a store of under eight bytes to a stack word that holds a spilled number.
     pub fn guards_spills(&self) -> bool {
         !self.privileged && !self.target.overwrites_spills()
     }

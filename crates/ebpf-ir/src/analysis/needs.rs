@@ -2,9 +2,9 @@
 
 use super::bounds::smear;
 use super::frame::ByteSet;
-use super::notes::adds_offset;
+use super::summary::adds_offset;
 use super::{Environment, FrameUse, Note, Span, VerifierNeeds};
-use crate::helpers::Argument;
+use crate::helpers::Parameter;
 use crate::{AluOp, Callee, Op, Operand, Reg, RegSet, Size, Terminator, Width};
 
 /// What may be read later.
@@ -53,9 +53,9 @@ impl Needs {
         self.bytes.has_any(bytes)
     }
 
-    /// A bit for each slot that has a live byte.
-    pub fn live_slots(&self) -> u64 {
-        self.bytes.slots()
+    /// A bit for each stack word that has a live byte.
+    pub fn live_words(&self) -> u64 {
+        self.bytes.words()
     }
 
     /// Adds the needs of another path.
@@ -171,7 +171,7 @@ impl Needs {
                 self.read(from.base, u64::MAX, Reliance::Wide);
                 self.read_frame(note.frame.reads, reliance != Reliance::None);
                 if after.exposed.contains(dst) {
-                    self.verifier.exposed_slots |= note.frame.reads.slots();
+                    self.verifier.exposed_words |= note.frame.reads.words();
                 }
                 return;
             }
@@ -190,27 +190,27 @@ impl Needs {
         self.write(op.defs());
         self.write_frame(note.frame, op.access().is_some());
         self.read_frame(note.frame.reads, note.frame.runs_code);
-        self.verifier.key_slots |= note.frame.key_slot.map_or(0, |slot| 1 << slot);
+        self.verifier.key_words |= note.frame.key_word.map_or(0, |word| 1 << word);
         match *op {
             Op::Store { size, to, src } => {
                 self.read(to.base, u64::MAX, Reliance::Wide);
-                let slots = note.frame.writes.slots();
+                let words = note.frame.writes.words();
                 // A caller's frame is out of sight.
                 let is_filled_as_bound =
-                    slots & after.bound_slots != 0 || !env.is_entry && !note.region.is_plain();
-                let is_bound = is_filled_as_bound || slots & after.key_slots != 0;
+                    words & after.bound_words != 0 || !env.is_entry && !note.region.is_plain();
+                let is_bound = is_filled_as_bound || words & after.key_words != 0;
                 // A loader may widen a relocated store, and a kernel pointer's field takes only a known zero.
                 let is_exact = to.const_offset().is_some() && !note.may_set_queue(size, to);
                 let bits = if is_exact { size.mask() } else { u64::MAX };
                 let is_checked =
-                    is_bound || size == Size::B8 && slots == 0 && !env.globals.values_are_scalar();
+                    is_bound || size == Size::B8 && words == 0 && !env.globals.values_are_scalar();
                 self.read_operand(
                     src,
                     bits,
                     if is_checked { Reliance::Wide } else { Reliance::None },
                 );
                 let spilled = RegSet::from(
-                    src.reg().filter(|_| !note.frame.exact || note.frame.writes.starts_slot()),
+                    src.reg().filter(|_| !note.frame.exact || note.frame.writes.starts_word()),
                 );
                 // The verifiers that read keys by value all link spills.
                 if is_filled_as_bound
@@ -220,25 +220,18 @@ impl Needs {
                 {
                     self.verifier.ids |= spilled;
                 }
-                if slots & after.exposed_slots != 0 {
+                if words & after.exposed_words != 0 {
                     self.verifier.offset |= spilled;
                     self.verifier.exposed |= spilled;
                 }
-                if slots & after.narrow_slots != 0 && env.guards_spills() {
+                if words & after.narrow_words != 0 && env.guards_spills() {
                     self.verifier.unbounded |= spilled;
                 }
             }
             Op::Call { callee, .. } if let Some(helper) = callee.helper() => {
-                for (reg, argument) in helper.parameters() {
-                    self.read(
-                        reg,
-                        u64::MAX,
-                        if argument == Argument::Anything {
-                            Reliance::None
-                        } else {
-                            Reliance::Wide
-                        },
-                    );
+                for (reg, parameter) in helper.signature() {
+                    let is_free = matches!(parameter, Parameter::Anything | Parameter::Optional);
+                    self.read(reg, u64::MAX, if is_free { Reliance::None } else { Reliance::Wide });
                 }
             }
             _ => op.uses().iter().for_each(|reg| self.read(reg, u64::MAX, Reliance::Wide)),
@@ -250,23 +243,23 @@ impl Needs {
 
     fn read_frame(&mut self, bytes: Span, as_bound: bool) {
         self.bytes.insert(bytes);
-        self.verifier.bound_slots |= if as_bound { bytes.slots() } else { 0 };
+        self.verifier.bound_words |= if as_bound { bytes.words() } else { 0 };
     }
 
     fn write_frame(&mut self, usage: FrameUse, is_store: bool) {
         let FrameUse { writes, exact, .. } = usage;
-        let whole = if exact { writes.whole_slots() } else { 0 };
+        let whole = if exact { writes.whole_words() } else { 0 };
         if exact {
             self.bytes.remove(writes);
         }
         let first = Span { start: writes.start & !7, end: (writes.start & !7) + 8 };
-        let dead = if exact && !self.reads(first) { whole | first.slots() } else { whole };
-        self.verifier.bound_slots &= !dead;
-        self.verifier.key_slots &= !dead;
-        self.verifier.exposed_slots &= !dead;
+        let dead = if exact && !self.reads(first) { whole | first.words() } else { whole };
+        self.verifier.bound_words &= !dead;
+        self.verifier.key_words &= !dead;
+        self.verifier.exposed_words &= !dead;
         // The verifier checks what a helper writes as stores of single bytes.
         let replaced = if is_store { whole } else { 0 };
-        self.verifier.narrow_slots = (self.verifier.narrow_slots | writes.slots()) & !replaced;
+        self.verifier.narrow_words = (self.verifier.narrow_words | writes.words()) & !replaced;
     }
 }
 

@@ -5,12 +5,8 @@
 //! on to be an index, a size or a checked result, here or in another function.
 
 use super::{Environment, Flow, Kind, Value};
-use crate::helpers::Argument;
-use crate::{AluOp, Callee, Cfg, Op, Operand, Order, ProgramType, Reg, Width};
-
-pub(super) fn has_checked_result(program_type: Option<ProgramType>) -> bool {
-    program_type.is_none_or(|program_type| program_type.greatest_result().is_some())
-}
+use crate::helpers::Parameter;
+use crate::{AluOp, Callee, Cfg, Op, Operand, Order, Reg, Width};
 
 /// What [`Environment::speculates`] should be for a function.
 pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
@@ -41,9 +37,11 @@ pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
                 args.iter().any(|reg| state[reg].may_be_number() || state[reg].may_be_frame());
         }
         Some(Op::Call { callee, .. }) => {
-            let buffers = callee.helper().into_iter().flat_map(|helper| helper.parameters());
+            let buffers = callee.helper().into_iter().flat_map(|helper| helper.signature());
             needs_bounds |= buffers
-                .filter(|(_, argument)| matches!(argument, Argument::Reads | Argument::Writes))
+                .filter(|(_, parameter)| {
+                    matches!(parameter, Parameter::Reads | Parameter::Updates | Parameter::Writes)
+                })
                 .any(|(buffer, _)| varies(&state[Reg::ALL[buffer.index() + 1]]));
         }
         _ => {}

@@ -62,14 +62,14 @@ pub(super) struct Equalities {
 pub struct State {
     pub(super) values: [Value; Reg::COUNT],
     pub(super) equalities: [Equalities; Reg::COUNT],
-    /// The values of whole slots, sorted by slot. Most blocks share this with their predecessor.
+    /// The values of whole stack words, sorted by word. Most blocks share this with their predecessor.
     pub(super) spills: Rc<Vec<(u8, Value)>>,
-    /// The slots that may hold a pointer.
-    pub(super) pointer_slots: u64,
-    /// The slots that may hold an address within the frame.
-    pub(super) frame_pointer_slots: u64,
-    /// The slots that the verifier may regard as a spilled register.
-    pub(super) spilled_slots: u64,
+    /// The stack words that may hold a pointer.
+    pub(super) pointer_words: u64,
+    /// The stack words that may hold an address within the frame.
+    pub(super) frame_pointer_words: u64,
+    /// The stack words that the verifier may regard as a spilled register.
+    pub(super) spilled_words: u64,
     /// Whether an address within the frame may have been stored outside it.
     pub(super) frame_escaped: bool,
     /// The bytes of the frame that are not sure to be zero.
@@ -85,7 +85,7 @@ impl Index<Reg> for State {
 }
 
 impl State {
-    fn filled_with(value: Value, slots: u64) -> State {
+    fn filled_with(value: Value, words: u64) -> State {
         let mut values = [value; Reg::COUNT];
         values[Reg::R10.index()] =
             Value::pointer(Kind::Frame, Bounds::constant(FRAME_BYTES.into()));
@@ -93,10 +93,10 @@ impl State {
             values,
             equalities: Default::default(),
             spills: Rc::default(),
-            pointer_slots: slots,
-            frame_pointer_slots: slots,
-            spilled_slots: slots,
-            frame_escaped: slots != 0,
+            pointer_words: words,
+            frame_pointer_words: words,
+            spilled_words: words,
+            frame_escaped: words != 0,
             nonzero_bytes: ByteSet::ALL,
         }
     }
@@ -234,9 +234,9 @@ impl State {
         Rc::make_mut(&mut self.spills).iter_mut().for_each(|(_, value)| value.forget_range());
     }
 
-    pub(super) fn spill(&self, slot: u8) -> Option<&Value> {
+    pub(super) fn spill(&self, word: u8) -> Option<&Value> {
         self.spills
-            .binary_search_by_key(&slot, |spill| spill.0)
+            .binary_search_by_key(&word, |spill| spill.0)
             .ok()
             .map(|index| &self.spills[index].1)
     }
@@ -266,14 +266,14 @@ impl State {
         }
         if !Rc::ptr_eq(&self.spills, &other.spills) {
             let merged =
-                |(slot, mine): &(u8, Value)| Some((*slot, merge(mine, other.spill(*slot)?)));
+                |(word, mine): &(u8, Value)| Some((*word, merge(mine, other.spill(*word)?)));
             if !self.spills.iter().all(|spill| other.spill(spill.0) == Some(&spill.1)) {
                 self.spills = Rc::new(self.spills.iter().filter_map(merged).collect());
             }
         }
-        self.pointer_slots |= other.pointer_slots;
-        self.frame_pointer_slots |= other.frame_pointer_slots;
-        self.spilled_slots |= other.spilled_slots;
+        self.pointer_words |= other.pointer_words;
+        self.frame_pointer_words |= other.frame_pointer_words;
+        self.spilled_words |= other.spilled_words;
         self.frame_escaped |= other.frame_escaped;
         self.nonzero_bytes.add_all(&other.nonzero_bytes);
     }

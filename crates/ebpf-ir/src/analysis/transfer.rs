@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::notes::adds_offset;
 use super::state::Equalities;
+use super::summary::adds_offset;
 use super::{Bounds, Environment, Extension, Kind, Origin, Region, Span, State, Value};
 use crate::helpers::Returns;
 use crate::{Address, AluOp, Callee, Op, Operand, ProgramType, Reg, RegSet, Size, Width};
@@ -88,10 +88,10 @@ impl State {
 
     fn filled(&self, size: Size, from: Address) -> Value {
         let (bytes, exact) = self.frame_bytes(from, size);
-        let spill = self.spill((bytes.start / 8) as u8).filter(|_| exact && bytes.starts_slot());
-        let kind = match bytes.slots() {
-            slots if slots & self.frame_pointer_slots != 0 => Kind::MaybeFrame,
-            slots if slots & self.pointer_slots != 0 || bytes == Span::ALL => Kind::Unknown,
+        let spill = self.spill((bytes.start / 8) as u8).filter(|_| exact && bytes.starts_word());
+        let kind = match bytes.words() {
+            words if words & self.frame_pointer_words != 0 => Kind::MaybeFrame,
+            words if words & self.pointer_words != 0 || bytes == Span::ALL => Kind::Unknown,
             _ => Kind::Scalar,
         };
         spill.copied().unwrap_or(Value::copied(Value::of(kind)))
@@ -144,7 +144,7 @@ impl State {
                 self.overwrite(self.frame_bytes(at, size).0);
                 self.frame_escaped |= self[src].may_be_frame();
                 let kind =
-                    if self.frame_pointer_slots != 0 { Kind::MaybeFrame } else { Kind::Unknown };
+                    if self.frame_pointer_words != 0 { Kind::MaybeFrame } else { Kind::Unknown };
                 op.defs().iter().for_each(|reg| self.set(reg, Value::of(kind)));
             }
             Op::PacketLoad { .. } => {
@@ -238,7 +238,7 @@ impl State {
         for equalities in &mut self.equalities {
             equalities.home = equalities.home.filter(|home| !home.overlaps(bytes));
         }
-        let is_hit = |spill: &(u8, Value)| bytes.slots() >> spill.0 & 1 == 1;
+        let is_hit = |spill: &(u8, Value)| bytes.words() >> spill.0 & 1 == 1;
         if self.spills.iter().any(is_hit) {
             Rc::make_mut(&mut self.spills).retain(|spill| !is_hit(spill));
         }
@@ -247,7 +247,7 @@ impl State {
     /// The verifier forgets a spilled number in a helper's buffer, even if the helper only reads it.
     fn lend(&mut self, bytes: Span) {
         let is_lent =
-            |(slot, value): &(u8, Value)| bytes.slots() >> slot & 1 == 1 && value.is_scalar();
+            |(word, value): &(u8, Value)| bytes.words() >> word & 1 == 1 && value.is_scalar();
         if self.spills.iter().any(is_lent) {
             Rc::make_mut(&mut self.spills).retain(|spill| !is_lent(spill));
         }
@@ -266,14 +266,14 @@ impl State {
         if region.may_overlap(Region::Context) {
             self.forget_context();
         }
-        if let Some(reg) = src.reg().filter(|_| exact && bytes.starts_slot()) {
+        if let Some(reg) = src.reg().filter(|_| exact && bytes.starts_word()) {
             self.count_copy(reg);
         }
-        let (value, slots) = (self.operand(src), bytes.slots());
+        let (value, words) = (self.operand(src), bytes.words());
         self.frame_escaped |= value.may_be_frame() && region != Region::Frame;
         self.overwrite(bytes);
         if exact {
-            self.clear_slots(bytes.whole_slots());
+            self.clear_words(bytes.whole_words());
             if value.possible_ones() & size.mask() == 0 {
                 self.nonzero_bytes.remove(bytes);
             }
@@ -284,21 +284,21 @@ impl State {
             }
             let is_informative =
                 value.kind != Kind::Scalar || value.possible_ones() != u64::MAX || value.copies > 1;
-            if size == Size::B8 && bytes.starts_slot() && is_informative {
-                let (slot, spills) = ((bytes.start / 8) as u8, Rc::make_mut(&mut self.spills));
-                spills.insert(spills.partition_point(|spill| spill.0 < slot), (slot, value));
+            if size == Size::B8 && bytes.starts_word() && is_informative {
+                let (word, spills) = ((bytes.start / 8) as u8, Rc::make_mut(&mut self.spills));
+                spills.insert(spills.partition_point(|spill| spill.0 < word), (word, value));
             }
         }
-        self.pointer_slots |= if value.is_scalar() { 0 } else { slots };
-        self.frame_pointer_slots |= if value.may_be_frame() { slots } else { 0 };
-        self.spilled_slots |=
-            if exact && !bytes.starts_slot() || value.as_constant() == Some(0) { 0 } else { slots };
+        self.pointer_words |= if value.is_scalar() { 0 } else { words };
+        self.frame_pointer_words |= if value.may_be_frame() { words } else { 0 };
+        self.spilled_words |=
+            if exact && !bytes.starts_word() || value.as_constant() == Some(0) { 0 } else { words };
     }
 
-    fn clear_slots(&mut self, slots: u64) {
-        self.pointer_slots &= !slots;
-        self.frame_pointer_slots &= !slots;
-        self.spilled_slots &= !slots;
+    fn clear_words(&mut self, words: u64) {
+        self.pointer_words &= !words;
+        self.frame_pointer_words &= !words;
+        self.spilled_words &= !words;
     }
 
     fn call(&mut self, op: &Op, callee: Callee, env: &Environment) {
@@ -306,17 +306,17 @@ impl State {
         self.overwrite(usage.writes);
         self.lend(usage.reads);
         if usage.runs_code {
-            let slots = usage.writes.slots();
+            let words = usage.writes.words();
             let copies_address =
-                usage.writes == Span::ALL || usage.reads.slots() & self.frame_pointer_slots != 0;
-            self.pointer_slots |= slots;
-            self.spilled_slots |= slots;
-            self.frame_pointer_slots |= if copies_address { slots } else { 0 };
+                usage.writes == Span::ALL || usage.reads.words() & self.frame_pointer_words != 0;
+            self.pointer_words |= words;
+            self.spilled_words |= words;
+            self.frame_pointer_words |= if copies_address { words } else { 0 };
         } else if usage.exact && usage.reads != Span::ALL {
-            self.clear_slots(usage.writes.whole_slots());
+            self.clear_words(usage.writes.whole_words());
         }
         // A helper can copy an address out of the frame, as into a map, from where another can follow it.
-        self.frame_escaped |= usage.reads.slots() & self.frame_pointer_slots != 0;
+        self.frame_escaped |= usage.reads.words() & self.frame_pointer_words != 0;
         if !helper.is_some_and(|helper| helper.preserves_context()) {
             self.forget_context();
         }

@@ -1,4 +1,4 @@
-//! What one register or spill slot holds.
+//! What one register or stack word holds.
 
 use super::bounds::{Bounds, smear};
 use crate::{AluOp, CoreValue, SectionId, Size, Width};

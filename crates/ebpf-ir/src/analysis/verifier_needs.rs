@@ -14,7 +14,7 @@ pub struct VerifierNeeds {
     /// gives a register the id that links it to its spill, so even a dead move of one has a purpose.
     /// So has one before [`super::Note::combines_copies`].
     pub ids: RegSet,
-    /// The registers that go on to the start of a slot in `narrow_slots`. If the verifier learnt to
+    /// The registers that go on to the start of a stack word in `narrow_words`. If the verifier learnt to
     /// bound one, it would track that store as a spill, and reject the narrow one.
     pub unbounded: RegSet,
     /// The registers that go on to have a constant added, and then to be tested.
@@ -23,19 +23,19 @@ pub struct VerifierNeeds {
     pub offsets_repeatable: bool,
     /// The registers whose bounds are relied on after such an addition, to any register.
     pub exposed: RegSet,
-    /// The same for slots.
-    pub exposed_slots: u64,
-    /// The slots that are loaded as a bound.
-    pub bound_slots: u64,
-    /// The slots that are read as the key of a lookup.
-    pub key_slots: u64,
-    /// The slots whose next store may be of under eight bytes.
-    pub narrow_slots: u64,
+    /// The same for stack words.
+    pub exposed_words: u64,
+    /// The stack words that are loaded as a bound.
+    pub bound_words: u64,
+    /// The stack words that are read as the key of a lookup.
+    pub key_words: u64,
+    /// The stack words whose next store may be of under eight bytes.
+    pub narrow_words: u64,
 }
 
 impl VerifierNeeds {
     pub(super) const EVERYTHING: VerifierNeeds = {
-        let (regs, slots) = (RegSet::WRITABLE, u64::MAX);
+        let (regs, words) = (RegSet::WRITABLE, u64::MAX);
         VerifierNeeds {
             bounds: regs,
             wide_bounds: regs,
@@ -44,10 +44,10 @@ impl VerifierNeeds {
             offset: regs,
             exposed: regs,
             offsets_repeatable: true,
-            exposed_slots: slots,
-            bound_slots: slots,
-            key_slots: slots,
-            narrow_slots: slots,
+            exposed_words: words,
+            bound_words: words,
+            key_words: words,
+            narrow_words: words,
         }
     };
 
@@ -59,10 +59,10 @@ impl VerifierNeeds {
         self.offset |= other.offset;
         self.exposed |= other.exposed;
         self.offsets_repeatable |= other.offsets_repeatable;
-        self.exposed_slots |= other.exposed_slots;
-        self.bound_slots |= other.bound_slots;
-        self.key_slots |= other.key_slots;
-        self.narrow_slots |= other.narrow_slots;
+        self.exposed_words |= other.exposed_words;
+        self.bound_words |= other.bound_words;
+        self.key_words |= other.key_words;
+        self.narrow_words |= other.narrow_words;
     }
 
     /// Moves back past a place where `regs` are set.
@@ -75,7 +75,7 @@ impl VerifierNeeds {
 
     /// Whether a bound could be lost if `reg`, which holds `value`, stayed linked to its copies.
     /// See [`super::Value::is_linked_sum`].
-    pub fn fears_link(&self, reg: Reg, value: &Summary) -> bool {
+    pub fn link_may_wipe_bounds(&self, reg: Reg, value: &Summary) -> bool {
         self.needs_cut(reg, value) || value.copies > 0 && self.exposed.contains(reg)
     }
 
@@ -88,6 +88,6 @@ impl VerifierNeeds {
     pub(super) fn expose(&mut self, sums: RegSet, after: &VerifierNeeds) {
         self.offset |= sums;
         self.exposed |= after.bounds | sums;
-        self.exposed_slots |= after.bound_slots;
+        self.exposed_words |= after.bound_words;
     }
 }

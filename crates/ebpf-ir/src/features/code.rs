@@ -1,67 +1,20 @@
 //! The features that instructions use.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use super::FeatureKind::{self, Instruction, Other};
+use super::facts::{Facts, pointees};
+use super::feature::Series;
 use super::guards::Walk;
-use super::{Feature, Need, Series, kfuncs};
-use crate::btf::{Btf, GLOBAL, Kind};
+use super::{Feature, Need, kfuncs};
+use crate::btf::{GLOBAL, Kind};
 use crate::helpers::{Helper, TAIL_CALL};
-use crate::{Binding, FuncId, Object, Order, Place, RawInsn, Reloc, Slot, SymbolId};
+use crate::{Binding, FuncId, Order, Place, RawInsn, Reloc, Slot, SymbolId};
 
 /// What a kernel before 5.2 takes as one program.
 const SHORT_PROGRAM_SLOTS: usize = 4096;
 /// `probe_read_user` to `probe_read_kernel_str`, for which libbpf falls back on `probe_read`.
 const NEW_PROBE_READS: std::ops::RangeInclusive<i32> = 112..=115;
-
-/// What is looked up once for all functions.
-pub(super) struct Facts<'a> {
-    pub object: &'a Object,
-    kernel_symbols: HashSet<&'a [u8]>,
-    kconfig: HashSet<&'a [u8]>,
-    /// The names of the structs that programs take.
-    contexts: HashSet<&'a [u8]>,
-}
-
-impl<'a> Facts<'a> {
-    pub fn new(object: &'a Object) -> Facts<'a> {
-        let names = |section| {
-            let of_btf = |btf: &'a Btf| {
-                btf.section_variables(section)
-                    .iter()
-                    .map(|entry| btf.bytes(btf[entry.variable].name))
-            };
-            object.btf.iter().flat_map(of_btf).collect()
-        };
-        let contexts = object.programs().flat_map(|id| pointees(object, id).take(1)).collect();
-        Facts { object, kernel_symbols: names(".ksyms"), kconfig: names(".kconfig"), contexts }
-    }
-
-    /// Whether the loader fixes the contents of this symbol before the verifier sees them.
-    pub fn is_read_only(&self, id: SymbolId) -> bool {
-        let symbol = &self.object.symbols[id];
-        match symbol.place {
-            Place::Section { section, .. } => self.object.sections[section].is_in_family(".rodata"),
-            _ => self.kconfig.contains(symbol.name.as_bytes()),
-        }
-    }
-
-    fn is_variable(&self, id: SymbolId) -> bool {
-        match self.object.symbols[id].place {
-            Place::Section { section, .. } => self.object.sections[section].holds_variables(),
-            _ => self.is_read_only(id),
-        }
-    }
-}
-
-/// The names of the types that a function's arguments point to.
-fn pointees(object: &Object, id: FuncId) -> impl Iterator<Item = &[u8]> {
-    object.btf.iter().zip(object.functions[id].btf).flat_map(|(btf, ty)| {
-        let parameters = btf.signature(ty).map_or(&[][..], |signature| signature.1);
-        let pointees = parameters.iter().take(5).filter_map(|parameter| btf.pointee(parameter.ty));
-        pointees.map(|ty| btf.bytes(btf[btf.resolve(ty)].name))
-    })
-}
 
 /// What one function needs, if it is verified.
 #[derive(Clone, Default)]

@@ -1,6 +1,6 @@
 //! The features that sections, map definitions and types use.
 
-use super::{Feature, FeatureKind, Need, Series};
+use super::feature::{Feature, FeatureKind, Need, Series};
 use crate::btf::Kind;
 use crate::program_type::matches_section;
 use crate::{FuncId, MapDefinition, Object, ProgramType};

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use petgraph::algo::dominators::simple_fast;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use super::code::Facts;
+use super::facts::Facts;
 use crate::{
     AluOp, BlockId, Cfg, Entity, FuncId, Op, Operand, Order, Place, Reg, Terminator, Wide,
 };

@@ -1,6 +1,6 @@
 //! The first kernels of well-known kfuncs.
 
-use super::Series;
+use super::feature::Series;
 
 /// The first kernel with any kfunc.
 pub(super) const FIRST: Series = (5, 13);

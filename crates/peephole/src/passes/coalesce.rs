@@ -22,7 +22,7 @@ use crate::webs::{FIXED, Operands, WebId, Webs};
 /// Saving and restoring one more register costs as much as this many accesses to the stack.
 const SAVE_COST: u32 = 2;
 
-/// One side of a copy: a web, and its register unless it is a slot.
+/// One side of a copy: a web, and its register unless it is a stack word.
 type Side = (WebId, Option<Reg>);
 
 struct Renamer<'a> {
@@ -72,8 +72,8 @@ fn sides(op: &Op, operands: &Operands) -> Option<[Side; 2]> {
         Op::Alu { dst, src, .. } => {
             Some([(operands.regs[0], src.reg()), (operands.regs[1], Some(dst))])
         }
-        Op::Store { src, .. } => Some([(operands.regs[0], src.reg()), (operands.slot?, None)]),
-        Op::Load { dst, .. } => Some([(operands.slot?, None), (operands.regs[1], Some(dst))]),
+        Op::Store { src, .. } => Some([(operands.regs[0], src.reg()), (operands.word?, None)]),
+        Op::Load { dst, .. } => Some([(operands.word?, None), (operands.regs[1], Some(dst))]),
         _ => None,
     }
 }
@@ -93,17 +93,17 @@ pub(super) fn run(unit: &mut Unit) -> usize {
         (BTreeMap::<WebId, u32>::new(), RegSet::CALLER_SAVED, false);
     for (insn, operands) in insns() {
         used |= insn.op.defs();
-        operands.slot.into_iter().for_each(|slot| *accesses.entry(slot).or_default() += 1);
+        operands.word.into_iter().for_each(|word| *accesses.entry(word).or_default() += 1);
         if let Some(sides) = sides(&insn.op, operands) {
             has_idle_copy |= sides[0].1 == sides[1].1;
             renamer.coalesce(sides);
         }
     }
-    let mut slots = Vec::from_iter(accesses);
-    slots.sort_by_key(|&(_, accesses)| std::cmp::Reverse(accesses));
-    for (slot, accesses) in slots {
+    let mut words = Vec::from_iter(accesses);
+    words.sort_by_key(|&(_, accesses)| std::cmp::Reverse(accesses));
+    for (word, accesses) in words {
         let candidates = if accesses > SAVE_COST { RegSet::WRITABLE } else { used };
-        used |= candidates.iter().find(|&reg| renamer.try_move(slot, reg));
+        used |= candidates.iter().find(|&reg| renamer.try_move(word, reg));
     }
     let names = renamer.names;
     let rewrites =
@@ -135,7 +135,7 @@ fn rename(Insn { op, .. }: &mut Insn, operands: &Operands, names: &[Option<Reg>]
     op.visit_named_regs(|reg, _| {
         *reg = webs.next().and_then(|web| names[web as usize]).unwrap_or(*reg)
     });
-    match (*op, operands.slot.and_then(|slot| names[slot as usize])) {
+    match (*op, operands.word.and_then(|word| names[word as usize])) {
         (Op::Store { size: Size::B8, src, .. }, Some(home)) => *op = Op::mov(home, src),
         (Op::Store { src, .. }, Some(home)) => *op = Op::alu32(AluOp::Mov, home, src),
         (Op::Load { dst, .. }, Some(home)) => *op = Op::mov(dst, home),

@@ -22,16 +22,16 @@ fn insn(site: &Site) -> Option<Edit> {
     // The verifier may have forgotten zeros that are still there.
     let is_idle = site.note.overwrites_zeros
         && site.note.src.as_constant() == Some(0)
-        && (verifier.bound_slots | verifier.key_slots) & bytes.slots() == 0;
+        && (verifier.bound_words | verifier.key_words) & bytes.words() == 0;
     let cuts_link = src.reg().is_some_and(|src| verifier.needs_cut(src, &site.note.src));
     if cuts_link || !site.note.frame.exact || site.needs.reads(bytes) && !is_idle {
         return None;
     }
-    // Overwriting a spill is what lets narrow accesses into its slot.
-    let frees_slot = if size == Size::B8 {
-        !site.cx.env.privileged && site.needs.verifier.narrow_slots & bytes.slots() != 0
+    // Overwriting a spill is what lets narrow accesses into its stack word.
+    let frees_word = if size == Size::B8 {
+        !site.cx.env.privileged && site.needs.verifier.narrow_words & bytes.words() != 0
     } else {
         site.needs.reads(Span { start: bytes.start & !7, end: bytes.end.next_multiple_of(8) })
     };
-    (!(site.note.hits_spill && frees_slot)).then_some(Edit::DELETE)
+    (!(site.note.hits_spill && frees_word)).then_some(Edit::DELETE)
 }

@@ -22,16 +22,16 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
         return None;
     }
     let (bytes, exact) = state.frame_bytes(from, size);
-    // The verifier forgets a value that passes through the middle of a slot. Programs rely on that to
+    // The verifier forgets a value that passes through the middle of a stack word. Programs rely on that to
     // keep loops and accumulators cheap to verify.
     let reveals = |reg: Reg| {
-        !bytes.starts_slot()
+        !bytes.starts_word()
             && state[reg].bounds().truncate(size.mask()) != Bounds::within(size.mask())
     };
     let holders: RegSet =
         state.holders_of(bytes).iter().filter(|&reg| exact && !reveals(reg)).collect();
     let whole = holders.iter().filter(|&reg| size == Size::B8 || state[reg].fits(size)).collect();
-    let whole = if bytes.starts_slot() { whole } else { linkable(whole, state, cx) };
+    let whole = if bytes.starts_word() { whole } else { linkable(whole, state, cx) };
     copy_from(dst, whole, state, cx).or_else(|| {
         let constant =
             state.result(op, &cx.env)?.as_constant().map(|value| Op::constant(dst, value));

@@ -47,17 +47,17 @@ fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
     }
 }
 
-/// For each instruction of a block, the slots whose numbers the verifier may rely on after it.
-fn bound_slots_after(unit: &Unit, id: BlockId) -> Vec<u64> {
+/// For each instruction of a block, the stack words whose numbers the verifier may rely on after it.
+fn bound_words_after(unit: &Unit, id: BlockId) -> Vec<u64> {
     let (block, notes) = (&unit.cfg()[id], unit.notes().of(id));
-    let (mut needs, mut slots) =
+    let (mut needs, mut words) =
         (unit.liveness().after(unit.cfg(), id), vec![0; block.insns.len()]);
     needs.step_terminator(block.terminator, unit.notes().at_end(id));
     for (index, insn) in block.insns.iter().enumerate().rev() {
-        slots[index] = needs.verifier.bound_slots;
+        words[index] = needs.verifier.bound_words;
         needs.step(&insn.op, &notes[index], &unit.cx.env);
     }
-    slots
+    words
 }
 
 fn move_bytes(value: u64) -> i32 {
@@ -71,14 +71,14 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     budgets[FIXED as usize] = None;
     let (mut candidates, mut constants) = (Vec::new(), Vec::new());
     for (id, block) in cfg.blocks() {
-        let (operands, bound_slots) = (webs.of(id), LazyCell::new(|| bound_slots_after(unit, id)));
+        let (operands, bound_words) = (webs.of(id), LazyCell::new(|| bound_words_after(unit, id)));
         for (index, (insn, note)) in block.insns.iter().zip(unit.notes().of(id)).enumerate() {
             let [first, second] = operands[index].regs.map(|web| web as usize);
-            let slots = note.frame.writes.slots();
+            let words = note.frame.writes.words();
             let stays_known = |_: &_| {
-                slots == 0
+                words == 0
                     || cx.env.target.tracks_stored_immediates()
-                    || slots & bound_slots[index] == 0
+                    || words & bound_words[index] == 0
             };
             let immediate = with_immediate(&insn.op, note, cx).filter(stays_known);
             let gain = match (insn.op.as_constant(), immediate) {

@@ -13,7 +13,7 @@
 use std::collections::BTreeMap;
 
 use ebpf_ir::analysis::{Note, Region};
-use ebpf_ir::helpers::Argument;
+use ebpf_ir::helpers::Parameter;
 use ebpf_ir::{AluOp, BlockId, Callee, Entity, Insn, Op, Operand, Terminator, Width};
 use rustc_hash::FxHashMap as HashMap;
 
@@ -36,13 +36,26 @@ fn class(insn: &Insn, note: &Note, cx: &Context) -> Option<u8> {
         Op::Alu {
             op: AluOp::Add | AluOp::Sub, width: Width::W64, src: Operand::Reg(_), ..
         } => (cx.env.privileged || note.dst.is_scalar && note.src.is_scalar).then_some(0),
-        // It inlines a call only if the call has one map, key or callback.
+        // It specialises a call only if the call has one map, key or callback.
         Op::Call { callee, .. } => {
-            let is_special = |(_, argument)| {
-                matches!(argument, Argument::Map | Argument::Other | Argument::CallbackArgument)
+            let is_special = |(_, parameter)| {
+                use Parameter::*;
+                !matches!(
+                    parameter,
+                    Anything
+                        | Optional
+                        | Bounded
+                        | Context
+                        | Key
+                        | Value
+                        | Reads
+                        | Updates
+                        | Writes
+                        | Fills
+                )
             };
             let is_plain = callee.helper().is_some_and(|helper| {
-                OUTPUT_HELPERS.contains(&helper.name) || !helper.parameters().any(is_special)
+                OUTPUT_HELPERS.contains(&helper.name) || !helper.signature().any(is_special)
             });
             (is_plain || matches!(callee, Callee::Function(_))).then_some(0)
         }

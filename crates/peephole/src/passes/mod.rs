@@ -1,4 +1,4 @@
-//! The table of passes. A new pass is one file here and one row below.
+//! The table of passes. A new pass is one file here and one row below, and a line of [`ORDER`] if its place matters.
 
 mod atomics;
 mod block_layout;
@@ -33,6 +33,7 @@ mod widen_loads;
 mod widen_stores;
 mod zero_extend;
 
+use crate::tally::MAX_PASSES;
 use crate::unit::Unit;
 use crate::{Level, Options, backward, forward};
 
@@ -129,3 +130,40 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("hoist",            Modern,  Late(hoist::run),                "Form constants and addresses before paths part, instead of after they meet"),
     pass("inline",           ForSize, Calls,                           "Inline static functions where that takes no more slots"),
 ];
+
+/// A pass, one that must come after it, and why. The build fails with the reason if the table disagrees.
+#[rustfmt::skip]
+const ORDER: &[(&str, &str, &str)] = &[
+    ("branches",       "constants",        "joined blocks give the rules longer runs of instructions"),
+    ("constants",      "reuse",            "an immediate is better than a copy of a constant"),
+    ("core-offsets",   "forward-stores",   "a filled offset becomes an immediate, and not a copy"),
+    ("forward-stores", "copies",           "fills become moves, whose sources can then be used"),
+    ("copies",         "dead-code",        "forward rules only make instructions dead"),
+    ("forward-stores", "dead-stores",      "a spill dies with its last fill"),
+    ("dead-code",      "masks",            "no other rule is to spend a rewrite on a dead instruction"),
+    ("widen-loads",    "widen-stores",     "a copy is widened from the widest loads"),
+    ("zero-extend",    "narrow",           "a test is narrowed only after a 32-bit move"),
+    ("merge-stores",   "immediate-stores", "fewer stores make immediates worth their bytes"),
+    ("coalesce",       "hoist",            "hoisted values take the registers that renaming needs"),
+    ("fold-selects",   "share-edges",      "a shared constant is no longer one side of a choice"),
+    ("thread-jumps",   "block-layout",     "new edges and stubs need a place"),
+    ("share-edges",    "block-layout",     "new edges and stubs need a place"),
+    ("block-layout",   "merge-tails",      "whether a shared end costs a jump depends on the layout"),
+    ("hoist",          "inline",           "a callee is judged by its optimized size"),
+];
+
+const _: () = {
+    const fn place(name: &str) -> usize {
+        let mut index = 0;
+        while !PASSES[index].name.as_bytes().eq_ignore_ascii_case(name.as_bytes()) {
+            index += 1;
+        }
+        index
+    }
+    assert!(PASSES.len() <= MAX_PASSES);
+    let mut rest = ORDER;
+    while let [(earlier, later, reason), others @ ..] = rest {
+        assert!(place(earlier) < place(later), "{}", *reason);
+        rest = others;
+    }
+};

@@ -13,7 +13,7 @@
 use ebpf_ir::analysis::{Note, Region};
 use ebpf_ir::{AluOp, Endian, Op, Operand, Reg, Size, SwapOrder, Width};
 
-use crate::backward::{After, Patch, Rule, Sheet};
+use crate::backward::{After, NotedBlock, Patch, Rule};
 use crate::memory::{Access, Accesses, Bases, Place};
 use crate::unit::Context;
 
@@ -118,17 +118,17 @@ struct Widener<'a> {
     patch: Patch,
 }
 
-fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
+fn block(noted: &NotedBlock, cx: &Context) -> Option<Patch> {
     let shifts_bytes = |op: &Op| matches!(op, Op::Alu { op: AluOp::Lsh, src: Operand::Imm(count), .. } if count % 8 == 0);
     let joins = |op: &Op| {
         matches!(op, Op::Alu { op: AluOp::Or | AluOp::Add | AluOp::Xor, src: Operand::Reg(_), .. })
     };
-    sheet.insns.iter().skip_while(|insn| !shifts_bytes(&insn.op)).find(|insn| joins(&insn.op))?;
-    let accesses = Accesses::new(sheet, |op, _| matches!(op, Op::Load { .. }))?;
-    let (after, patch) = (sheet.needs_after(cx), Patch::default());
+    noted.insns.iter().skip_while(|insn| !shifts_bytes(&insn.op)).find(|insn| joins(&insn.op))?;
+    let accesses = Accesses::new(noted, |op, _| matches!(op, Op::Load { .. }))?;
+    let (after, patch) = (noted.needs_after(cx), Patch::default());
     let mut widener =
         Widener { cx, accesses, after, bases: Bases::default(), regs: Default::default(), patch };
-    for (index, insn) in sheet.insns.iter().enumerate() {
+    for (index, insn) in noted.insns.iter().enumerate() {
         let result = widener.result(index, &insn.op);
         insn.op.regs().iter().for_each(|reg| widener.regs[reg.index()] = None);
         if let (Some(dst), Some(mut assembly)) = (insn.op.pure_result(), result) {

@@ -15,7 +15,7 @@ use ebpf_ir::analysis::Note;
 use ebpf_ir::{AluOp, Endian, Op, Operand, Reg, SwapOrder, Width};
 
 use super::widen_loads::rearranged;
-use crate::backward::{After, Patch, Rule, Sheet};
+use crate::backward::{After, NotedBlock, Patch, Rule};
 use crate::memory::{Access, Accesses, Place, Run, widest};
 use crate::unit::Context;
 
@@ -44,14 +44,14 @@ impl Source {
 }
 
 /// The source of each store, by instruction.
-fn sources(sheet: &Sheet, accesses: &Accesses, after: &[After]) -> Vec<Source> {
+fn sources(noted: &NotedBlock, accesses: &Accesses, after: &[After]) -> Vec<Source> {
     let mut names =
         (1..).step_by(8).map(|first: Byte| std::array::from_fn(|index| first + index as Byte));
     let mut fresh = || names.next().unwrap_or_default();
     let mut bytes: [[Byte; 8]; Reg::COUNT] = std::array::from_fn(|_| fresh());
     let mut unread_loads = [None; Reg::COUNT];
-    let mut sources = vec![Source::default(); sheet.insns.len()];
-    for (index, (insn, note)) in sheet.insns.iter().zip(&sheet.notes).enumerate() {
+    let mut sources = vec![Source::default(); noted.insns.len()];
+    for (index, (insn, note)) in noted.insns.iter().zip(&noted.notes).enumerate() {
         let moved = match insn.op {
             Op::Store { to, src, .. } => {
                 let is_last_use = |reg: &Reg| *reg != to.base && !after[index].regs.contains(*reg);
@@ -85,16 +85,16 @@ fn sources(sheet: &Sheet, accesses: &Accesses, after: &[After]) -> Vec<Source> {
     sources
 }
 
-fn block(sheet: &Sheet, cx: &Context) -> Option<Patch> {
-    let mut accesses = Accesses::new(sheet, |op, _| matches!(op, Op::Store { .. }))?;
+fn block(noted: &NotedBlock, cx: &Context) -> Option<Patch> {
+    let mut accesses = Accesses::new(noted, |op, _| matches!(op, Op::Store { .. }))?;
     let mut widener = None;
     accesses.merge_runs(cx, |accesses, run| {
-        run.indices().find(|&index| sheet.notes[index].src.as_constant().is_none())?;
+        run.indices().find(|&index| noted.notes[index].src.as_constant().is_none())?;
         let widener = widener.get_or_insert_with(|| {
-            let after = sheet.needs_after(cx);
+            let after = noted.needs_after(cx);
             Widener {
                 cx,
-                sources: sources(sheet, accesses, &after),
+                sources: sources(noted, accesses, &after),
                 after,
                 patch: Patch::default(),
             }
