@@ -145,7 +145,9 @@ fn has_lookalike_pointer(object: &Object) -> bool {
         let mut words = section.bytes().as_chunks::<8>().0.iter().zip((0..).step_by(8));
         words.any(|(word, offset)| {
             let value = object.endian.read(word);
-            (1..code_bytes).contains(&value) && value % 8 == 0 && !pointers.contains(&offset)
+            (1..code_bytes).contains(&value)
+                && value.is_multiple_of(8)
+                && !pointers.contains(&offset)
         })
     };
     let is_table =
