@@ -29,6 +29,12 @@ build_examples() {
         plainly cargo build --quiet --manifest-path examples/Cargo.toml
 }
 
+need_kernels() {
+    export EBPF_OPT_KERNELS=${EBPF_OPT_KERNELS:-$PWD/target/kernels}
+    scripts/need qemu-system-x86
+    scripts/get-kernels "$EBPF_OPT_KERNELS" "$@"
+}
+
 need_go() {
     command -v go >/dev/null || {
         echo "go is not on PATH: install Go 1.24 or later, which is newer than Debian 12's" >&2
