@@ -1,6 +1,8 @@
 //! Holds the optimizer and the walk to real verifiers.
 
 mod outputs;
+mod programs;
+mod quirks;
 mod rejections;
 
 use ebpf_ir::KernelVersion;
@@ -14,4 +16,11 @@ fn running_kernel() -> KernelVersion {
 #[test]
 fn stock_kernels() {
     testing::on_stock_kernels(&["in_guest"], |command| command);
+}
+
+#[test]
+fn oldest_and_newest_kernels() {
+    for series in ["5.10", "6.18"] {
+        testing::on_stock_kernel(series, &["quirks::in_guest"], |command| command);
+    }
 }

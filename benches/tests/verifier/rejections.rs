@@ -1,11 +1,12 @@
 //! One program for each thing that the walk rejects, and a twin that it takes. Kernels must agree on both.
 
-use ebpf_ir::{Binding, KernelVersion, Object, Place, Section, Symbol, SymbolKind, text};
+use ebpf_ir::{KernelVersion, Object};
 use ebpf_opt_verify as kernel;
 use ebpf_opt_walk::{Conditions, Fault, Program, Surroundings};
 
-/// An XDP program in which `@` stands for what is wrong, or for what is right. `sym0` is a hash map with
-/// values of 64 bytes, and `;` ends a line. `|` begins a static function.
+use crate::programs::program;
+
+/// An XDP [`program`] in which `@` stands for what is wrong, or for what is right.
 struct Case {
     fault: Fault,
     code: &'static str,
@@ -17,10 +18,6 @@ struct Case {
 const fn case(fault: Fault, code: &'static str, wrong: &'static str, right: &'static str) -> Case {
     Case { fault, code, wrong, right, privileged: true }
 }
-
-/// Leaves an unknown number in `r6`, and a value or null in `r0`.
-const LOOK_UP: &str =
-    "call 7; r6 = r0; *(u32 *)(r10 - 4) = r0; r2 = r10; r2 += -4; r1 = sym0 ll; call 1";
 
 #[rustfmt::skip]
 const CASES: &[Case] = &[
@@ -50,35 +47,7 @@ const CASES: &[Case] = &[
 
 impl Case {
     fn object(&self, filling: &str) -> Object {
-        let mut object = Object::default();
-        let definition = [1u32, 4, 64, 16, 0].map(u32::to_le_bytes).concat();
-        let section = object.sections.push(Section::data("maps", definition));
-        let place = Place::Section { section, offset: 0 };
-        object.symbols.push(Symbol {
-            name: "table".to_owned(),
-            kind: SymbolKind::Object,
-            binding: Binding::Global,
-            visibility: 0,
-            place,
-            size: 20,
-        });
-        let code = self.code.replace('@', filling).replace("LOOK_UP", LOOK_UP).replace(';', "\n");
-        let (main, callee) =
-            code.split_once(" | ").map_or((&*code, None), |(main, callee)| (main, Some(callee)));
-        let main = format!("{main}\n out:\n r0 = 0\n exit");
-        for (name, binding, body) in
-            [("xdp", Binding::Global, Some(&*main)), (Section::TEXT, Binding::Local, callee)]
-        {
-            let Some(body) = body else { continue };
-            let section = object.sections.push(Section::code(name));
-            object.add_function(
-                name.trim_start_matches('.'),
-                binding,
-                section,
-                text::assemble(body).unwrap(),
-            );
-        }
-        object
+        program("xdp", &self.code.replace('@', filling))
     }
 
     fn walk(&self, filling: &str, kernel: KernelVersion) -> Option<Fault> {

@@ -27,10 +27,13 @@ mod insn;
 pub mod limits;
 mod object;
 mod program_type;
+pub mod quirks;
 mod reg;
+pub mod series;
 mod slot;
 mod target;
 pub mod text;
+mod version;
 
 pub use cfg::{Block, Cfg, Opaque, Order, Terminator, Violation};
 pub use condition::{Condition, Relation};
@@ -47,7 +50,8 @@ pub use insn::{
 pub use program_type::ProgramType;
 pub use reg::{Reg, RegSet};
 pub use slot::{Code, RawInsn, Reloc, Slot};
-pub use target::{KernelVersion, ParseKernelVersionError, Target};
+pub use target::Target;
+pub use version::{KernelVersion, ParseKernelVersionError};
 
 pub use crate::object::{
     Binding, Contents, CoreReloc, DataReloc, DataTarget, Function, Header, Line, MapDefinition,

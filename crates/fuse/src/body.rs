@@ -43,7 +43,8 @@ impl Body {
                 Op::Store { size, src, .. } => {
                     let may_be_pointer = size == Size::B8 && !state.operand(src).is_scalar();
                     let may_be_tracked = usage.writes.starts_word() || !usage.exact;
-                    may_be_pointer && !env.privileged || may_be_tracked && env.guards_spills()
+                    may_be_pointer && env.guards_pointer_spills()
+                        || may_be_tracked && env.guards_number_spills()
                 }
                 Op::Call { callee, .. } => {
                     let makes_objects = |helper: &ebpf_ir::helpers::Helper| {
@@ -163,10 +164,9 @@ fn relies_on_bounds(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     let calls_function =
         |insn: &Insn| matches!(insn.op, Op::Call { callee: Callee::Function(_), .. });
     // Verdicts that are constants need no bounds, whatever the hook checks.
-    let has_checked_result = env.has_checked_result && constants::verdicts(cfg).is_none();
-    !env.privileged
-        && (cfg.insns().any(calls_function)
-            || speculates(cfg, order, &Environment { has_checked_result, ..*env }))
+    let mut env = *env;
+    env.has_checked_result &= constants::verdicts(cfg).is_none();
+    env.may_speculate() && (cfg.insns().any(calls_function) || speculates(cfg, order, &env))
 }
 
 /// Stores that make the verifier forget what these slots held.

@@ -1,5 +1,6 @@
 //! Writes the code that joins programs, one block after another.
 
+use ebpf_ir::series::Ability;
 use ebpf_ir::{
     AluOp, Block, BlockId, Cfg, Condition, Insn, KernelVersion, Op, Operand, Reg, Relation, Target,
     Terminator, Width,
@@ -15,7 +16,7 @@ pub(crate) struct Emitter {
 impl Emitter {
     pub fn new(target: Target) -> Emitter {
         let mut cfg = Cfg::default();
-        cfg.long_jumps = target.has_isa_v4();
+        cfg.long_jumps = target.has(Ability::IsaV4);
         let current = cfg.add_block(Block::new(Vec::new(), Terminator::Exit));
         cfg.layout.push(current);
         Emitter { cfg, current, target }

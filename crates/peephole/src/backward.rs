@@ -1,7 +1,7 @@
 //! Runs backward rules. These may change whatever is not needed later. The walk works out the needs
 //! from the code as already rewritten, so one rewrite cannot spoil what another relied on.
 
-use ebpf_ir::analysis::{Needs, Note, Summary, Value, VerifierNeeds};
+use ebpf_ir::analysis::{Needs, Note, Summary, Value, Verifier, VerifierNeeds};
 use ebpf_ir::{AluOp, Block, Insn, Op, Operand, Reg, RegSet, Terminator};
 
 use crate::forward::Rewrite;
@@ -163,23 +163,19 @@ impl<'a> Site<'a> {
         self.noted.insns[earlier.index + 1..self.noted.insns.len() - 1].iter().map(|insn| &insn.op)
     }
 
-    /// Whether `reg`, which holds `value`, may be linked to its copies after this instruction.
-    pub fn may_link(&self, reg: Reg, value: &Summary) -> bool {
-        self.cx.env.may_stay_linked(reg, value, &self.needs.verifier)
+    /// The verifier after this instruction.
+    pub fn verifier(&self) -> Verifier<'a> {
+        self.cx.env.verifier(&self.needs.verifier)
     }
 
     /// The instruction that clears the upper half of `reg`, which holds `value`. A move leaves a number
     /// that fits linked to its copies, and an addition does not.
     pub fn zero_extension(&self, reg: Reg, value: &Summary) -> Op {
-        match self.is_watched(reg) && !self.may_link(reg, value) {
-            true => Op::alu32(AluOp::Add, reg, 0),
-            false => Op::alu32(AluOp::Mov, reg, reg),
+        match self.verifier().may_change_bounds(reg) || self.verifier().may_stay_linked(reg, value)
+        {
+            true => Op::alu32(AluOp::Mov, reg, reg),
+            false => Op::alu32(AluOp::Add, reg, 0),
         }
-    }
-
-    /// Whether the verifier's knowledge of `reg` matters later, either way.
-    pub fn is_watched(&self, reg: Reg) -> bool {
-        (self.needs.verifier.bounds | self.needs.verifier.unbounded).contains(reg)
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use ebpf_ir::analysis::{Environment, Globals, speculates};
+use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::series::Ability;
 use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque, Reloc, Slot};
 
 use crate::fuel::Fuel;
@@ -78,19 +79,16 @@ impl<'a> Optimizer<'a> {
         if !self.fuel.is_left() {
             return Ok(Outcome::Unchanged);
         }
-        cfg.long_jumps |= self.options.target.has_isa_v4();
-        let mut env = Environment::new(object, &self.globals, id, self.options.target);
+        cfg.long_jumps |= self.options.target.has(Ability::IsaV4);
+        let env = Environment::new(object, &self.globals, id, self.options.target);
         let landmarks = Landmarks::freeze(&mut cfg, &self.conventions, &env, object.is_program(id));
         let cx = Context {
             env,
             level: self.options.level,
             fuel: &self.fuel,
             keeps_one_exit: landmarks.ends_in_only_exit,
-            offsets_repeatable: true,
         };
         let mut unit = Unit::new(cfg, cx);
-        env.speculates = speculates(unit.cfg(), unit.order(), &env);
-        unit.cx.env = env;
         let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
         let reads_unset = !unit.cfg().unset_reads().is_empty();
         let check = |passes: &[&str], cfg: &Cfg| {
@@ -139,13 +137,8 @@ impl<'a> Optimizer<'a> {
     ) -> Result<Tally, Error> {
         let mut tally = Tally::default();
         pipeline.run(unit, &mut tally, watcher)?;
-        // The last index may have gone, and with it the need for care.
-        let env = Environment { speculates: false, ..unit.cx.env };
-        if unit.cx.env.speculates
-            && self.fuel.is_left()
-            && !speculates(unit.cfg(), unit.order(), &env)
-        {
-            *unit = Unit::new(unit.cfg().clone(), Context { env, ..unit.cx });
+        if self.fuel.is_left() && unit.cx.env.is_too_careful(unit.cfg(), unit.order()) {
+            *unit = Unit::new(unit.cfg().clone(), unit.cx);
             pipeline.run(unit, &mut tally, watcher)?;
         }
         Ok(tally)

@@ -89,7 +89,7 @@ impl Place {
     /// The place of `size` bytes that starts where this one does, if one access may do the work of
     /// pieces of up to `widest_piece`. Another CPU is sure to see only an aligned access whole.
     pub fn widened(self, size: Size, widest_piece: Size, cx: &Context) -> Option<Place> {
-        let must_align = self.region == Region::Frame || cx.env.target.strict_alignment;
+        let must_align = self.region == Region::Frame || cx.env.strict_alignment;
         let is_aligned = self.alignment >= size;
         let may_tear =
             self.is_shared && widest_piece > Size::B1 && (!is_aligned || self.may_be_misaligned);
@@ -328,14 +328,8 @@ impl Run<'_> {
     pub fn spares_verifier(&self, after: &[After], is_zero: bool, cx: &Context) -> bool {
         let bytes = self.place.frame_bytes();
         let (first, last) = (self.indices().min().unwrap_or(0), self.indices().max().unwrap_or(0));
-        let has = |words: u64| words & bytes.words() != 0;
-        let is_bound = (first..=last).any(|index| has(after[index].verifier.bound_words));
-        let (is_key, is_overwritten) =
-            (has(after[last].verifier.key_words), has(after[last].verifier.narrow_words));
-        // Only a key of four bytes is read by value, and zeros stay known until a part is overwritten.
-        let loses_key = is_key && self.place.size == Size::B8 && (!is_zero || is_overwritten);
-        let creates_hit_spill =
-            !is_zero && bytes.starts_word() && is_overwritten && cx.env.guards_spills();
-        !(is_bound || loses_key || creates_hit_spill)
+        let verifier = |index: usize| cx.env.verifier(&after[index].verifier);
+        (first..=last).all(|index| verifier(index).may_merge_across(bytes))
+            && verifier(last).may_merge(bytes, is_zero)
     }
 }

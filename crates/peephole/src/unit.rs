@@ -2,8 +2,8 @@
 
 use std::cell::{Cell, OnceCell};
 
-use ebpf_ir::analysis::{Environment, Liveness, Notes};
-use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Insn, Op, Order};
+use ebpf_ir::analysis::{Environment, Liveness, Notes, Verifier};
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Order};
 
 use crate::Level;
 use crate::analyses::Analyses;
@@ -19,8 +19,6 @@ pub(crate) struct Context<'a> {
     pub fuel: &'a Fuel,
     /// Whether the function's one `exit` must stay the only one.
     pub keeps_one_exit: bool,
-    /// Whether no repeated instruction may become a copy, as far as the last backward walk could tell.
-    pub offsets_repeatable: bool,
 }
 
 /// Analyses are made when first asked for. The graph can only be edited by methods that drop them.
@@ -61,14 +59,13 @@ impl Change {
 impl<'a> Unit<'a> {
     pub fn new(mut cfg: Cfg, cx: Context<'a>) -> Unit<'a> {
         cfg.remove_unreachable();
-        let adds = |insn: &Insn| matches!(insn.op, Op::Alu { op: AluOp::Add, .. });
-        let offsets_repeatable = cfg.insns().any(adds);
+        let order = Order::new(&cfg);
         Unit {
-            cx: Context { offsets_repeatable, ..cx },
+            cx: Context { env: cx.env.for_rewriting(&cfg, &order), ..cx },
             cfg,
             change: Change::Nothing,
             slots: OnceCell::new(),
-            order: OnceCell::new(),
+            order: order.into(),
             following: OnceCell::new(),
             notes: OnceCell::new(),
             liveness: OnceCell::new(),
@@ -100,6 +97,11 @@ impl<'a> Unit<'a> {
         self.liveness.get_or_init(|| {
             self.spare_liveness.take().renewed(&self.cfg, self.order(), self.notes(), &self.cx.env)
         })
+    }
+
+    /// The verifier at the start of a block.
+    pub fn verifier_before(&self, block: BlockId) -> Verifier<'_> {
+        self.cx.env.verifier(&self.liveness().before(block).verifier)
     }
 
     /// Whether the function pays no jump for the edge, because `to` comes next in the layout.
@@ -159,8 +161,7 @@ impl<'a> Unit<'a> {
         let spare = self.liveness.take().unwrap_or_else(|| self.spare_liveness.take());
         let mut liveness = spare.for_walk(&self.cfg, order, notes, &self.cx.env);
         let change = edit(&mut self.cfg, order, notes, &mut liveness);
-        let offsets = liveness.before(self.cfg.entry()).verifier.offsets_repeatable;
-        if std::mem::replace(&mut self.cx.offsets_repeatable, offsets) && !offsets {
+        if self.cx.env.learn_from(liveness.before(self.cfg.entry())) {
             // The forward rules may now do more.
             self.change = self.change.max(Change::Instructions);
         }

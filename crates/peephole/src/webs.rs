@@ -1,7 +1,7 @@
 //! Webs: the definitions and uses of a register or a stack word that belong together, and can be given
 //! another register only all at once.
 
-use ebpf_ir::analysis::{Needs, Note, Span, Value};
+use ebpf_ir::analysis::{Environment, Needs, Note};
 use ebpf_ir::{AluOp, BlockId, Entity, Insn, Op, Operand, Reg, RegSet, Role, Size, Width};
 use petgraph::unionfind::UnionFind;
 
@@ -78,27 +78,17 @@ fn spill_word(insn: &Insn, note: &Note) -> Option<(usize, Size)> {
     (is_whole && !insn.frozen).then_some((usize::from(bytes.start / 8), size))
 }
 
-fn spills_number(insn: &Insn, note: &Note) -> bool {
-    matches!(insn.op, Op::Store { .. })
-        && note.src.may_be_number
-        && note.src.as_constant().is_none()
-}
-
 /// The stack words that only spills and fills of one size touch.
 fn private_words(function: Analyses) -> u64 {
     let (mut narrow, mut wide, mut shared) = (0, 0, 0);
     for (id, block) in function.cfg.blocks() {
         for (insn, note) in block.insns.iter().zip(function.notes.of(id)) {
-            match spill_word(insn, note) {
-                // A move makes a link where a spill on Linux 6.1 makes none.
-                Some((word, _)) if function.env.speculates && spills_number(insn, note) => {
-                    shared |= 1 << word
-                }
+            let may_go = |&(_, size): &(usize, Size)| {
+                note.frame.writes.is_empty() || function.env.may_keep_spill_in_register(size, note)
+            };
+            match spill_word(insn, note).filter(may_go) {
                 Some((word, Size::B8)) => wide |= 1 << word,
-                // A narrow spill keeps a link on Linux 6.1, and a 32-bit move does not.
-                Some((word, _)) if note.frame.writes == Span::default() || note.src.copies == 0 => {
-                    narrow |= 1 << word
-                }
+                Some((word, _)) => narrow |= 1 << word,
                 _ => shared |= note.frame.reads.words() | note.frame.writes.words(),
             }
         }
@@ -107,35 +97,11 @@ fn private_words(function: Analyses) -> u64 {
 }
 
 /// Whether the move's two registers could be one, as far as values and the verifier go.
-fn is_plain_move(op: &Op, note: &Note, after: &Needs, speculates: bool) -> bool {
+fn is_plain_move(op: &Op, note: &Note, after: &Needs, env: &Environment) -> bool {
     let Op::Alu { op: AluOp::Mov, width, dst, src: Operand::Reg(src) } = *op else { return false };
-    let either = RegSet::from(dst) | src;
-    // A test of one may cost the verifier its bounds, which the other keeps.
-    if speculates && note.src.may_be_number && after.verifier.bounds & either == either {
-        return false;
-    }
-    if either.iter().any(|reg| after.verifier.needs_cut(reg, &note.src)) {
-        return false;
-    }
-    if width == Width::W64 {
-        return note.src.is_pointer || (after.verifier.ids & either).is_empty();
-    }
-    let verifier = after.verifier;
-    // On Linux 6.1 this move makes no link.
-    if speculates && note.src.copies > 0 && verifier.bounds.contains(dst) {
-        return false;
-    }
     let is_unread = after.bits(dst) & note.src.possible_ones & !width.mask() == 0;
-    // The copies of both become linked, and a check of the copy comes to bound the source.
-    let links_too_many = note.src.copies >= Value::MANY_COPIES && verifier.bounds.contains(dst);
-    // What a check teaches about the source would split the paths up to its next check.
-    let splits_paths = verifier.bounds.contains(dst) && verifier.bounds.contains(src);
-    let is_unseen = !verifier.wide_bounds.contains(dst)
-        && !links_too_many
-        && !verifier.link_may_wipe_bounds(dst, &note.src)
-        && !splits_paths
-        && (verifier.unbounded & either).is_empty();
-    note.src.is_scalar && (note.src.fits_32_bits() || is_unread && is_unseen)
+    (width == Width::W64 || note.src.is_scalar && (note.src.fits_32_bits() || is_unread))
+        && env.verifier(&after.verifier).may_coalesce(width, dst, src, &note.src)
 }
 
 struct Builder<'a> {
@@ -240,7 +206,7 @@ impl Builder<'_> {
         for (insn, note) in insns().rev() {
             after.push((
                 Locations { regs: needs.regs - Reg::R10, words },
-                is_plain_move(&insn.op, note, &needs, function.env.speculates),
+                is_plain_move(&insn.op, note, &needs, function.env),
             ));
             words = words & !note.frame.writes.words() | note.frame.reads.words() & private;
             needs.step(&insn.op, note, function.env);
@@ -275,10 +241,8 @@ impl Builder<'_> {
     ) {
         let (mut op, (implicit_uses, implicit_defs)) = (insn.op, insn.op.implicit_regs());
         let is_store = matches!(op, Op::Store { .. });
-        let cuts_link = is_store && note.src.is_linked_sum;
         let is_spill = word.is_some_and(|(_, size)| size == Size::B8)
-            && !self.function.env.speculates
-            && !cuts_link
+            && self.function.env.may_drop_spill(&op, note)
             && !matches!(op, Op::Store { src: Operand::Imm(_), .. });
         let mut operands = Operands { is_copy: is_move || is_spill, ..Operands::default() };
         self.fix(if insn.frozen || !(implicit_uses | implicit_defs).is_empty() {

@@ -1,8 +1,8 @@
 //! Whether a rewritten program fares worse in some verifier than its original.
 
+use ebpf_ir::series::Series;
 use ebpf_ir::{KernelVersion, ProgramType, Target};
 
-use crate::series::Series;
 use crate::{Conditions, Failure, Fault, MAX_PROCESSED, Program, Walk};
 
 /// The series with long-term support whose verifiers the walk is tested against.

@@ -1,8 +1,9 @@
 //! The stack that chains of calls need: the kernel's `check_max_stack_depth`.
 
+use ebpf_ir::series::{Ability, Series};
+
 use crate::failure::Fault;
 use crate::program::Program;
-use crate::series::{Ability, Series};
 use crate::state::MAX_FRAMES;
 
 pub(crate) const MAX_STACK: u32 = 512;

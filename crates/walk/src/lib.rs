@@ -19,7 +19,6 @@ mod profile;
 mod program;
 mod pruning;
 mod range;
-mod series;
 mod state;
 mod steps;
 mod subsumption;

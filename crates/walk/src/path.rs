@@ -3,10 +3,10 @@
 //! The walk is depth-first, so each waiting branch starts from a prefix of this path. A checkpoint is
 //! complete once the path has been cut back past it.
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{Address, AluOp, Op, Operand, Reg, RegSet};
 
 use crate::program::{Action, Program};
-use crate::series::{Ability, Series};
 use crate::state::{Holder, Holders, Location, MAX_FRAMES, State};
 use crate::value::Pc;
 
@@ -22,8 +22,8 @@ pub(crate) struct Marks {
     /// What was written since the checkpoint before.
     written: Holders,
     scalars: Holders,
-    /// How many slots the frame had.
-    slots: u8,
+    /// How many stack words the frame had.
+    words: u8,
 }
 
 /// A state that was saved, so that later paths can be pruned.
@@ -49,8 +49,8 @@ pub(crate) struct Checkpoint {
 struct Step {
     pc: Pc,
     depth: u8,
-    /// The frame and slot of a spill or a fill.
-    slot: Option<(u8, u8)>,
+    /// The frame and stack word of a spill or a fill.
+    word: Option<(u8, u8)>,
     /// How many of [`Path::links`] this test reached.
     links: u8,
     /// See [`crate::program::Node::affected`].
@@ -99,12 +99,12 @@ impl Path {
     }
 
     pub fn step(&mut self, pc: Pc, depth: usize, affected: RegSet) {
-        self.steps.push(Step { pc, depth: depth as u8, slot: None, links: 0, affected });
+        self.steps.push(Step { pc, depth: depth as u8, word: None, links: 0, affected });
     }
 
-    /// Notes that the present instruction spills to or fills from this slot.
-    pub fn note_slot(&mut self, frame: u8, slot: u8) {
-        self.steps.last_mut().into_iter().for_each(|step| step.slot = Some((frame, slot)));
+    /// Notes that the present instruction spills to or fills from this stack word.
+    pub fn note_word(&mut self, frame: u8, word: u8) {
+        self.steps.last_mut().into_iter().for_each(|step| step.word = Some((frame, word)));
     }
 
     /// Notes that the present test teaches all of these.
@@ -121,7 +121,7 @@ impl Path {
             self.marks.push(Marks {
                 written,
                 scalars: frame.scalars(),
-                slots: frame.stack.len() as u8,
+                words: frame.stack.len() as u8,
                 ..Marks::default()
             });
         }
@@ -211,7 +211,7 @@ impl Path {
             let start = self.checkpoints[self.open[rank] as usize].steps as usize;
             for step in self.steps[start.min(index)..index].iter().rev() {
                 let own = wanted[usize::from(step.depth)].regs | Reg::R10;
-                let is_plain = step.depth == later_depth && step.links == 0 && step.slot.is_none();
+                let is_plain = step.depth == later_depth && step.links == 0 && step.word.is_none();
                 if is_plain && (own & step.affected).is_empty() {
                     continue;
                 }
@@ -232,7 +232,7 @@ impl Path {
             }
             index = start;
             let is_unallocated = |(marks, holders): (&Marks, &Holders)| {
-                holders.slots.unbounded_shr(marks.slots.into()) != 0
+                holders.words.unbounded_shr(marks.words.into()) != 0
             };
             if !series.has(Ability::PrecisionThroughPointers)
                 && self.marks(self.open[rank]).iter().zip(&wanted).any(is_unallocated)
@@ -283,12 +283,12 @@ impl Step {
             return;
         }
         // An older verifier goes by the instruction alone, whether or not that was a spill or a fill.
-        let slot = |at: Address| match series.has(Ability::PrecisionThroughPointers) {
-            true => self.slot.map(|(frame, slot)| (usize::from(frame), Holder::Slot(slot))),
+        let word = |at: Address| match series.has(Ability::PrecisionThroughPointers) {
+            true => self.word.map(|(frame, word)| (usize::from(frame), Holder::StackWord(word))),
             false => at
                 .frame_offset()
                 .filter(|offset| (-512..0).contains(offset))
-                .map(|offset| (depth, Holder::Slot((!offset / 8) as u8))),
+                .map(|offset| (depth, Holder::StackWord((!offset / 8) as u8))),
         };
         let regs = &mut wanted[depth].regs;
         match *action {
@@ -303,11 +303,11 @@ impl Step {
             }
             Action::Op(Op::Load { dst, from, .. }) if regs.contains(dst) => {
                 regs.remove(dst);
-                slot(from).into_iter().for_each(|(frame, holder)| wanted[frame] |= holder.into());
+                word(from).into_iter().for_each(|(frame, holder)| wanted[frame] |= holder.into());
             }
             Action::Op(Op::Store { to, src, .. }) => {
                 if let Some((frame, holder)) =
-                    slot(to).filter(|&(frame, holder)| wanted[frame].contains(holder))
+                    word(to).filter(|&(frame, holder)| wanted[frame].contains(holder))
                 {
                     wanted[frame] = wanted[frame] - holder.into();
                     wanted[depth].regs |= src.reg();

@@ -32,9 +32,9 @@ pub struct Count {
 pub struct Split {
     /// Where they met.
     pub site: Site,
-    /// The first register or slot in which the path differed from the state saved last.
+    /// The first register or stack word in which the path differed from the state saved last.
     pub holder: Holder,
-    /// The instruction that made its value, unless the slot holds no spill.
+    /// The instruction that made its value, unless the stack word holds no spill.
     pub set_at: Option<Site>,
     /// How often.
     pub paths: u64,

@@ -1,11 +1,11 @@
 //! Where paths meet: whether this one may stop, and whether its state is saved. The kernel's `is_state_visited`.
 
 use ebpf_ir::Reg;
+use ebpf_ir::series::Ability;
 
 use crate::failure::Fault;
 use crate::path::{CheckpointId, Wanted};
 use crate::program::Action;
-use crate::series::Ability;
 use crate::state::{Holder, State};
 use crate::subsumption::{Difference, Strictness};
 use crate::value::{Kind, Value};

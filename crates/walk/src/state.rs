@@ -10,13 +10,13 @@ use crate::value::{Kind, Pc, Value};
 /// The most frames that calls may stack up.
 pub(crate) const MAX_FRAMES: usize = 8;
 
-/// A register or a stack slot of one frame.
+/// A register or a stack word of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Holder {
     /// A register.
     Reg(Reg),
     /// The eight bytes at `r10 - 8 * (n + 1)`.
-    Slot(u8),
+    StackWord(u8),
 }
 
 /// A holder, with the depth of its frame.
@@ -26,14 +26,14 @@ pub(crate) type Location = (u8, Holder);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Holders {
     pub regs: RegSet,
-    pub slots: u64,
+    pub words: u64,
 }
 
 impl Holders {
-    pub const ALL: Holders = Holders { regs: RegSet::WRITABLE, slots: u64::MAX };
+    pub const ALL: Holders = Holders { regs: RegSet::WRITABLE, words: u64::MAX };
 
     pub fn is_empty(self) -> bool {
-        self.regs.is_empty() && self.slots == 0
+        self.regs.is_empty() && self.words == 0
     }
 
     pub fn contains(self, holder: Holder) -> bool {
@@ -44,8 +44,8 @@ impl Holders {
 impl From<Holder> for Holders {
     fn from(holder: Holder) -> Holders {
         match holder {
-            Holder::Reg(reg) => Holders { regs: RegSet::from(reg) - Reg::R10, slots: 0 },
-            Holder::Slot(slot) => Holders { regs: RegSet::EMPTY, slots: 1 << slot },
+            Holder::Reg(reg) => Holders { regs: RegSet::from(reg) - Reg::R10, words: 0 },
+            Holder::StackWord(word) => Holders { regs: RegSet::EMPTY, words: 1 << word },
         }
     }
 }
@@ -54,7 +54,7 @@ impl BitAnd for Holders {
     type Output = Holders;
 
     fn bitand(self, other: Holders) -> Holders {
-        Holders { regs: self.regs & other.regs, slots: self.slots & other.slots }
+        Holders { regs: self.regs & other.regs, words: self.words & other.words }
     }
 }
 
@@ -62,20 +62,20 @@ impl Sub for Holders {
     type Output = Holders;
 
     fn sub(self, other: Holders) -> Holders {
-        Holders { regs: self.regs - other.regs, slots: self.slots & !other.slots }
+        Holders { regs: self.regs - other.regs, words: self.words & !other.words }
     }
 }
 
 impl BitOrAssign for Holders {
     fn bitor_assign(&mut self, other: Holders) {
         self.regs |= other.regs;
-        self.slots |= other.slots;
+        self.words |= other.words;
     }
 }
 
 /// Eight bytes of the stack. The masks have a bit for each byte, from the lowest address.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Slot {
+pub(crate) struct StackWord {
     pub written: u8,
     pub zero: u8,
     /// The bytes that hold `spill`, which always begin at the lowest.
@@ -83,7 +83,7 @@ pub(crate) struct Slot {
     pub spill: Option<Rc<Value>>,
 }
 
-impl Slot {
+impl StackWord {
     /// Makes plain bytes of what was spilled.
     pub fn scrub(&mut self) {
         if self.spill.take().is_some() {
@@ -111,7 +111,7 @@ pub(crate) enum Entry {
 pub(crate) struct Frame {
     pub regs: [Value; Reg::COUNT],
     /// From `r10` down. Paths share it until one writes.
-    pub stack: Rc<Vec<Slot>>,
+    pub stack: Rc<Vec<StackWord>>,
     /// The holders that were wholly written since the last checkpoint.
     pub written: Holders,
     pub entry: Entry,
@@ -135,10 +135,10 @@ impl Frame {
         }
     }
 
-    pub fn slot_mut(&mut self, index: usize) -> &mut Slot {
+    pub fn word_mut(&mut self, index: usize) -> &mut StackWord {
         let stack = Rc::make_mut(&mut self.stack);
         if stack.len() <= index {
-            stack.resize(index + 1, Slot::default());
+            stack.resize(index + 1, StackWord::default());
         }
         &mut stack[index]
     }
@@ -148,14 +148,16 @@ impl Frame {
         let regs = Reg::ALL.into_iter().map(Holder::Reg).zip(&self.regs[..Reg::R10.index()]);
         let spills = self.stack.iter().zip(0..);
         regs.chain(
-            spills.filter_map(|(slot, index)| Some((Holder::Slot(index), slot.spill.as_deref()?))),
+            spills.filter_map(|(word, index)| {
+                Some((Holder::StackWord(index), word.spill.as_deref()?))
+            }),
         )
     }
 
     pub fn get(&self, holder: Holder) -> Option<&Value> {
         match holder {
             Holder::Reg(reg) => Some(&self.regs[reg.index()]),
-            Holder::Slot(index) => self.stack.get(usize::from(index))?.spill.as_deref(),
+            Holder::StackWord(index) => self.stack.get(usize::from(index))?.spill.as_deref(),
         }
     }
 
@@ -163,7 +165,7 @@ impl Frame {
     pub fn revise(&mut self, holder: Holder, value: Value) {
         match holder {
             Holder::Reg(reg) => self.regs[reg.index()] = value,
-            Holder::Slot(index) => self.slot_mut(index.into()).spill = Some(Rc::new(value)),
+            Holder::StackWord(index) => self.word_mut(index.into()).spill = Some(Rc::new(value)),
         }
     }
 
@@ -241,7 +243,7 @@ impl State {
             }
             for index in 0..frame.stack.len() {
                 if let Some(new) = frame.stack[index].spill.as_deref().and_then(&revised) {
-                    frame.revise(Holder::Slot(index as u8), new);
+                    frame.revise(Holder::StackWord(index as u8), new);
                 }
             }
         }

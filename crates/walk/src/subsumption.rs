@@ -1,10 +1,10 @@
 //! Whether a state that was verified stands for the present one: the kernel's `states_equal`.
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{Reg, RegSet};
 
 use crate::path::Marks;
-use crate::series::{Ability, Series};
-use crate::state::{Frame, Holder, Holders, Slot, State};
+use crate::state::{Frame, Holder, Holders, StackWord, State};
 use crate::value::{Kind, Reach, Value};
 
 /// How much is compared.
@@ -103,20 +103,20 @@ impl Comparer {
                 return Err(Some(Holder::Reg(reg)));
             }
         }
-        let (mut slots, unwritten) = (compared.slots, Slot::default());
-        while let Some(slot) = old.stack.get(slots.trailing_zeros() as usize) {
-            let index = slots.trailing_zeros();
+        let (mut words, unwritten) = (compared.words, StackWord::default());
+        while let Some(word) = old.stack.get(words.trailing_zeros() as usize) {
+            let index = words.trailing_zeros();
             let other = new.stack.get(index as usize).unwrap_or(&unwritten);
-            if !self.slots(slot, other, precise.slots >> index & 1 == 1) {
-                return Err(Some(Holder::Slot(index as u8)));
+            if !self.words(word, other, precise.words >> index & 1 == 1) {
+                return Err(Some(Holder::StackWord(index as u8)));
             }
-            slots &= slots - 1;
+            words &= words - 1;
         }
         Ok(())
     }
 
-    fn slots(&mut self, old: &Slot, new: &Slot, is_precise: bool) -> bool {
-        let bytes = |slot: &Slot| (slot.written, slot.zero, slot.spilled);
+    fn words(&mut self, old: &StackWord, new: &StackWord, is_precise: bool) -> bool {
+        let bytes = |word: &StackWord| (word.written, word.zero, word.spilled);
         if self.strictness != Strictness::Marked && bytes(old) != bytes(new) {
             return false;
         }
@@ -140,11 +140,11 @@ impl Comparer {
     }
 
     /// The number that a fill of all eight bytes would give.
-    fn as_number<'a>(&self, slot: &'a Slot) -> Option<&'a Value> {
-        let unset = if self.reads_unset_stack { !slot.written } else { 0 };
+    fn as_number<'a>(&self, word: &'a StackWord) -> Option<&'a Value> {
+        let unset = if self.reads_unset_stack { !word.written } else { 0 };
         let spill =
-            slot.spill.as_deref().filter(|spill| spill.is_scalar() && slot.spilled == u8::MAX);
-        spill.or((slot.unknown() | unset == u8::MAX).then_some(&UNKNOWN))
+            word.spill.as_deref().filter(|spill| spill.is_scalar() && word.spilled == u8::MAX);
+        spill.or((word.unknown() | unset == u8::MAX).then_some(&UNKNOWN))
     }
 
     fn values(&mut self, old: &Value, new: &Value, is_precise: bool) -> bool {

@@ -27,9 +27,9 @@ pub(crate) enum Kind {
     Object,
     /// One of the program's functions.
     Callback(u32),
-    /// Only in a slot: an iterator, and whether it may have more to give.
+    /// Only in a stack word: an iterator, and whether it may have more to give.
     Iterator(bool),
-    /// Only in a slot.
+    /// Only in a stack word.
     Dynptr,
 }
 

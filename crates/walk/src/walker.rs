@@ -1,5 +1,6 @@
 //! The main loop: one path at a time, depth first, with the other edges waiting. The kernel's `do_check`.
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{Reg, RegSet};
 use rustc_hash::FxHashMap as HashMap;
 
@@ -9,7 +10,6 @@ use crate::outcome::{Conditions, Failure, Walk};
 use crate::path::{CheckpointId, Path, Position, Wanted};
 use crate::profile::Recorder;
 use crate::program::Program;
-use crate::series::{Ability, Series};
 use crate::state::{Entry, Frame, Holder, Holders, State};
 use crate::subsumption::Comparer;
 use crate::surroundings::Passed;

@@ -1,4 +1,4 @@
-//! Known bits and an unsigned range, derived no more cleverly than Linux 6.1 derives them.
+//! A tnum, which is the known bits, and an unsigned range, derived no more cleverly than Linux 6.1 derives them.
 
 use crate::{AluOp, Relation, Size, Width};
 
@@ -81,6 +81,11 @@ impl Bounds {
             min: self.min.min(other.min),
             max: self.max.max(other.max),
         }
+    }
+
+    /// The numbers that have the same known bits.
+    pub(super) fn tnum(self) -> Bounds {
+        Bounds::new(self.ones, self.unknown, None)
     }
 
     /// The members' low bits.

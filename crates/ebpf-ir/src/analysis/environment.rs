@@ -6,11 +6,13 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::callers::{Callers, ProgramTypes};
-use super::{Bounds, Kind, Summary, Value, VerifierNeeds};
+use super::{Bounds, Kind, Value};
 use crate::helpers::{DYNPTR_FROM_MEM, Helper, SK_RELEASE};
+use crate::quirks::{Quirk, Quirks};
+use crate::series::{Ability, Series};
 use crate::{
     Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place,
-    ProgramType, Reg, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
+    ProgramType, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
 };
 
 /// How much of its caller's frame a callee can get at through a pointer into it.
@@ -239,20 +241,22 @@ impl Globals {
 pub struct Environment<'a> {
     /// Facts about its object.
     pub globals: &'a Globals,
-    /// Where it must load.
-    pub target: Target,
+    /// Whether unaligned access is forbidden.
+    pub strict_alignment: bool,
     /// Whether only the kernel calls it, with the context in `r1`.
     pub is_entry: bool,
     /// The type of the program that it is, if that is known.
     pub program_type: Option<ProgramType>,
     /// The types of program that it may run in.
     pub runs_in: ProgramTypes,
-    /// Whether it is only ever loaded with `CAP_PERFMON`.
-    pub privileged: bool,
     /// Whether the verifier may require its result to lie in a range, as it may any subprogram's.
     pub has_checked_result: bool,
-    /// Whether a test may cost the verifier what it needs to know of a register. See [`super::speculates`].
-    pub speculates: bool,
+    oldest: Series,
+    quirks: Quirks,
+    /// Whether [`Quirk::Speculation`] can do harm here. See [`super::speculates`].
+    pub(super) speculates: bool,
+    /// Whether the value of a repeatable instruction may go on to have a constant added, and be tested.
+    pub(super) offsets_repeatable: bool,
 }
 
 impl<'a> Environment<'a> {
@@ -269,29 +273,29 @@ impl<'a> Environment<'a> {
         let strict_alignment = target.strict_alignment || object.endian == Endian::Big;
         // A global subprogram may be linked into an object with other kinds of program.
         let callers_are_privileged = globals.all_need_perfmon && object.is_static(id);
+        let privileged = target.privileged
+            || program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon);
         Environment {
             globals,
-            target: Target { strict_alignment, ..target },
+            strict_alignment,
             runs_in: globals.callers.program_types(id),
             is_entry: is_root && program_type != Some(ProgramType::Ext),
             program_type,
-            privileged: target.privileged
-                || program_type.map_or(callers_are_privileged, ProgramType::needs_perfmon),
             has_checked_result: (object.likely_type(id).filter(|_| is_root))
                 .is_none_or(|ty| ty.greatest_result().is_some()),
+            oldest: Series::first_release(target.kernel),
+            quirks: Quirks::of(Target { privileged, ..target }),
             speculates: false,
+            offsets_repeatable: true,
         }
     }
 
-    /// Whether `reg`, which holds `value`, may keep a link to its copies that it was to lose. A check
-    /// reaches only so many, and what it teaches a copy may decide a branch: see [`Self::speculates`].
-    pub fn may_stay_linked(&self, reg: Reg, value: &Summary, after: &VerifierNeeds) -> bool {
-        value.copies < if self.speculates { 1 } else { Value::MANY_COPIES }
-            && !after.link_may_wipe_bounds(reg, value)
+    /// Whether every kernel that it must load on takes instructions that need this ability.
+    pub fn may_emit(&self, ability: Ability) -> bool {
+        self.oldest.has(ability)
     }
 
-    /// Whether the verifier may reject a store of under eight bytes to a stack word that holds a spilled number.
-    pub fn guards_spills(&self) -> bool {
-        !self.privileged && !self.target.overwrites_spills()
+    pub(super) fn has(&self, quirk: Quirk) -> bool {
+        self.quirks.has(quirk)
     }
 }

@@ -21,20 +21,15 @@ pub struct Flow<'a> {
     spare: Vec<Box<State>>,
     /// Whether no back edge has brought anything new.
     settled: bool,
-    speculates: bool,
+    env: Environment<'a>,
 }
 
 impl<'a> Flow<'a> {
     /// Starts a walk, after finding what holds at the header of each loop.
-    pub fn new(cfg: &Cfg, order: &'a Order, env: &Environment) -> Flow<'a> {
+    pub fn new(cfg: &Cfg, order: &'a Order, env: &Environment<'a>) -> Flow<'a> {
         let waiting = vec![None; cfg.block_bound()];
-        let mut flow = Flow {
-            order,
-            waiting,
-            spare: Vec::new(),
-            settled: !order.has_loops(),
-            speculates: env.speculates,
-        };
+        let mut flow =
+            Flow { order, waiting, spare: Vec::new(), settled: !order.has_loops(), env: *env };
         for round in 0.. {
             flow.follow(cfg.entry(), Box::new(State::entry(env)));
             if flow.settled {
@@ -114,10 +109,8 @@ impl<'a> Flow<'a> {
                 _ => flow.follow(*target, state),
             }
         };
-        let tested = terminator.uses();
-        if terminator != Terminator::Exit && tested.iter().any(|reg| state[reg].is_linked_sum) {
-            let sums = tested.iter().filter(|&reg| state[reg].is_linked_sum).collect();
-            state.forget_linked_ranges(sums);
+        if terminator != Terminator::Exit {
+            state.test(terminator.uses());
         }
         match &mut terminator {
             Terminator::Exit => self.spare.push(state),
@@ -127,16 +120,16 @@ impl<'a> Flow<'a> {
                 send(self, taken, state.clone());
                 send(self, next, state);
             }
-            Terminator::Branch { condition, taken, next } if self.speculates => {
+            Terminator::Branch { condition, taken, next } if self.env.speculates => {
                 condition.uses().iter().for_each(|reg| state.distrust(reg));
                 send(self, taken, state.clone());
                 send(self, next, state);
             }
             Terminator::Branch { condition, taken, next } => {
                 let mut if_taken = self.duplicate(&state);
-                if_taken.assume(*condition, true);
+                if_taken.follow_edge(*condition, true, &self.env);
                 send(self, taken, if_taken);
-                state.assume(*condition, false);
+                state.follow_edge(*condition, false, &self.env);
                 send(self, next, state);
             }
         }

@@ -4,6 +4,7 @@
 //! - [`Notes`] keeps the part of that which matters to each instruction, for passes that go backwards.
 //! - [`Liveness`] carries [`Needs`] backwards: which registers, bits and stack bytes are read later,
 //!   and which bounds and links the *verifier* may rely on later.
+//! - [`Verifier`], and the questions of [`Environment`], say whether every verifier follows a rewrite.
 //!
 //! What is true and what a verifier can see are different things. [`Bounds`] holds only what Linux 6.1
 //! derives on every path, so that a rewrite which relies on it keeps the program loadable.
@@ -17,6 +18,7 @@ mod frame_use;
 mod liveness;
 mod needs;
 mod notes;
+mod questions;
 mod speculation;
 mod stack_depth;
 mod state;
@@ -33,6 +35,7 @@ pub use frame::{FRAME_BYTES, FrameUse, Span};
 pub use liveness::Liveness;
 pub use needs::Needs;
 pub use notes::{Note, Notes};
+pub use questions::Verifier;
 pub use speculation::speculates;
 pub use stack_depth::{stack_depth, stack_reach};
 pub use state::{Origin, State};

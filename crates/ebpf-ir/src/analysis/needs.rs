@@ -5,6 +5,7 @@ use super::frame::ByteSet;
 use super::summary::adds_offset;
 use super::{Environment, FrameUse, Note, Span, VerifierNeeds};
 use crate::helpers::Parameter;
+use crate::quirks::Quirk;
 use crate::{AluOp, Callee, Op, Operand, Reg, RegSet, Size, Terminator, Width};
 
 /// What may be read later.
@@ -177,7 +178,8 @@ impl Needs {
             }
             _ => {}
         }
-        if note.combines_copies && reliance != Reliance::None {
+        if note.combines_copies && env.has(Quirk::CombinationsNeedIds) && reliance != Reliance::None
+        {
             self.verifier.ids |= op.uses();
         }
         if after.unbounded.contains(dst) {
@@ -216,7 +218,7 @@ impl Needs {
                 if is_filled_as_bound
                     && !note.src.is_pointer
                     && note.src.as_constant().is_none()
-                    && !env.target.links_spills()
+                    && env.has(Quirk::UnlinkedSpills)
                 {
                     self.verifier.ids |= spilled;
                 }
@@ -224,7 +226,7 @@ impl Needs {
                     self.verifier.offset |= spilled;
                     self.verifier.exposed |= spilled;
                 }
-                if words & after.narrow_words != 0 && env.guards_spills() {
+                if words & after.narrow_words != 0 && env.has(Quirk::GuardedNumberSpills) {
                     self.verifier.unbounded |= spilled;
                 }
             }

@@ -31,12 +31,15 @@ pub struct Note {
     /// Whether it adds or subtracts two copies of one unknown number. Linux 7.3 knows more of the
     /// result if a move has given them an id.
     pub combines_copies: bool,
+    /// Whether no verifier knows more of its operands than their tnums.
+    pub has_only_tnums: bool,
 }
 
 impl Note {
     /// The note for an instruction that runs in `state`.
     pub fn new(op: &Op, state: &State, env: &Environment) -> Note {
-        let mut note = Note::default();
+        let mut note =
+            Note { has_only_tnums: (op.uses() - state.only_tnums).is_empty(), ..Note::default() };
         let summary = |operand: Operand| Summary::from(&state.operand(operand));
         match *op {
             Op::Alu { dst, src, .. } => (note.dst, note.src) = (summary(dst.into()), summary(src)),
@@ -90,6 +93,7 @@ impl Note {
         Note {
             dst: (&state[condition.left]).into(),
             src: (&state.operand(condition.right)).into(),
+            has_only_tnums: (condition.uses() - state.only_tnums).is_empty(),
             ..Note::default()
         }
     }

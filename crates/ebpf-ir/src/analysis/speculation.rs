@@ -8,15 +8,17 @@ use super::{Environment, Flow, Kind, Value};
 use crate::helpers::Parameter;
 use crate::{AluOp, Callee, Cfg, Op, Operand, Order, Reg, Width};
 
-/// What [`Environment::speculates`] should be for a function.
+/// Whether the function can be rejected because the verifier comes to know more.
 pub fn speculates(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
-    if env.privileged {
+    if !env.may_speculate() {
         return false;
     }
     let (mut needs_bounds, mut needs_perfmon) = (env.has_checked_result, false);
     let varies = |value: &Value| !value.is_pointer() && value.as_constant().is_none();
     // A constant that only a test has shown varies too.
-    Flow::walk(cfg, order, &Environment { speculates: true, ..*env }, |_, op, state| match op {
+    let mut distrustful = *env;
+    distrustful.speculates = true;
+    Flow::walk(cfg, order, &distrustful, |_, op, state| match op {
         Some(&Op::Alu {
             op: op @ (AluOp::Add | AluOp::Sub),
             width: Width::W64,

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::frame::ByteSet;
 use super::{Bounds, Environment, FRAME_BYTES, Kind, Span, Value};
+use crate::quirks::Quirk;
 use crate::{Condition, Offset, Operand, Reg, RegSet, Relation, SectionId, Size, Width};
 
 /// Something that gives the same value each time it is asked, until the analysis says otherwise.
@@ -74,6 +75,8 @@ pub struct State {
     pub(super) frame_escaped: bool,
     /// The bytes of the frame that are not sure to be zero.
     pub(super) nonzero_bytes: ByteSet,
+    /// The registers of which no verifier knows more than a tnum, so that they have no range to lose.
+    pub(super) only_tnums: RegSet,
 }
 
 impl Index<Reg> for State {
@@ -98,6 +101,7 @@ impl State {
             spilled_words: words,
             frame_escaped: words != 0,
             nonzero_bytes: ByteSet::ALL,
+            only_tnums: RegSet::EMPTY,
         }
     }
 
@@ -214,6 +218,20 @@ impl State {
         }
     }
 
+    /// Like [`State::assume`], and learns only what every verifier of the target does.
+    pub(super) fn follow_edge(&mut self, condition: Condition, outcome: bool, env: &Environment) {
+        self.assume(condition, outcome);
+        if condition.width == Width::W64 && env.has(Quirk::WideTestsWipeLowBounds) {
+            let is_linked = condition.uses().iter().any(|reg| self[reg].is_linked());
+            for (reg, value) in Reg::ALL.into_iter().zip(&mut self.values) {
+                let is_reached = condition.uses().contains(reg) || is_linked && value.is_linked();
+                if is_reached && value.is_scalar() {
+                    value.narrow_to(value.bounds().tnum());
+                }
+            }
+        }
+    }
+
     /// Forgets what the verifier may forget at a `may_goto` or an iterator, where it widens numbers that vary.
     pub fn forget_ranges(&mut self) {
         for (value, equalities) in self.values.iter_mut().zip(&mut self.equalities) {
@@ -221,6 +239,17 @@ impl State {
             *equalities = Equalities { origin: equalities.origin, ..Equalities::default() };
         }
         Rc::make_mut(&mut self.spills).iter_mut().for_each(|(_, value)| value.forget_range());
+    }
+
+    /// Moves past what a test of these registers does on both of its edges.
+    pub(super) fn test(&mut self, tested: RegSet) {
+        let is_linked = tested.iter().any(|reg| self[reg].is_linked());
+        let reached = |reg: &Reg| tested.contains(*reg) || is_linked && self[*reg].is_linked();
+        self.only_tnums = self.only_tnums.iter().filter(|reg| !reached(reg)).collect();
+        let sums: RegSet = tested.iter().filter(|&reg| self[reg].is_linked_sum).collect();
+        if !sums.is_empty() {
+            self.forget_linked_ranges(sums);
+        }
     }
 
     /// Forgets the ranges that a test of a sum may wipe. See [`Value::is_linked_sum`].
@@ -274,6 +303,7 @@ impl State {
         self.pointer_words |= other.pointer_words;
         self.frame_pointer_words |= other.frame_pointer_words;
         self.spilled_words |= other.spilled_words;
+        self.only_tnums = self.only_tnums & other.only_tnums;
         self.frame_escaped |= other.frame_escaped;
         self.nonzero_bytes.add_all(&other.nonzero_bytes);
     }

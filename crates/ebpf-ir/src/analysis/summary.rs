@@ -16,9 +16,9 @@ pub struct Summary {
     /// How it was extended.
     pub extension: Extension,
     /// How often it has been copied or spilled.
-    pub copies: u8,
+    pub(super) copies: u8,
     /// See [`Value::is_linked_sum`].
-    pub is_linked_sum: bool,
+    pub(super) is_linked_sum: bool,
     /// How many of its low bits the verifier takes to matter.
     seen_bits: u8,
     is_constant: bool,

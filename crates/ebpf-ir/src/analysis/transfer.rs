@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::state::Equalities;
 use super::summary::adds_offset;
 use super::{Bounds, Environment, Extension, Kind, Origin, Region, Span, State, Value};
-use crate::helpers::Returns;
+use crate::helpers::{Effect, Returns};
 use crate::{Address, AluOp, Callee, Op, Operand, ProgramType, Reg, RegSet, Size, Width};
 
 /// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
@@ -134,6 +134,7 @@ impl State {
 
     /// Moves past one instruction.
     pub fn step(&mut self, op: &Op, env: &Environment) {
+        let only_tnum = self.gives_only_tnum(op);
         match *op {
             Op::Alu { op: AluOp::Mov, width: Width::W64, dst, src: Operand::Reg(src) } => {
                 self.copy(dst, src)
@@ -160,6 +161,27 @@ impl State {
                     ((exact && !signed).then_some(bytes), origin);
             }
             _ => self.compute(op, env),
+        }
+        self.only_tnums |= only_tnum;
+    }
+
+    /// The register that `op` sets, if the verifier will know no range of it beyond its tnum.
+    fn gives_only_tnum(&self, op: &Op) -> Option<Reg> {
+        use AluOp::*;
+        match *op {
+            Op::Alu { op: Mov | And | Or | Xor | Lsh | Rsh, dst, .. } => {
+                (op.uses() - self.only_tnums).is_empty().then_some(dst)
+            }
+            Op::Load { signed: false, dst, from, .. } => {
+                let region = self[from.base].region();
+                matches!(region, Region::Packet | Region::Shared | Region::Context).then_some(dst)
+            }
+            Op::Swap { dst, .. } => self.only_tnums.contains(dst).then_some(dst),
+            Op::Call { callee, .. } => {
+                let is_ranged = callee.helper()?.has(Effect::ReturnsLength);
+                (!is_ranged).then_some(Reg::R0)
+            }
+            _ => None,
         }
     }
 
@@ -193,6 +215,7 @@ impl State {
             *count -= u8::from((2..Value::MANY_COPIES).contains(count));
         }
         self.values[reg.index()] = value;
+        self.only_tnums.remove(reg);
         self.equalities[reg.index()] = Equalities::default();
     }
 
@@ -327,6 +350,7 @@ impl State {
         let passes_link = matches!(callee, Callee::Function(_))
             && op.uses().iter().any(|reg| self[reg].is_linked());
         if passes_link {
+            self.only_tnums = RegSet::EMPTY;
             self.forget_linked_ranges(RegSet::EMPTY);
         }
         let is_plain_map = match self[Reg::R1].kind {

@@ -89,10 +89,9 @@ pub struct Value {
     /// How it was extended.
     pub extension: Extension,
     /// How often it has been copied or spilled, up to a few. The verifier links such copies.
-    pub copies: u8,
-    /// Whether it may be a copy plus a constant. Linux 6.12 keeps those linked until the sum is moved or
-    /// spilled. A test of the sum sets each copy to the sum less the constant, which has no unsigned bounds.
-    pub is_linked_sum: bool,
+    pub(super) copies: u8,
+    /// Whether it may be a copy plus a constant. See `Quirk::SumsWipeBounds`.
+    pub(super) is_linked_sum: bool,
     /// Whether it is the result of a lookup, which a test for null turns into the number zero.
     is_looked_up: bool,
     /// The bounds of a number, or of a pointer's offset.
@@ -102,8 +101,8 @@ pub struct Value {
 }
 
 impl Value {
-    /// Copies beyond this many need not be counted: Linux 6.12 carries a check to six places at most.
-    pub const MANY_COPIES: u8 = 4;
+    /// Copies beyond this many need not be counted: see `Quirk::SixLinks`.
+    pub(super) const MANY_COPIES: u8 = 4;
 
     /// A value of which only the kind is known.
     pub const fn of(kind: Kind) -> Value {
@@ -174,7 +173,7 @@ impl Value {
     }
 
     /// Whether this may be a number that the verifier links to another.
-    pub fn is_linked(&self) -> bool {
+    pub(super) fn is_linked(&self) -> bool {
         self.may_be_number() && (self.copies > 0 || self.is_linked_sum)
     }
 

@@ -1,36 +1,34 @@
 //! The part of [`super::Needs`] that concerns the verifier alone.
 
-use super::Summary;
-use crate::{Reg, RegSet};
+use crate::RegSet;
 
-/// What the verifier may rely on later, beyond the values themselves.
+/// What the verifier may rely on later, beyond the values themselves. Only [`super::Verifier`] reads it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VerifierNeeds {
     /// The registers whose bounds may decide a branch or prove an access, a size or a result legal.
-    pub bounds: RegSet,
+    pub(super) bounds: RegSet,
     /// Those among them for which the bounds of the low 32 bits are not enough.
-    pub wide_bounds: RegSet,
-    /// The registers that go on to be spilled and filled as such a bound. On Linux 6.1 only a move
-    /// gives a register the id that links it to its spill, so even a dead move of one has a purpose.
-    /// So has one before [`super::Note::combines_copies`].
-    pub ids: RegSet,
+    pub(super) wide_bounds: RegSet,
+    /// The registers that go on to be spilled and filled as such a bound. Even a dead move of one has a
+    /// purpose: see `Quirk::UnlinkedSpills` and `Quirk::CombinationsNeedIds`.
+    pub(super) ids: RegSet,
     /// The registers that go on to the start of a stack word in `narrow_words`. If the verifier learnt to
-    /// bound one, it would track that store as a spill, and reject the narrow one.
-    pub unbounded: RegSet,
-    /// The registers that go on to have a constant added, and then to be tested.
-    pub offset: RegSet,
+    /// bound one, it would track that store as a spill, and reject the narrow one: see `Quirk::GuardedNumberSpills`.
+    pub(super) unbounded: RegSet,
+    /// The registers that go on to have a constant added, and then to be tested: see `Quirk::SumsWipeBounds`.
+    pub(super) offset: RegSet,
     /// Whether that happens to the value of a repeatable instruction.
-    pub offsets_repeatable: bool,
+    pub(super) offsets_repeatable: bool,
     /// The registers whose bounds are relied on after such an addition, to any register.
-    pub exposed: RegSet,
+    pub(super) exposed: RegSet,
     /// The same for stack words.
-    pub exposed_words: u64,
+    pub(super) exposed_words: u64,
     /// The stack words that are loaded as a bound.
-    pub bound_words: u64,
+    pub(super) bound_words: u64,
     /// The stack words that are read as the key of a lookup.
-    pub key_words: u64,
+    pub(super) key_words: u64,
     /// The stack words whose next store may be of under eight bytes.
-    pub narrow_words: u64,
+    pub(super) narrow_words: u64,
 }
 
 impl VerifierNeeds {
@@ -71,17 +69,6 @@ impl VerifierNeeds {
         [bounds, wide_bounds, ids, unbounded, offset, exposed]
             .into_iter()
             .for_each(|set| *set = *set - regs);
-    }
-
-    /// Whether a bound could be lost if `reg`, which holds `value`, stayed linked to its copies.
-    /// See [`super::Value::is_linked_sum`].
-    pub fn link_may_wipe_bounds(&self, reg: Reg, value: &Summary) -> bool {
-        self.needs_cut(reg, value) || value.copies > 0 && self.exposed.contains(reg)
-    }
-
-    /// Whether `reg` holds a linked sum that may be tested. Even a dead move or spill of it has a purpose.
-    pub fn needs_cut(&self, reg: Reg, value: &Summary) -> bool {
-        value.is_linked_sum && self.bounds.contains(reg)
     }
 
     /// Moves back past a place where `sums` are added to, or where a sum is tested.

@@ -30,6 +30,7 @@ mod thread;
 mod values;
 
 use ebpf_ir::helpers::SK_RELEASE;
+use ebpf_ir::series::Ability;
 use ebpf_ir::{BlockId, Callee, Cfg, Op, ProgramType, Reg, SymbolId, Target, Wide};
 use rustc_hash::FxHashSet as HashSet;
 
@@ -81,7 +82,9 @@ impl Surroundings {
 }
 
 pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams) {
-    let Some(program_type) = seams.program_type.filter(|_| seams.target.sees_analysis()) else {
+    let Some(program_type) =
+        seams.program_type.filter(|_| seams.target.has(Ability::LinkedRegisters))
+    else {
         return;
     };
     let around = Surroundings {

@@ -124,7 +124,7 @@ impl<'a> Survey<'a> {
         };
         let mut survey = Survey {
             window,
-            strict_alignment: env.target.strict_alignment,
+            strict_alignment: env.strict_alignment,
             facts: &instance.facts,
             ranges: ranges(cfg, order, env, instance, &loops, walked),
             computed: spread_forward(cfg, order, Places::EMPTY, step_computed),

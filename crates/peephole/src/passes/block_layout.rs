@@ -10,6 +10,7 @@
 //! Branches in loops keep their sense: the verifier walks the fall-through edge first, and gives up
 //! when 8,192 others are waiting.
 
+use ebpf_ir::series::Ability;
 use ebpf_ir::{BlockId, Cfg, Entity, Terminator};
 use petgraph::unionfind::UnionFind;
 
@@ -41,7 +42,7 @@ fn inverted(terminator: Terminator) -> Option<Terminator> {
 }
 
 pub(super) fn run(unit: &mut Unit) -> usize {
-    let (can_invert, mut rewrites) = (unit.cx.env.target.has_less_than(), 0);
+    let (can_invert, mut rewrites) = (unit.cx.env.may_emit(Ability::LessThan), 0);
     let fuel = unit.cx.fuel;
     unit.edit(|cfg, order| {
         let count = cfg.block_bound();

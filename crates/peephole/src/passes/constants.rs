@@ -10,6 +10,7 @@
 //! Only constants that the verifier knows too are used, so it learns nothing new and loses nothing.
 
 use ebpf_ir::analysis::{Kind, State};
+use ebpf_ir::series::Ability;
 use ebpf_ir::{AluOp, Condition, Op, Operand, Relation, Size, Terminator, Wide, Width};
 
 use crate::forward::{Rewrite, Rule};
@@ -33,9 +34,8 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
         Op::Alu { op, width, dst, src } => {
             let right = state.operand(src).as_constant();
             if right.is_some_and(|right| is_identity(op, width, right))
-                && (width == Width::W64
-                    || state[dst].fits(Size::B4) && cx.env.target.sees_analysis())
-                && !state[dst].is_linked()
+                && (width == Width::W64 || state[dst].fits(Size::B4) && cx.env.bounds_low_halves())
+                && cx.env.may_drop_identity(&state[dst])
             {
                 return Some(Rewrite::Delete);
             }
@@ -81,7 +81,7 @@ fn with_immediate(
     let fits_low = op == AluOp::And
         && value <= Width::W32.mask()
         && state[dst].is_scalar()
-        && cx.env.target.sees_analysis();
+        && cx.env.may_narrow_use(dst, state);
     let width = if fits_low && width.immediate(value).is_none() { Width::W32 } else { width };
     let imm = width.immediate(value).filter(|&imm| op.accepts_immediate(width, imm))?;
     Some(Op::Alu { op, width, dst, src: imm.into() })
@@ -97,7 +97,7 @@ fn terminator(terminator: Terminator, state: &State, cx: &Context) -> Option<Ter
     };
     let swapped =
         Condition { relation: relation.swapped(), left: right, right: left.into(), ..condition };
-    let candidates = [Some(condition), cx.env.target.has_less_than().then_some(swapped)];
+    let candidates = [Some(condition), cx.env.may_emit(Ability::LessThan).then_some(swapped)];
     let condition = candidates
         .into_iter()
         .flatten()
@@ -112,7 +112,7 @@ fn against_immediate(condition: Condition, state: &State, cx: &Context) -> Optio
     }
     let both_fit = value <= Width::W32.mask()
         && state[condition.left].fits(Size::B4)
-        && cx.env.target.sees_analysis();
+        && cx.env.may_narrow_use(condition.left, state);
     let relation: Relation = condition.relation.unsigned();
     both_fit.then_some(Condition {
         relation,

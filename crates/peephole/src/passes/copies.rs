@@ -8,7 +8,7 @@
 //!
 //! Only 64-bit moves count, since only those link registers on Linux 6.1.
 
-use ebpf_ir::analysis::{State, Value};
+use ebpf_ir::analysis::State;
 use ebpf_ir::{Op, Operand, Reg, Role, Terminator};
 
 use crate::forward::{Rewrite, Rule};
@@ -16,9 +16,8 @@ use crate::unit::Context;
 
 pub(super) const RULE: Rule = Rule { insn, terminator };
 
-fn original(reg: Reg, state: &State) -> Reg {
-    let is_linked = state[reg].copies < Value::MANY_COPIES || state[reg].is_pointer();
-    state.source(reg).filter(|_| is_linked).unwrap_or(reg)
+fn original(reg: Reg, state: &State, cx: &Context) -> Reg {
+    state.source(reg).filter(|_| cx.env.may_use_source(&state[reg])).unwrap_or(reg)
 }
 
 fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
@@ -32,7 +31,7 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     let written = op.defs();
     new.visit_named_regs(|reg, role| {
         if role == Role::Use && !(written.contains(*reg) && op.access().is_none()) {
-            *reg = original(*reg, state);
+            *reg = original(*reg, state, cx);
         }
     });
     let loads_into_base = |op: &Op| matches!(*op, Op::Load { dst, from, .. } if dst == from.base);
@@ -43,10 +42,10 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
 
 fn terminator(terminator: Terminator, state: &State, cx: &Context) -> Option<Terminator> {
     let Terminator::Branch { condition: old, taken, next } = terminator else { return None };
-    if cx.env.speculates && state[old.left].may_be_number() {
+    if !cx.env.may_test_source(&state[old.left]) {
         return None;
     }
-    let right = old.right.reg().map_or(old.right, |reg| Operand::Reg(original(reg, state)));
-    let condition = ebpf_ir::Condition { left: original(old.left, state), right, ..old };
+    let right = old.right.reg().map_or(old.right, |reg| Operand::Reg(original(reg, state, cx)));
+    let condition = ebpf_ir::Condition { left: original(old.left, state, cx), right, ..old };
     (condition != old).then_some(Terminator::Branch { condition, taken, next })
 }

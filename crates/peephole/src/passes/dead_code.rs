@@ -27,24 +27,20 @@ fn insn(site: &Site) -> Option<Edit> {
     }
     let has_purpose = match site.op {
         Op::Wide { value, .. } => site.maps.is_last(value),
-        op => op.as_copy().is_some_and(|(_, src)| {
-            let verifier = &site.needs.verifier;
-            verifier.ids.contains(src) && !site.note.src.is_pointer
-                || verifier.needs_cut(src, &site.note.src)
-        }),
+        op => {
+            op.as_copy().is_some_and(|(_, src)| !site.verifier().may_drop_move(src, &site.note.src))
+        }
     };
     (!has_purpose).then_some(Edit::DELETE)
 }
 
-/// A branch whose edges meet can still split a range into cases that the verifier needs.
 fn terminator(
     terminator: Terminator,
     note: &Note,
     needs: &Needs,
-    _: &Context,
+    cx: &Context,
 ) -> Option<Terminator> {
     let Terminator::Branch { condition, taken, next } = terminator else { return None };
-    let is_unwatched = (needs.verifier.bounds & condition.uses()).is_empty()
-        && note.dst.copies + note.src.copies == 0;
-    (taken == next && is_unwatched && note.dst.is_scalar).then_some(Terminator::Jump(next))
+    let may_go = cx.env.verifier(&needs.verifier).may_drop_test(condition.uses(), note);
+    (taken == next && may_go && note.dst.is_scalar).then_some(Terminator::Jump(next))
 }

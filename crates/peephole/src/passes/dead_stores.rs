@@ -5,33 +5,24 @@
 //! *(u32 *)(r10 - 4) = r2      *(u32 *)(r10 - 4) = r2
 //! ```
 //!
-//! Every byte that a call can reach counts as read, even a helper's output buffer: without
-//! `CAP_PERFMON` the verifier wants it initialised.
+//! Every byte that a call can reach counts as read, even a helper's output buffer: the helper may
+//! leave it alone, and verifiers want it initialised if its size varies, some of them for root too.
 
+use ebpf_ir::Op;
 use ebpf_ir::analysis::Span;
-use ebpf_ir::{Op, Size};
 
 use crate::backward::{Edit, Rule, Site};
 
 pub(super) const RULE: Rule = Rule { insn, ..Rule::NOTHING };
 
 fn insn(site: &Site) -> Option<Edit> {
-    let Op::Store { size, src, .. } = site.op else { return None };
-    let bytes = site.note.frame.writes;
-    let verifier = site.needs.verifier;
+    let Op::Store { src, .. } = site.op else { return None };
+    let (note, bytes, verifier) = (site.note, site.note.frame.writes, site.verifier());
     // The verifier may have forgotten zeros that are still there.
-    let is_idle = site.note.overwrites_zeros
-        && site.note.src.as_constant() == Some(0)
-        && (verifier.bound_words | verifier.key_words) & bytes.words() == 0;
-    let cuts_link = src.reg().is_some_and(|src| verifier.needs_cut(src, &site.note.src));
-    if cuts_link || !site.note.frame.exact || site.needs.reads(bytes) && !is_idle {
-        return None;
-    }
-    // Overwriting a spill is what lets narrow accesses into its stack word.
-    let frees_word = if size == Size::B8 {
-        !site.cx.env.privileged && site.needs.verifier.narrow_words & bytes.words() != 0
-    } else {
-        site.needs.reads(Span { start: bytes.start & !7, end: bytes.end.next_multiple_of(8) })
-    };
-    (!(site.note.hits_spill && frees_word)).then_some(Edit::DELETE)
+    let is_idle =
+        note.overwrites_zeros && note.src.as_constant() == Some(0) && verifier.may_forget(bytes);
+    let word = Span { start: bytes.start & !7, end: bytes.end.next_multiple_of(8) };
+    let is_needless = note.frame.exact && (is_idle || !site.needs.reads(bytes));
+    (is_needless && verifier.may_drop_store(src, note, site.needs.reads(word)))
+        .then_some(Edit::DELETE)
 }

@@ -26,19 +26,14 @@ fn insn(site: &Site) -> Option<Edit> {
             };
             let sum = first.checked_add(second).filter(|_| width == earlier_width)?;
             // A second addition cuts a link that one would keep.
-            let value = producer.note.dst;
-            (!value.may_be_number
-                || width == Width::W32
-                || value.copies == 0
-                || !site.is_watched(dst))
-            .then(|| Edit::fuse(producer, Op::Alu { op: AluOp::Add, width, dst, src: sum.into() }))
+            (width == Width::W32 || site.verifier().may_link_sum(dst, &producer.note.dst)).then(
+                || Edit::fuse(producer, Op::Alu { op: AluOp::Add, width, dst, src: sum.into() }),
+            )
         }
         Op::Alu { op: AluOp::Add, width, dst, src: src @ Operand::Reg(_) }
             if site.note.dst.as_constant() == Some(0) && site.note.src.is_scalar =>
         {
-            let mut copy = site.note.src;
-            copy.copies += 1;
-            (site.may_link(dst, &copy) && site.note.src.as_constant().is_none())
+            (site.verifier().may_link(dst, &site.note.src) && site.note.src.as_constant().is_none())
                 .then(|| Edit::replace(Op::Alu { op: AluOp::Mov, width, dst, src }))
         }
         Op::Alu { op: AluOp::Add, width: Width::W64, dst, src: Operand::Reg(src) } => {
@@ -63,9 +58,7 @@ fn constant_last(site: &Site, dst: Reg, src: Reg) -> Option<Edit> {
         return None;
     };
     let is_early_enough = site.since(producer).all(|op| !op.defs().contains(src));
-    let value = site.note.src;
-    let makes_link = value.may_be_number && value.copies > 0 && site.is_watched(dst);
-    (is_early_enough && !makes_link).then(|| {
+    (is_early_enough && site.verifier().may_link_sum(dst, &site.note.src)).then(|| {
         Edit::replace(Op::alu64(AluOp::Add, dst, constant))
             .and(producer, Rewrite::Replace(Op::mov(dst, src)))
     })

@@ -22,10 +22,8 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
         return None;
     }
     let (bytes, exact) = state.frame_bytes(from, size);
-    // The verifier forgets a value that passes through the middle of a stack word. Programs rely on that to
-    // keep loops and accumulators cheap to verify.
     let reveals = |reg: Reg| {
-        !bytes.starts_word()
+        cx.env.forgets_number_in(bytes)
             && state[reg].bounds().truncate(size.mask()) != Bounds::within(size.mask())
     };
     let holders: RegSet =

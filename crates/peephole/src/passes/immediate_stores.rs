@@ -9,7 +9,7 @@
 
 use std::cell::LazyCell;
 
-use ebpf_ir::analysis::{Note, Region};
+use ebpf_ir::analysis::{Note, VerifierNeeds};
 use ebpf_ir::{AluOp, BlockId, Op, Operand, Size, Width};
 
 use crate::Level;
@@ -24,19 +24,14 @@ fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
     let value = note.src.as_constant()?;
     match *op {
         Op::Store { size, to, src: Operand::Reg(_) } => {
-            let may_be_context = !note.region.is_plain()
-                && !cx.env.target.stores_immediates_to_context()
-                || note.may_set_queue(size, to);
-            let is_somewhere_in_frame =
-                matches!(note.region, Region::Frame | Region::Anywhere) && !note.frame.exact;
+            let is_allowed = cx.env.accepts_immediate_store(note) && !note.may_set_queue(size, to);
             // A loader may widen a relocated store.
             let width = if size == Size::B8 || to.const_offset().is_none() {
                 Width::W64
             } else {
                 Width::W32
             };
-            let imm =
-                width.immediate(value).filter(|_| !may_be_context && !is_somewhere_in_frame)?;
+            let imm = width.immediate(value).filter(|_| is_allowed)?;
             Some((Op::store(size, to, imm), size.bytes().min(4) as i32))
         }
         Op::Alu { op: AluOp::Mov, width, dst, src: Operand::Reg(_) } => {
@@ -47,17 +42,17 @@ fn with_immediate(op: &Op, note: &Note, cx: &Context) -> Option<(Op, i32)> {
     }
 }
 
-/// For each instruction of a block, the stack words whose numbers the verifier may rely on after it.
-fn bound_words_after(unit: &Unit, id: BlockId) -> Vec<u64> {
+/// What the verifier needs after each instruction of a block.
+fn needs_after(unit: &Unit, id: BlockId) -> Vec<VerifierNeeds> {
     let (block, notes) = (&unit.cfg()[id], unit.notes().of(id));
-    let (mut needs, mut words) =
-        (unit.liveness().after(unit.cfg(), id), vec![0; block.insns.len()]);
+    let (mut needs, mut after) =
+        (unit.liveness().after(unit.cfg(), id), vec![VerifierNeeds::default(); block.insns.len()]);
     needs.step_terminator(block.terminator, unit.notes().at_end(id));
     for (index, insn) in block.insns.iter().enumerate().rev() {
-        words[index] = needs.verifier.bound_words;
+        after[index] = needs.verifier;
         needs.step(&insn.op, &notes[index], &unit.cx.env);
     }
-    words
+    after
 }
 
 fn move_bytes(value: u64) -> i32 {
@@ -71,14 +66,12 @@ pub(super) fn run(unit: &mut Unit) -> usize {
     budgets[FIXED as usize] = None;
     let (mut candidates, mut constants) = (Vec::new(), Vec::new());
     for (id, block) in cfg.blocks() {
-        let (operands, bound_words) = (webs.of(id), LazyCell::new(|| bound_words_after(unit, id)));
+        let (operands, after) = (webs.of(id), LazyCell::new(|| needs_after(unit, id)));
         for (index, (insn, note)) in block.insns.iter().zip(unit.notes().of(id)).enumerate() {
             let [first, second] = operands[index].regs.map(|web| web as usize);
-            let words = note.frame.writes.words();
+            let bytes = note.frame.writes;
             let stays_known = |_: &_| {
-                words == 0
-                    || cx.env.target.tracks_stored_immediates()
-                    || words & bound_words[index] == 0
+                bytes.is_empty() || cx.env.verifier(&after[index]).may_store_immediate(bytes)
             };
             let immediate = with_immediate(&insn.op, note, cx).filter(stays_known);
             let gain = match (insn.op.as_constant(), immediate) {

@@ -20,18 +20,18 @@ fn insn(site: &Site) -> Option<Edit> {
         (AluOp::And, Operand::Imm(mask)) => mask as u64 & width.mask(),
         (AluOp::Mov, Operand::Reg(src)) if src == dst && width == Width::W32 => width.mask(),
         // What `widen-loads` added, once the narrow store that called for it is gone.
-        (AluOp::Or, Operand::Reg(src)) if src == dst && !site.is_watched(dst) => width.mask(),
+        (AluOp::Or, Operand::Reg(src)) if src == dst && site.verifier().may_change_bounds(dst) => {
+            width.mask()
+        }
         (_, Operand::Imm(imm)) if is_identity(op, width, imm as u64) => width.mask(),
         (AluOp::Rsh, Operand::Imm(count)) => return shift_after_mask(site, dst, width, count),
         _ => return None,
     };
-    let (value, verifier) = (site.note.dst, site.needs.verifier);
-    let keeps_low_half = kept as u32 == u32::MAX;
-    let is_seen =
-        verifier.wide_bounds.contains(dst) || verifier.bounds.contains(dst) && !keeps_low_half;
+    let (value, verifier) = (site.note.dst, site.verifier());
+    let is_seen = !verifier.may_lose_bounds_outside(dst, kept);
     let is_read = value.possible_ones & !kept & site.needs.bits(dst) != 0;
     if value.is_scalar
-        && site.may_link(dst, &value)
+        && verifier.may_stay_linked(dst, &value)
         && (value.is_within(kept) || !is_seen && !is_read)
     {
         return Some(Edit::DELETE);

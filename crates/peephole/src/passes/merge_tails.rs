@@ -32,10 +32,9 @@ fn class(insn: &Insn, note: &Note, cx: &Context) -> Option<u8> {
         op if op.access().is_some() => {
             (note.region.is_plain() || note.region == Region::Context).then_some(note.region as u8)
         }
-        // Without `CAP_PERFMON` it masks pointer arithmetic for the one path that may lead there.
         Op::Alu {
             op: AluOp::Add | AluOp::Sub, width: Width::W64, src: Operand::Reg(_), ..
-        } => (cx.env.privileged || note.dst.is_scalar && note.src.is_scalar).then_some(0),
+        } => cx.env.may_share_addition(note).then_some(0),
         // It specialises a call only if the call has one map, key or callback.
         Op::Call { callee, .. } => {
             let is_special = |(_, parameter)| {

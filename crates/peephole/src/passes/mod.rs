@@ -33,6 +33,8 @@ mod widen_loads;
 mod widen_stores;
 mod zero_extend;
 
+use ebpf_ir::series::Ability;
+
 use crate::tally::MAX_PASSES;
 use crate::unit::Unit;
 use crate::{Level, Options, backward, forward};
@@ -55,7 +57,7 @@ pub(crate) enum Body {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum When {
     Always,
-    /// It leans on the ISA or the verifier of Linux 6.1.
+    /// It leans on what verifiers see from Linux 5.10 on.
     Modern,
     /// The same, and it makes code slower, or removes a function that others may attach to.
     ForSize,
@@ -75,8 +77,10 @@ impl Pass {
     pub(crate) fn suits(&self, options: &Options) -> bool {
         match self.when {
             When::Always => true,
-            When::Modern => options.target.sees_analysis(),
-            When::ForSize => options.target.sees_analysis() && options.level == Level::Size,
+            When::Modern => options.target.has(Ability::LinkedRegisters),
+            When::ForSize => {
+                options.target.has(Ability::LinkedRegisters) && options.level == Level::Size
+            }
         }
     }
 }

@@ -24,8 +24,8 @@ pub(super) fn is_modular(op: AluOp, src: Operand) -> bool {
 
 fn insn(site: &Site) -> Option<Edit> {
     let Op::Alu { op, width: Width::W64, dst, src } = site.op else { return None };
-    let (note, verifier) = (site.note, site.needs.verifier);
-    if !note.dst.is_scalar || !note.src.is_scalar || verifier.unbounded.contains(dst) {
+    let (note, verifier) = (site.note, site.verifier());
+    if !note.dst.is_scalar || !note.src.is_scalar || !verifier.may_gain_bounds(dst) {
         return None;
     }
     let is_same = match (op, src) {
@@ -33,7 +33,7 @@ fn insn(site: &Site) -> Option<Edit> {
         (AluOp::Rsh, Operand::Imm(count)) => count < 32 && note.dst.fits_32_bits(),
         // Division is much faster at 32 bits, and the verifier learns only that the result fits.
         (AluOp::Div | AluOp::Mod, Operand::Imm(divisor)) => {
-            !(site.cx.env.speculates && site.is_watched(dst))
+            verifier.may_bound_quotient(dst)
                 && divisor > 0
                 && note.dst.possible_ones <= Width::W32.mask()
         }
@@ -42,15 +42,16 @@ fn insn(site: &Site) -> Option<Edit> {
     // The verifier would lose bounds and links, or gain a bound by which to tell paths apart.
     let is_unread = is_modular(op, src)
         && site.needs.bits(dst) <= Width::W32.mask()
-        && !verifier.bounds.contains(dst);
-    (is_same || is_unread).then(|| Edit::replace(Op::Alu { op, width: Width::W32, dst, src }))
+        && verifier.may_lose_bounds(dst);
+    (is_same && verifier.may_narrow(dst, note) || is_unread)
+        .then(|| Edit::replace(Op::Alu { op, width: Width::W32, dst, src }))
 }
 
 fn terminator(
     terminator: Terminator,
     note: &Note,
     needs: &Needs,
-    _: &Context,
+    cx: &Context,
 ) -> Option<Terminator> {
     let Terminator::Branch { condition: old @ Condition { width: Width::W64, .. }, taken, next } =
         terminator
@@ -64,11 +65,12 @@ fn terminator(
         // A copy would learn only about its low half, whereas its upper half can still be read.
         None => {
             side.is_scalar
-                && side.copies == 0
+                && cx.env.tests_alone(side)
                 && (side.extension == Extension::Sign || side.possible_ones <= i32::MAX as u64)
         }
     };
-    let is_relied_on = !(needs.verifier.wide_bounds & old.uses()).is_empty();
+    let keeps_bounds = cx.env.may_narrow(note)
+        && cx.env.verifier(&needs.verifier).may_lose_wide_bounds(old.uses());
     let relation = if is_made_by(Extension::Zero) && sides.iter().all(|side| side.fits_32_bits()) {
         old.relation.unsigned()
     } else if is_made_by(Extension::Sign) && sides.iter().all(is_signed_half) {
@@ -77,5 +79,5 @@ fn terminator(
         return None;
     };
     let condition = Condition { relation, width: Width::W32, ..old };
-    (!is_relied_on).then_some(Terminator::Branch { condition, taken, next })
+    keeps_bounds.then_some(Terminator::Branch { condition, taken, next })
 }

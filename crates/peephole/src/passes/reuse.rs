@@ -26,12 +26,12 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
     }
     match *op {
         Op::Alu { op: AluOp::And, width, dst, src: Operand::Imm(mask) } => {
-            keeps_all(&state[dst], mask as u64 & width.mask())
+            keeps_all(&state[dst], mask as u64 & width.mask(), cx)
         }
         Op::Alu { op: AluOp::Mov, width: Width::W32, dst, src: Operand::Reg(src) }
             if dst == src =>
         {
-            keeps_all(&state[dst], Width::W32.mask())
+            keeps_all(&state[dst], Width::W32.mask(), cx)
         }
         Op::Alu { op: AluOp::Mov, dst, src, .. } => {
             let is_held = state[dst].kind != Kind::Unknown
@@ -51,9 +51,9 @@ fn insn(op: &Op, state: &State, cx: &Context) -> Option<Rewrite> {
 }
 
 /// Drops a mask that the verifier knows to clear nothing. One that cuts a link is left to `masks`.
-fn keeps_all(value: &Value, mask: u64) -> Option<Rewrite> {
+fn keeps_all(value: &Value, mask: u64, cx: &Context) -> Option<Rewrite> {
     let is_needless = value.is_scalar() && value.bounds().possible_ones() & !mask == 0;
-    (is_needless && !value.is_linked()).then_some(Rewrite::Delete)
+    (is_needless && cx.env.may_drop_identity(value)).then_some(Rewrite::Delete)
 }
 
 fn same_value(dst: Reg, value: &Value, state: &State, cx: &Context) -> Option<Rewrite> {
@@ -67,7 +67,7 @@ fn same_value(dst: Reg, value: &Value, state: &State, cx: &Context) -> Option<Re
 
 /// Those of `holders` to which an instruction that makes no link may be linked.
 pub(super) fn linkable(holders: RegSet, state: &State, cx: &Context) -> RegSet {
-    holders.iter().filter(|&reg| !(cx.offsets_repeatable && state[reg].is_scalar())).collect()
+    holders.iter().filter(|&reg| cx.env.may_link_repetition(&state[reg])).collect()
 }
 
 /// Sets `dst` from one of `holders`, unless that makes a link that could do harm.
@@ -75,13 +75,12 @@ pub(super) fn copy_from(dst: Reg, holders: RegSet, state: &State, cx: &Context) 
     if holders.contains(dst) {
         return Some(Rewrite::Delete);
     }
-    let can_link = |reg: &Reg| {
-        let is_known = state[*reg].as_constant().is_some();
-        !state[*reg].is_scalar()
-            || state[*reg].copies < Value::MANY_COPIES && (is_known || !cx.env.speculates)
-    };
     // The highest is the likeliest to outlive the copy.
-    holders.iter().filter(can_link).last().map(|src| Rewrite::Replace(Op::mov(dst, src)))
+    holders
+        .iter()
+        .filter(|&reg| cx.env.may_copy(&state[reg]))
+        .last()
+        .map(|src| Rewrite::Replace(Op::mov(dst, src)))
 }
 
 /// Addresses the frame through `r10`, so that the register that pointed there may die.

@@ -6,6 +6,7 @@
 //! if w1 s< 0 goto out     if w1 s< 0 goto out
 //! ```
 
+use ebpf_ir::series::Ability;
 use ebpf_ir::{AluOp, Op, Operand, Size, Width};
 
 use crate::backward::{Edit, Rule, Site};
@@ -23,27 +24,24 @@ fn insn(site: &Site) -> Option<Edit> {
     let from = Size::ALL
         .into_iter()
         .find(|size| size.bits() + count as u32 == width.bits() && count > 0)?;
-    let (value, verifier) = (left.note.dst, site.needs.verifier);
-    let is_seen =
-        verifier.wide_bounds.contains(dst) || verifier.bounds.contains(dst) && from != Size::B4;
+    let (value, verifier) = (left.note.dst, site.verifier());
     if site.needs.bits(dst) & !from.mask() == 0
-        && !is_seen
+        && verifier.may_lose_bounds_outside(dst, from.mask())
         && width == Width::W64
-        && !verifier.unbounded.contains(dst)
+        && verifier.may_gain_bounds(dst)
     {
         // What may be a pointer must still become a number.
-        return Some(match value.is_scalar && site.may_link(dst, &value) {
+        return Some(match value.is_scalar && verifier.may_stay_linked(dst, &value) {
             true => Edit::DELETE.and(left, Rewrite::Delete),
             false => Edit::fuse(left, site.zero_extension(dst, &value)),
         });
     }
-    // Linux 6.12 keeps fewer bounds across the single instruction than across the shifts.
-    if !site.cx.env.target.has_isa_v4() || site.is_watched(dst) || !value.is_scalar {
+    if !site.cx.env.may_emit(Ability::IsaV4) || !verifier.may_sign_extend(dst) || !value.is_scalar {
         return None;
     }
     Some(match site.producer_for(left, dst).map(|producer| (producer, producer.op)) {
         Some((copy, Op::Alu { op: AluOp::Mov, src: Operand::Reg(src), .. }))
-            if !verifier.ids.contains(src) && copy.note.src.is_scalar =>
+            if verifier.may_lose_id(src) && copy.note.src.is_scalar =>
         {
             Edit::DELETE
                 .and(left, Rewrite::Delete)

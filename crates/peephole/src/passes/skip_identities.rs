@@ -140,12 +140,12 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
     let ops = || plan.arm.iter().map(|insn| insn.op).chain(start);
     let works = plan.arm.iter().any(|insn| insn.op.as_constant().is_none());
     let is_short = ops().map(|op| op.slots()).sum::<usize>() <= plan.consumed.len() + 2;
-    let verifier = &unit.liveness().before(join).verifier;
     // Linux 6.1 bounds the result of an immediate where it may not bound that of a register.
-    let may_be_bounded = verifier.unbounded.is_empty();
+    let may_be_bounded = unit.verifier_before(join).may_gain_bounds(RegSet::WRITABLE);
     needs.join(unit.liveness().before(join));
-    let may_link =
-        |(reg, value): &(Reg, Summary)| unit.cx.env.may_stay_linked(*reg, value, &needs.verifier);
+    let may_link = |(reg, value): &(Reg, Summary)| {
+        unit.cx.env.verifier(&needs.verifier).may_stay_linked(*reg, value)
+    };
     (works && is_short && may_be_bounded && plan.linked.iter().all(may_link))
         .then_some((start, plan))
 }
@@ -153,7 +153,9 @@ fn plan(unit: &Unit, choice: Choice, values: [u64; 2]) -> Option<(Option<Op>, Pl
 pub(super) fn run(unit: &mut Unit) -> usize {
     let (cfg, predecessors) = (unit.cfg(), unit.cfg().predecessor_counts());
     let choice = |block| choice(unit, &predecessors, block);
-    if unit.cx.env.speculates || !cfg.blocks().any(|(block, _)| choice(block).is_some()) {
+    if !unit.cx.env.may_learn_from_tests()
+        || !cfg.blocks().any(|(block, _)| choice(block).is_some())
+    {
         return 0;
     }
     let mut edits = Vec::new();

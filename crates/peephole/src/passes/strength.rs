@@ -20,6 +20,6 @@ fn insn(site: &Site) -> Option<Edit> {
         _ => return None,
     };
     // The verifier follows the new forms and not the old, and what it follows it must tell apart.
-    (imm.count_ones() == 1 && !site.is_watched(dst))
+    (imm.count_ones() == 1 && site.verifier().may_change_bounds(dst))
         .then(|| Edit::replace(Op::Alu { op, width, dst, src: src.into() }))
 }

@@ -48,17 +48,13 @@ fn fused(unit: &Unit, id: BlockId) -> Option<(usize, Terminator)> {
         _ => return None,
     };
     let can_exchange = !unit.falls_into(id, next) && !unit.order().in_loop(id);
-    let is_last_use = dst == reg
-        && !block.insns[index].frozen
-        && !unit.liveness().after(unit.cfg(), id).regs.contains(reg);
-
-    let value = unit.notes().of(id)[index].dst;
-    // The mask cut the register off from its copies, which the test now reaches.
-    let may_link = !value.is_linked_sum && (value.copies == 0 || !unit.cx.env.speculates);
+    let (after, note) = (unit.liveness().after(unit.cfg(), id), &unit.notes().of(id)[index]);
+    let is_last_use = dst == reg && !block.insns[index].frozen && !after.regs.contains(reg);
+    let may_link = unit.cx.env.verifier(&after.verifier).may_test_bits(note);
     let width = if condition.width == Width::W32 { condition.width } else { width };
     let condition =
         Condition { relation: Relation::Overlaps, width, left: reg, right: mask.into() };
     let (taken, next) = if is_set { (taken, next) } else { (next, taken) };
-    (is_last_use && value.is_scalar && may_link && (is_set || can_exchange))
+    (is_last_use && note.dst.is_scalar && may_link && (is_set || can_exchange))
         .then_some((index, Terminator::Branch { condition, taken, next }))
 }

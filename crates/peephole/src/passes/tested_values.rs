@@ -59,7 +59,7 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
     if !is_choice
         || first.frozen
         || second.frozen
-        || unit.cx.env.speculates
+        || !unit.cx.env.may_learn_from_tests()
         || unit.order().in_loop(block)
         || unit.liveness().before(taken).regs.contains(tested)
     {
@@ -68,7 +68,7 @@ fn choice(unit: &Unit, predecessors: &[u32], block: BlockId) -> Option<Choice> {
     let known = unit.notes().at_end(block).dst;
     let is_whole = condition.width == Width::W64 || known.fits_32_bits();
     let condition = Condition { relation: Relation::Eq, ..condition };
-    (known.is_scalar && known.copies == 0 && is_whole).then(|| Choice {
+    (known.is_scalar && unit.cx.env.tests_alone(&known) && is_whole).then(|| Choice {
         block,
         index: cfg[block].insns.len() - 1,
         copy: Op::mov(reg, tested),

@@ -11,7 +11,7 @@
 //! Instructions on the way are skipped if their results are dead or already there. One other may be
 //! copied, where that gets past a flag which is then no longer needed. Loops are left alone.
 
-use ebpf_ir::analysis::{Flow, Needs, State};
+use ebpf_ir::analysis::{Environment, Flow, Needs, State};
 use ebpf_ir::{Block, BlockId, Entity, Insn, Op, RegSet, Terminator};
 use rustc_hash::FxHashMap as HashMap;
 
@@ -122,7 +122,8 @@ impl Threader<'_> {
                     let mut needs = Needs::default();
                     needs.step_terminator(Terminator::Exit, unit.notes().at_end(block));
                     if !insns.is_empty()
-                        && outdated(&path, &needs, state, &trial).is_some_and(RegSet::is_empty)
+                        && outdated(&path, &needs, state, &trial, &unit.cx.env)
+                            .is_some_and(RegSet::is_empty)
                     {
                         best = Some(Shortcut { block, exits: true, residue: None });
                     }
@@ -130,7 +131,7 @@ impl Threader<'_> {
                 }
                 Terminator::MayGoto { .. } => break,
             };
-            let regs = outdated(&path, unit.liveness().before(block), state, &trial)
+            let regs = outdated(&path, unit.liveness().before(block), state, &trial, &unit.cx.env)
                 .filter(|_| !unit.order().in_loop(block));
             let residue = regs.filter(|_| flags > 0).and_then(|regs| residue(&path, regs));
             if regs.is_some_and(RegSet::is_empty) || residue.is_some() {
@@ -142,12 +143,18 @@ impl Threader<'_> {
 }
 
 /// The needed registers that `path` changes, unless the verifier needs one of its moves.
-fn outdated(path: &[Insn], needs: &Needs, before: &State, after: &State) -> Option<RegSet> {
+fn outdated(
+    path: &[Insn],
+    needs: &Needs,
+    before: &State,
+    after: &State,
+    env: &Environment,
+) -> Option<RegSet> {
     let written = path.iter().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.defs());
     let gives_id = |insn: &Insn| {
-        insn.op
-            .as_copy()
-            .is_some_and(|(_, src)| needs.verifier.ids.contains(src) && !after[src].is_pointer())
+        insn.op.as_copy().is_some_and(|(_, src)| {
+            !env.verifier(&needs.verifier).may_lose_id(src) && !after[src].is_pointer()
+        })
     };
     let is_changed = |reg: &ebpf_ir::Reg| !before[*reg].is_same_as(&after[*reg]);
     (!path.iter().any(gives_id)).then(|| (written & needs.regs).iter().filter(is_changed).collect())

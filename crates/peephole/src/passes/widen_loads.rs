@@ -184,11 +184,11 @@ impl Widener<'_> {
     ) -> Option<()> {
         let (place, is_native, zeros) =
             assembly.as_one_load(self.cx).filter(|_| assembly.slots > 1)?;
-        let verifier = self.after[index].verifier;
-        let is_bound = verifier.bounds.contains(dst);
+        let verifier = self.cx.env.verifier(&self.after[index].verifier);
+        let is_bound = !verifier.may_lose_bounds(dst);
         // Linux 6.1 knows nothing of the result of these, so no bound of it can be relied on there.
         let was_unbounded = matches!(last, Op::Alu { op: AluOp::Or | AluOp::Xor, .. });
-        let must_stay_unbounded = verifier.unbounded.contains(dst);
+        let must_stay_unbounded = !verifier.may_gain_bounds(dst);
         // The verifier may know single bytes of the stack and not their combination, or read-only
         // bytes and not their swap.
         let loses_value =
@@ -214,9 +214,9 @@ impl Widener<'_> {
                 SwapOrder::Little
             };
             ops.push(Op::Swap { order, size: place.size, dst });
-            // A swap makes the verifier forget the bound that the shifts gave.
+            // A mask gives back the bound that the shifts gave.
             ops.extend(
-                (is_bound && place.size < Size::B8)
+                (!verifier.may_swap(dst) && place.size < Size::B8)
                     .then(|| Op::alu32(AluOp::And, dst, place.size.mask() as i32)),
             );
         }

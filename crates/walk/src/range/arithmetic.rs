@@ -1,9 +1,9 @@
 //! The ranges of results.
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{AluOp, Size, Width};
 
 use super::{Interval, Range};
-use crate::series::{Ability, Series};
 use crate::tnum::Tnum;
 
 impl Interval {

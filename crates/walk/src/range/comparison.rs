@@ -1,9 +1,9 @@
 //! What a comparison decides, and what it teaches.
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{Relation, Width};
 
 use super::{Interval, Range};
-use crate::series::{Ability, Series};
 use crate::tnum::Tnum;
 
 impl Range {
@@ -81,9 +81,9 @@ impl Range {
             (Some(Relation::Overlaps), Some(mask)) if mask.is_power_of_two() => {
                 result.bits = self.bits.or(Tnum::constant(mask));
             }
-            // The kernel keeps only the bits here.
             (None, Some(mask)) => {
-                result = Range { bits: self.bits.and(Tnum::constant(!mask)), ..Range::ANY }
+                let kept = if series.has(Ability::ForgetfulBitTests) { Range::ANY } else { *self };
+                result = Range { bits: self.bits.and(Tnum::constant(!mask)), ..kept }
             }
             (Some(Relation::Gt), _) => bounds.limit_unsigned(by.umin.saturating_add(1), u64::MAX),
             (Some(Relation::Ge), _) => bounds.limit_unsigned(by.umin, u64::MAX),

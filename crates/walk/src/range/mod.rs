@@ -5,9 +5,9 @@ mod comparison;
 #[cfg(test)]
 mod tests;
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{Size, Width};
 
-use crate::series::{Ability, Series};
 use crate::tnum::Tnum;
 
 /// Bounds at one width. A test that no path passes can leave a minimum above its maximum.

@@ -1,10 +1,10 @@
+use ebpf_ir::series::Series;
 use ebpf_ir::{AluOp, KernelVersion, Relation, Size, Width};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use super::Range;
-use crate::series::Series;
 
 const OPS: [AluOp; 10] = {
     use AluOp::*;

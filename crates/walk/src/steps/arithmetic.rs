@@ -1,10 +1,10 @@
 //! Moves, and arithmetic on numbers and pointers.
 
+use ebpf_ir::series::Ability;
 use ebpf_ir::{AluOp, Operand, Reg, Size, Width};
 
 use crate::failure::{Fault, require};
 use crate::range::Range;
-use crate::series::Ability;
 use crate::value::{Kind, Reach, Value};
 use crate::walker::Walker;
 

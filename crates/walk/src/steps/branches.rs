@@ -1,15 +1,15 @@
 //! Conditional jumps: which edges are walked, and what each learns.
 
+use ebpf_ir::series::{Ability, Series};
 use ebpf_ir::{Condition, Operand, Reg, Relation, Width};
 
 use crate::failure::{Fault, require};
 use crate::range::Range;
-use crate::series::{Ability, Series};
 use crate::state::{Holder, Location, State};
 use crate::value::{Kind, Pc, Reach, Value};
 use crate::walker::Walker;
 
-/// The most registers and slots that one test reaches, where the verifier has a limit.
+/// The most registers and stack words that one test reaches, where the verifier has a limit.
 const MAX_LINKS: usize = 6;
 /// No packet is longer.
 const MAX_PACKET: u64 = 0xffff;

@@ -1,10 +1,10 @@
 //! Calls of functions and kfuncs, and returns.
 
+use ebpf_ir::series::Ability;
 use ebpf_ir::{Reg, RegSet};
 
 use super::Next;
 use crate::failure::{Fault, require};
-use crate::series::Ability;
 use crate::state::{Entry, Frame, Holder, MAX_FRAMES, State};
 use crate::surroundings::{Effect, Kfunc, Passed};
 use crate::value::{Kind, Value};

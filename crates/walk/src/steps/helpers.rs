@@ -1,6 +1,7 @@
 //! Calls of helpers, and the callbacks that they run.
 
 use ebpf_ir::helpers::{Effect, Helper, Parameter, Returns, TAIL_CALL};
+use ebpf_ir::series::Ability;
 use ebpf_ir::{Reg, map_type};
 
 use super::Next;
@@ -8,7 +9,6 @@ use super::arithmetic::MAX_OFFSET;
 use super::calls::{DYNPTR_BYTES, enter};
 use crate::failure::{Fault, require};
 use crate::range::Range;
-use crate::series::Ability;
 use crate::state::{Entry, State};
 use crate::surroundings::UNKNOWN_MAP;
 use crate::value::{Kind, MapId, Pc, Value};

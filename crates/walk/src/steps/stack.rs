@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
+use ebpf_ir::series::Ability;
 use ebpf_ir::{Endian, Reg, RegSet, Size};
 
 use crate::failure::{Fault, require};
 use crate::frames::MAX_STACK;
 use crate::range::Range;
-use crate::series::Ability;
-use crate::state::{Holder, Holders, Slot};
+use crate::state::{Holder, Holders, StackWord};
 use crate::value::{Kind, Value};
 use crate::walker::Walker;
 
@@ -20,13 +20,13 @@ struct Bytes {
 }
 
 impl Bytes {
-    /// Each slot that has some of them, with a bit for each.
-    fn slots(self) -> impl Iterator<Item = (usize, u8)> {
-        let slots = (-self.end / 8..(-self.start + 7) / 8).filter(move |_| self.start < self.end);
-        slots.map(move |slot| {
-            let lowest = -8 * (slot + 1);
+    /// Each stack word that has some of them, with a bit for each.
+    fn words(self) -> impl Iterator<Item = (usize, u8)> {
+        let words = (-self.end / 8..(-self.start + 7) / 8).filter(move |_| self.start < self.end);
+        words.map(move |word| {
+            let lowest = -8 * (word + 1);
             let below = |offset: i64| ((1u16 << (offset - lowest).clamp(0, 8)) - 1) as u8;
-            (slot as usize, below(self.end) & !below(self.start))
+            (word as usize, below(self.end) & !below(self.start))
         })
     }
 }
@@ -63,20 +63,20 @@ impl Walker<'_> {
         Ok(bytes)
     }
 
-    /// The one slot of an access at a known place, with a bit for each of its bytes there.
-    fn exact_slot(pointer: &Value, bytes: Bytes, size: Size) -> Result<Option<(usize, u8)>, Fault> {
+    /// The one stack word of an access at a known place, with a bit for each of its bytes there.
+    fn exact_word(pointer: &Value, bytes: Bytes, size: Size) -> Result<Option<(usize, u8)>, Fault> {
         let is_exact =
             pointer.range.as_constant().is_some() && bytes.end - bytes.start == size.bytes() as i64;
         require(!is_exact || bytes.start % size.bytes() as i64 == 0, Fault::MisalignedStack)?;
-        Ok(bytes.slots().next().filter(|_| is_exact))
+        Ok(bytes.words().next().filter(|_| is_exact))
     }
 
-    fn check_written(&self, slot: &Slot, mask: u8) -> Result<(), Fault> {
+    fn check_written(&self, word: &StackWord, mask: u8) -> Result<(), Fault> {
         let is_lenient = self.conditions.privileged && self.series.has(Ability::UnsetStack);
-        require(mask & !slot.written == 0 || is_lenient, Fault::UnsetStack)
+        require(mask & !word.written == 0 || is_lenient, Fault::UnsetStack)
     }
 
-    fn slot(&self, depth: u8, index: usize) -> Slot {
+    fn word(&self, depth: u8, index: usize) -> StackWord {
         self.state.frames[usize::from(depth)].stack.get(index).cloned().unwrap_or_default()
     }
 
@@ -94,14 +94,14 @@ impl Walker<'_> {
             ..made(Range::ZERO)
         };
         let unknown = made(Range::of_size(size));
-        let Some((index, mask)) = Walker::exact_slot(pointer, bytes, size)? else {
+        let Some((index, mask)) = Walker::exact_word(pointer, bytes, size)? else {
             let mut is_zero = true;
-            for (index, mask) in bytes.slots() {
-                let slot = self.slot(depth, index);
-                self.check_written(&slot, mask)
+            for (index, mask) in bytes.words() {
+                let word = self.word(depth, index);
+                self.check_written(&word, mask)
                     .or_else(|fault| require(pointer.is_guess, fault))?;
-                self.mark_read(depth.into(), Holder::Slot(index as u8).into());
-                is_zero &= mask & !slot.zero == 0;
+                self.mark_read(depth.into(), Holder::StackWord(index as u8).into());
+                is_zero &= mask & !word.zero == 0;
             }
             return Ok(if is_zero {
                 zero
@@ -109,18 +109,18 @@ impl Walker<'_> {
                 Value { is_guess: pointer.is_guess, ..unknown }
             });
         };
-        let slot = self.slot(depth, index);
-        self.mark_read(depth.into(), Holder::Slot(index as u8).into());
-        let spill = slot
+        let word = self.word(depth, index);
+        self.mark_read(depth.into(), Holder::StackWord(index as u8).into());
+        let spill = word
             .spill
             .as_deref()
             .filter(|spill| !matches!(spill.kind, Kind::Dynptr | Kind::Iterator(_)));
         require(size == Size::B8 || spill.is_none_or(Value::is_scalar), Fault::PartialPointer)?;
-        self.check_written(&slot, mask)?;
-        let fills_parts = self.series.has(Ability::AllSpills) && mask & !slot.spilled == 0;
+        self.check_written(&word, mask)?;
+        let fills_parts = self.series.has(Ability::AllSpills) && mask & !word.spilled == 0;
         let is_low_part = mask & 1 == 1 && self.program.surroundings.endian == Endian::Little;
         let value = match spill {
-            Some(&spill) if mask == slot.spilled || fills_parts && is_low_part => {
+            Some(&spill) if mask == word.spilled || fills_parts && is_low_part => {
                 let mut value = spill;
                 if value.is_scalar() && !value.range.fits(size) {
                     value.range = value.range.truncated(size, self.series);
@@ -129,7 +129,7 @@ impl Walker<'_> {
                 value
             }
             Some(spill) if fills_parts && spill.as_constant() == Some(0) => zero,
-            _ if mask & !slot.zero == 0 => return Ok(zero),
+            _ if mask & !word.zero == 0 => return Ok(zero),
             _ => {
                 return Ok(Value {
                     is_guess: spill.is_some_and(|spill| spill.is_guess),
@@ -137,12 +137,12 @@ impl Walker<'_> {
                 });
             }
         };
-        self.note_slot(depth, index);
+        self.note_word(depth, index);
         Ok(value)
     }
 
-    fn note_slot(&mut self, depth: u8, index: usize) {
-        self.path.note_slot(depth, index as u8);
+    fn note_word(&mut self, depth: u8, index: usize) {
+        self.path.note_word(depth, index as u8);
         self.note_in_history();
     }
 
@@ -156,19 +156,19 @@ impl Walker<'_> {
     ) -> Result<(), Fault> {
         let bytes = self.claim(depth, pointer, offset, size.bytes() as u64)?;
         let is_zero = value.as_constant() == Some(0);
-        let Some((index, mask)) = Walker::exact_slot(pointer, bytes, size)? else {
-            for (index, mask) in bytes.slots() {
-                let slot = self.state.frames[usize::from(depth)].slot_mut(index);
-                slot.scrub();
-                (slot.written, slot.zero) =
-                    (slot.written | mask, if is_zero { slot.zero } else { slot.zero & !mask });
+        let Some((index, mask)) = Walker::exact_word(pointer, bytes, size)? else {
+            for (index, mask) in bytes.words() {
+                let word = self.state.frames[usize::from(depth)].word_mut(index);
+                word.scrub();
+                (word.written, word.zero) =
+                    (word.written | mask, if is_zero { word.zero } else { word.zero & !mask });
             }
             return Ok(());
         };
         let spills_all = self.series.has(Ability::AllSpills);
         if size != Size::B8 {
             require(value.is_scalar() || mask & 1 == 0, Fault::PartialPointer)?;
-            if self.slot(depth, index).spill.is_some_and(|spill| !spill.is_scalar() || !spills_all)
+            if self.word(depth, index).spill.is_some_and(|spill| !spill.is_scalar() || !spills_all)
             {
                 self.need_privilege()?;
             }
@@ -178,7 +178,9 @@ impl Walker<'_> {
             Some(_) => !is_zero && (value.range != Range::ANY || value.may_point || value.is_guess),
             None => !is_zero && self.series.has(Ability::StoredImmediates),
         };
-        let is_spill = is_tracked && mask & 1 == 1;
+        let is_spill = is_tracked
+            && mask & 1 == 1
+            && (size == Size::B8 || self.series.has(Ability::NarrowSpills));
         match src {
             Some(src) if is_spill && spills_all && value.range.fits(size) => value = self.link(src),
             Some(src)
@@ -197,18 +199,18 @@ impl Walker<'_> {
         }
         let frame = &mut self.state.frames[usize::from(depth)];
         if size == Size::B8 {
-            frame.written |= Holder::Slot(index as u8).into();
+            frame.written |= Holder::StackWord(index as u8).into();
         }
-        let slot = frame.slot_mut(index);
-        slot.scrub();
-        slot.written |= mask;
+        let word = frame.word_mut(index);
+        word.scrub();
+        word.written |= mask;
         if is_spill {
-            slot.zero = if spills_all { slot.zero & !mask } else { 0 };
-            (slot.spilled, slot.spill) =
+            word.zero = if spills_all { word.zero & !mask } else { 0 };
+            (word.spilled, word.spill) =
                 (mask, Some(Rc::new(Value { is_precise: false, ..value })));
-            self.note_slot(depth, index);
+            self.note_word(depth, index);
         } else {
-            slot.zero = if is_zero { slot.zero | mask } else { slot.zero & !mask };
+            word.zero = if is_zero { word.zero | mask } else { word.zero & !mask };
         }
         Ok(())
     }
@@ -223,28 +225,28 @@ impl Walker<'_> {
         is_read: bool,
     ) -> Result<(), Fault> {
         let is_read = is_read || pointer.range.as_constant().is_none();
-        let mut read = Holders { regs: RegSet::EMPTY, slots: 0 };
-        for (index, mask) in self.claim(depth, pointer, offset, length)?.slots() {
-            let slot = self.slot(depth, index);
+        let mut read = Holders { regs: RegSet::EMPTY, words: 0 };
+        for (index, mask) in self.claim(depth, pointer, offset, length)?.words() {
+            let word = self.word(depth, index);
             if is_read {
-                self.check_written(&slot, mask)
+                self.check_written(&word, mask)
                     .or_else(|fault| require(pointer.is_guess, fault))?;
-                read |= Holder::Slot(index as u8).into();
+                read |= Holder::StackWord(index as u8).into();
             }
             let is_guarded = |spill: &Value| {
                 !spill.is_scalar() || !is_read && !self.series.has(Ability::AllSpills)
             };
-            if slot.spill.as_deref().is_some_and(is_guarded) && !pointer.is_guess {
+            if word.spill.as_deref().is_some_and(is_guarded) && !pointer.is_guess {
                 self.need_privilege()?;
             }
-            let loses_spill = slot.spilled & mask != 0 || !is_read && slot.spill.is_some();
-            if loses_spill || mask & !slot.unknown() != 0 {
-                drop(slot);
-                let slot = self.state.frames[usize::from(depth)].slot_mut(index);
+            let loses_spill = word.spilled & mask != 0 || !is_read && word.spill.is_some();
+            if loses_spill || mask & !word.unknown() != 0 {
+                drop(word);
+                let word = self.state.frames[usize::from(depth)].word_mut(index);
                 if loses_spill {
-                    slot.scrub();
+                    word.scrub();
                 }
-                (slot.written, slot.zero) = (slot.written | mask, slot.zero & !mask);
+                (word.written, word.zero) = (word.written | mask, word.zero & !mask);
             }
         }
         self.mark_read(depth.into(), read);
@@ -255,11 +257,11 @@ impl Walker<'_> {
     pub(super) fn constant_at(&self, pointer: &Value) -> Option<u64> {
         let Kind::Stack(depth) = pointer.kind else { return None };
         let start = i64::from(pointer.offset);
-        let (index, mask) = Bytes { start, end: (start + 4).min(0) }.slots().next()?;
-        let slot = self.slot(depth, index);
+        let (index, mask) = Bytes { start, end: (start + 4).min(0) }.words().next()?;
+        let word = self.word(depth, index);
         let spill =
-            slot.spill.filter(|_| slot.spilled == mask).and_then(|spill| spill.as_constant());
-        spill.or((mask & !slot.zero == 0).then_some(0))
+            word.spill.filter(|_| word.spilled == mask).and_then(|spill| spill.as_constant());
+        spill.or((mask & !word.zero == 0).then_some(0))
     }
 
     /// Makes the `length` bytes at a pointer into the stack an iterator or a dynptr, or with `None` unwritten.
@@ -270,16 +272,16 @@ impl Walker<'_> {
         object: Option<Value>,
     ) -> Result<(), Fault> {
         let Kind::Stack(depth) = pointer.kind else { return Ok(()) };
-        for (index, _) in self.claim(depth, pointer, 0, length)?.slots() {
+        for (index, _) in self.claim(depth, pointer, 0, length)?.words() {
             let frame = &mut self.state.frames[usize::from(depth)];
-            let whole = |object| Slot {
+            let whole = |object| StackWord {
                 written: u8::MAX,
                 zero: 0,
                 spilled: u8::MAX,
                 spill: Some(Rc::new(object)),
             };
-            *frame.slot_mut(index) = object.map(whole).unwrap_or_default();
-            frame.written |= Holder::Slot(index as u8).into();
+            *frame.word_mut(index) = object.map(whole).unwrap_or_default();
+            frame.written |= Holder::StackWord(index as u8).into();
         }
         Ok(())
     }
@@ -288,7 +290,7 @@ impl Walker<'_> {
     pub(super) fn read_object(&mut self, pointer: &Value) -> Option<(usize, Holder, Value)> {
         let Kind::Stack(depth) = pointer.kind else { return None };
         let index = u8::try_from((-i64::from(pointer.offset) - 1).div_euclid(8)).ok()?;
-        let (depth, holder) = (usize::from(depth), Holder::Slot(index));
+        let (depth, holder) = (usize::from(depth), Holder::StackWord(index));
         let object = *self.state.frames[depth]
             .get(holder)
             .filter(|it| matches!(it.kind, Kind::Dynptr | Kind::Iterator(_)))?;
