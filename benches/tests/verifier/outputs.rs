@@ -84,3 +84,22 @@ fn no_level_costs_any_series_much_more() {
         }
     }
 }
+
+#[test]
+fn code_that_the_objects_own_settings_switch_off_is_walked_too() {
+    let report = optimize(&fixture("gated"), &Options::new()).unwrap().report;
+    let programs = Vec::from_iter(report.back_offs.iter().map(|back_off| &*back_off.program));
+    assert_eq!(programs, ["by_setting", "by_field", "by_version", "after_loop"]);
+}
+
+#[test]
+fn what_no_verifier_checks_is_kept_too() {
+    let output = optimize(&fixture("unseen"), &Options::new().level(Level::Size)).unwrap();
+    let object = Object::read(&output.bytes).unwrap();
+    let code =
+        |name| object.functions[object.function_named(name).unwrap()].lift().unwrap().to_string();
+    assert!(!code("count").contains("lock"), "{}", code("count"));
+    assert!(code("raw_time").contains("*(u8 *)"), "{}", code("raw_time"));
+    assert!(code("reset").contains("*(u64 *)"), "{}", code("reset"));
+    assert_eq!(object.sections[object.section_named(".bss").unwrap()].align, 8);
+}

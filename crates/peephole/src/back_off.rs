@@ -60,7 +60,7 @@ impl Optimizer<'_> {
         attempt: &mut Attempt,
         restrictions: &mut Restrictions,
     ) -> Result<Vec<BackOff>, Error> {
-        if attempt.fired.is_empty() {
+        if attempt.work.is_empty() {
             return Ok(Vec::new());
         }
         let surroundings = Surroundings::new(original);
@@ -72,7 +72,7 @@ impl Optimizer<'_> {
         let (mut due, mut back_offs) = (Vec::from_iter(original.programs()), Vec::<BackOff>::new());
         // A remedy changes functions that other programs share. Each program gets one search, and is then left whole.
         loop {
-            due.retain(|program| members[program].iter().any(|id| attempt.fired.contains_key(id)));
+            due.retain(|program| members[program].iter().any(|id| attempt.work.contains_key(id)));
             let searched: HashSet<FuncId> =
                 back_offs.iter().map(|back_off| back_off.program).collect();
             let review = Review {
@@ -124,11 +124,11 @@ impl Review<'_> {
         };
 
         let size = |id: &FuncId| self.original.functions[*id].code.slots.len() as u64;
-        let mut changed = Vec::from_iter(
-            members.iter().copied().filter(|id| self.attempt.fired.contains_key(id)),
-        );
+        let mut changed =
+            Vec::from_iter(members.iter().copied().filter(|id| self.attempt.work.contains_key(id)));
         changed.sort_by_key(|id| std::cmp::Reverse(size(id)));
-        let fired = PassSet(changed.iter().fold(0, |passes, id| passes | self.attempt.fired[id].0));
+        let fired =
+            PassSet(changed.iter().fold(0, |passes, id| passes | self.attempt.fired(*id).0));
         let mut alone = self.restrictions.clone();
         let own: HashSet<&FuncId> = members.iter().collect();
         alone.add(

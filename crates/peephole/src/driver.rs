@@ -46,10 +46,15 @@ fn run(
     let mut attempt = optimizer.settle(object, &restrictions)?;
     // A bisection is to find a bad rewrite, and not to have it hidden.
     let back_offs = match options.fuel {
-        None => optimizer.back_off(object, &mut attempt, &mut restrictions)?,
+        None => {
+            optimizer.choose(object, &mut attempt, &mut restrictions)?;
+            optimizer.back_off(object, &mut attempt, &mut restrictions)?
+        }
         Some(_) => Vec::new(),
     };
-    let Attempt { object: output, tally, fired, kept, inlined } = attempt;
+    let Attempt { object: mut output, work, removals: mut tally, kept, inlined } = attempt;
+    work.values().for_each(|work| tally.add(work));
+    let is_rewritten = !work.is_empty();
     let describe = |(id, function): (FuncId, &ebpf_ir::Function)| FunctionReport {
         id,
         name: object.function_name(id).into_owned(),
@@ -64,11 +69,26 @@ fn run(
         slots_saved: tally.0[index].slots_saved,
     };
     let report = Report {
-        changed: changed || !fired.is_empty() || output.slots() != object.slots(),
+        changed: changed || is_rewritten || output.slots() != object.slots(),
         functions: object.functions.iter().map(describe).collect(),
         passes: optimizer.enabled.passes().map(work).collect(),
         back_offs,
     };
+    if is_rewritten {
+        align_variables(&mut output);
+    }
     *object = output;
     Ok(report)
+}
+
+/// Merged accesses count on a section of variables starting at a multiple of eight, as its map does.
+/// A static linker keeps only the alignment that the section asks for.
+fn align_variables(object: &mut Object) {
+    let ids = object
+        .sections
+        .iter()
+        .filter(|(_, section)| section.holds_variables() && !section.is_in_family(".rodata"));
+    for id in Vec::from_iter(ids.map(|(id, _)| id)) {
+        object.sections[id].align = object.sections[id].align.max(8);
+    }
 }

@@ -15,6 +15,7 @@
 mod analyses;
 mod back_off;
 mod backward;
+mod choices;
 mod driver;
 mod error;
 mod forward;

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use ebpf_ir::{FuncId, Object, Opaque};
+use ebpf_ir::{FuncId, Object, Opaque, RegSet};
 
 use crate::function::{Optimizer, Outcome};
 use crate::passes::{Body, PASSES, inline};
 use crate::pipeline::PassSet;
 use crate::signatures::Signatures;
 use crate::tally::Tally;
-use crate::{Error, parallel, uncalled};
+use crate::{Error, Level, parallel, uncalled};
 
 /// Each round carries what is learnt of a function to its callers, and a kernel takes few levels of calls.
 const MAX_ROUNDS: usize = 20;
@@ -43,18 +43,33 @@ impl Restrictions {
 /// An optimized object.
 pub(crate) struct Attempt {
     pub object: Object,
-    pub tally: Tally,
-    /// The passes that changed each function that has changed.
-    pub fired: HashMap<FuncId, PassSet>,
+    /// What the passes did to each function that has changed.
+    pub work: HashMap<FuncId, Tally>,
+    /// The slots that went with whole functions.
+    pub removals: Tally,
     pub kept: HashMap<FuncId, Opaque>,
     pub inlined: HashSet<FuncId>,
 }
 
+impl Attempt {
+    /// The passes that changed a function.
+    pub fn fired(&self, id: FuncId) -> PassSet {
+        PassSet::of(|pass| self.work.get(&id).is_some_and(|work| work.0[pass].rewrites > 0))
+    }
+
+    /// Takes a function that calls no other from another attempt.
+    pub fn adopt(&mut self, id: FuncId, other: &Attempt) {
+        self.object.functions[id] = other.object.functions[id].clone();
+        self.work.remove(&id);
+        self.work.extend(other.work.get(&id).map(|work| (id, work.clone())));
+    }
+}
+
 impl Optimizer<'_> {
     pub fn settle(&self, original: &Object, restrictions: &Restrictions) -> Result<Attempt, Error> {
-        let (mut object, mut tally) = (original.clone(), Tally::default());
-        let (mut fired, mut kept, mut inlined) =
-            (HashMap::<_, PassSet>::new(), HashMap::new(), HashSet::new());
+        let (mut object, mut removals) = (original.clone(), Tally::default());
+        let (mut work, mut kept, mut inlined) =
+            (HashMap::<_, Tally>::new(), HashMap::new(), HashSet::new());
         let inlining = self
             .enabled
             .passes()
@@ -65,6 +80,8 @@ impl Optimizer<'_> {
             PASSES.iter().position(|pass| matches!(pass.body, Body::Forward(_))).unwrap_or(0);
         let leave = restrictions.without(|skipped| skipped == PassSet::ALL);
         let removable = uncalled::removable_functions(&object, &(&restrictions.keep | &leave));
+        let undeclared =
+            if self.options.level == Level::Size { RegSet::EMPTY } else { RegSet::ARGUMENTS };
         let mut signatures = Signatures::new(&object);
         let mut pending: BTreeSet<FuncId> = object.functions.iter().map(|(id, _)| id).collect();
         for _ in 0..MAX_ROUNDS {
@@ -83,19 +100,17 @@ impl Optimizer<'_> {
                 match outcome? {
                     Outcome::Unchanged => {}
                     Outcome::Kept(reason) => _ = kept.insert(id, reason),
-                    Outcome::Changed(code, work) => {
+                    Outcome::Changed(code, tally) => {
                         object.functions[id].code = code;
-                        fired.entry(id).or_default().0 |=
-                            PassSet::of(|pass| work.0[pass].rewrites > 0).0;
-                        tally.add(&work);
+                        work.entry(id).or_default().add(&tally);
                     }
                 }
             }
             let slots = object.slots();
             uncalled::remove_uncalled(&mut object, &removable);
-            tally.record(cutting, 0, slots, object.slots());
+            removals.record(cutting, 0, slots, object.slots());
             let slots = object.slots();
-            pending = signatures.refine(&object, &self.globals, self.options.target);
+            pending = signatures.refine(&object, &self.globals, self.options.target, undeclared);
             if let Some(pass) = inlining.filter(|_| pending.is_empty() && self.fuel.is_left()) {
                 let inliner = inline::Inliner {
                     globals: &self.globals,
@@ -111,12 +126,12 @@ impl Optimizer<'_> {
                 uncalled::remove_uncalled(&mut object, &removable);
                 for &(caller, callee) in &calls {
                     pending.insert(caller);
-                    fired.entry(caller).or_default().0 |= 1 << pass;
+                    work.entry(caller).or_default().record(pass, 1, 0, 0);
                     inlined.insert(callee);
                 }
-                tally.record(pass, calls.len(), slots, object.slots());
+                removals.record(pass, 0, slots, object.slots());
             }
         }
-        Ok(Attempt { object, tally, fired, kept, inlined })
+        Ok(Attempt { object, work, removals, kept, inlined })
     }
 }

@@ -78,12 +78,14 @@ impl Signatures {
         if is_wide { Err(Opaque::WideResult) } else { Ok(cfg) }
     }
 
-    /// Looks at the bodies of the static functions again, and returns the callers of those that now read less.
+    /// Looks at the bodies of the static functions again, and returns the callers of those that now read
+    /// less. One without a prototype is passed `undeclared`, since a loader may give it another body.
     pub fn refine(
         &mut self,
         object: &Object,
         globals: &Globals,
         target: Target,
+        undeclared: RegSet,
     ) -> BTreeSet<FuncId> {
         let called: BTreeSet<FuncId> =
             object.functions.values().flat_map(|f| f.code.referenced_functions()).collect();
@@ -98,7 +100,7 @@ impl Signatures {
                 .zip(object.functions[id].btf)
                 .and_then(|(btf, ty)| declared_arguments(btf, ty));
             let arguments = liveness.before(cfg.entry()).regs & RegSet::ARGUMENTS
-                | declared.unwrap_or_default();
+                | declared.unwrap_or(undeclared);
             if self.arguments.insert(Callee::Function(id), arguments).unwrap_or(RegSet::ARGUMENTS)
                 != arguments
             {

@@ -115,7 +115,11 @@ impl<'a> Original<'a> {
 }
 
 fn compare(before: &Walk, output: &Program, conditions: Conditions) -> Option<Objection> {
-    let was_stopped = |failure: &Failure| failure.fault.ends_walk() || !conditions.keeps_going;
+    let was_stopped = |failure: &Failure| match failure.fault {
+        // Code for newer kernels may lie behind a test of the version.
+        Fault::TooNew => !failure.is_doubtful,
+        fault => fault.ends_walk() || !conditions.keeps_going,
+    };
     if before.failures.iter().any(was_stopped) {
         return None;
     }

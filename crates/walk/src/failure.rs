@@ -54,7 +54,7 @@ pub enum Fault {
 impl Fault {
     /// Whether it concerns the walk as a whole, and not one path.
     pub fn ends_walk(self) -> bool {
-        matches!(self, Fault::TooManyBranches | Fault::TooMuchWork | Fault::TooNew)
+        matches!(self, Fault::TooManyBranches | Fault::TooMuchWork)
     }
 }
 

@@ -12,6 +12,10 @@ use crate::value::Pc;
 
 pub(crate) type CheckpointId = u32;
 
+/// How often a loop is walked whose bound is a setting that we do not know.
+const ROUNDS_ON_A_SETTING: usize = 3;
+const SETTING_TESTS_SEARCHED: usize = 256;
+
 /// What is noted about one frame of a checkpoint.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Marks {
@@ -69,6 +73,8 @@ pub(crate) struct Position {
 pub(crate) struct Path {
     steps: Vec<Step>,
     links: Vec<Location>,
+    /// The steps that tested a setting.
+    setting_tests: Vec<usize>,
     open: Vec<CheckpointId>,
     pub checkpoints: Vec<Checkpoint>,
     marks: Vec<Marks>,
@@ -87,6 +93,7 @@ impl Path {
     pub fn cut_back(&mut self, to: Position) {
         self.steps.truncate(to.steps);
         self.links.truncate(to.links);
+        self.setting_tests.truncate(self.setting_tests.partition_point(|&index| index < to.steps));
         self.all_precise = self.all_precise.min(to.checkpoints);
         while self.open.len() > to.checkpoints
             && let Some(id) = self.open.pop()
@@ -111,6 +118,22 @@ impl Path {
     pub fn note_links(&mut self, links: &[Location]) {
         self.links.extend(links);
         self.steps.last_mut().into_iter().for_each(|step| step.links = links.len() as u8);
+    }
+
+    /// Notes that the present instruction tests a setting. If the path has done so a few times, a setting
+    /// may be the bound of a loop, and this gives where it went last time so that it can now leave.
+    pub fn repeats_setting_test(&mut self) -> Option<Pc> {
+        let (own, present) = self.steps.iter().enumerate().next_back()?;
+        let mut earlier = self
+            .setting_tests
+            .iter()
+            .rev()
+            .take(SETTING_TESTS_SEARCHED)
+            .filter(|&&index| self.steps[index].pc == present.pc);
+        let went_to = earlier.next().map(|&index| self.steps[index + 1].pc);
+        let has_repeated = earlier.nth(ROUNDS_ON_A_SETTING - 2).is_some();
+        self.setting_tests.push(own);
+        went_to.filter(|_| has_repeated)
     }
 
     pub fn save(&mut self, state: &mut State) -> CheckpointId {

@@ -195,7 +195,7 @@ impl Surroundings {
 
     /// What a load of a symbol's address gives.
     pub(crate) fn address(&self, symbol: SymbolId, addend: u64) -> Value {
-        let Some(&(section, offset)) = self.places.get(&symbol) else { return Value::GUESS };
+        let Some(&(section, offset)) = self.places.get(&symbol) else { return Value::EXTERN };
         let offset = offset.wrapping_add(addend);
         match (self.sections.get(&section), self.map_at.get(&(section, offset))) {
             (Some(&map), _) => {

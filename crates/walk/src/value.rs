@@ -52,6 +52,8 @@ pub(crate) struct Value {
     pub may_point: bool,
     /// Whether the kernel will know more, once the loader has done its part. No failure is blamed on it.
     pub is_guess: bool,
+    /// Whether that guess is a number which the kernel will know exactly.
+    pub is_setting: bool,
     /// Whether a number is precise already, until the next checkpoint. So is whatever is combined with it.
     pub is_precise: bool,
     /// Whether a number is that of its link plus `offset`.
@@ -73,8 +75,10 @@ impl Value {
     pub const UNKNOWN: Value = Value::scalar(Range::ANY);
     /// What may be a number or a kernel's pointer.
     pub const FOREIGN: Value = Value { may_point: true, ..Value::UNKNOWN };
-    /// What a loader fills in.
+    /// What only the loader or the kernel knows.
     pub const GUESS: Value = Value { is_guess: true, ..Value::FOREIGN };
+    /// An undefined symbol: a number that the loader fills in, or the address of one.
+    pub const EXTERN: Value = Value { is_setting: true, ..Value::GUESS };
 
     pub const fn scalar(range: Range) -> Value {
         Value {
@@ -82,6 +86,7 @@ impl Value {
             is_nullable: false,
             may_point: false,
             is_guess: false,
+            is_setting: false,
             is_precise: false,
             is_sum: false,
             id: 0,
@@ -110,6 +115,21 @@ impl Value {
 
     pub fn as_constant(&self) -> Option<u64> {
         self.range.as_constant().filter(|_| self.is_scalar())
+    }
+
+    /// A number with this range that is made from this value alone.
+    pub fn turned_into(&self, range: Range) -> Value {
+        Value {
+            is_guess: self.is_guess,
+            is_setting: self.is_setting,
+            is_precise: self.is_precise,
+            ..Value::scalar(range)
+        }
+    }
+
+    /// Whether the kernel will know the number exactly.
+    pub fn is_fixed_by_load(&self) -> bool {
+        self.is_setting || self.as_constant().is_some()
     }
 
     pub fn unlink(&mut self) {

@@ -120,7 +120,8 @@ impl Walker<'_> {
                 if fault.ends_walk() || !gets_barrier {
                     let is_doubtful = self.state.is_doubtful;
                     self.fail(Failure { fault, site: self.program.site(self.pc), is_doubtful });
-                    if fault.ends_walk() || !self.conditions.keeps_going && !is_doubtful {
+                    let stops = fault == Fault::TooNew || !self.conditions.keeps_going;
+                    if fault.ends_walk() || stops && !is_doubtful {
                         return false;
                     }
                 }
@@ -269,6 +270,10 @@ impl Walker<'_> {
     /// The value of a setting: as the object has it, or unknown.
     pub fn setting(&mut self, value: Value, unknown: Value) -> Value {
         self.outcome.reads_settings = true;
-        if self.conditions.any_settings { Value { is_guess: true, ..unknown } } else { value }
+        if self.conditions.any_settings {
+            Value { is_guess: true, is_setting: true, ..unknown }
+        } else {
+            value
+        }
     }
 }

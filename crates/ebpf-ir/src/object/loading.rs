@@ -2,7 +2,7 @@
 
 use super::Object;
 use crate::context::Field;
-use crate::{FuncId, Op, ProgramType, Reloc, btf};
+use crate::{CoreId, FuncId, Op, ProgramType, Reloc, btf};
 
 impl Object {
     /// The type that some loader gives a program for its section. cilium/ebpf takes `tc/entry` for `tc`.
@@ -47,6 +47,15 @@ impl Object {
         };
         function.symbol.is_some_and(|symbol| self.symbols[symbol].visibility == 0)
             && self.btf.as_ref().zip(function.btf).is_some_and(is_global)
+    }
+
+    /// The names of the structure that a CO-RE relocation starts from, and of its member that it leads into.
+    pub fn relocated_field(&self, id: CoreId) -> Option<(&[u8], &[u8])> {
+        let (btf, reloc) = (self.btf.as_ref()?, self.core_relocs.get(id)?);
+        let root = &btf[btf.resolve(reloc.root)];
+        let btf::Kind::Struct { members, .. } = &root.kind else { return None };
+        let index: usize = btf.string(reloc.access).split(':').nth(1)?.parse().ok()?;
+        Some((btf.bytes(root.name), btf.bytes(members.get(index)?.name)))
     }
 
     /// Marks each instruction that holds one of `numbers`, which a loader finds by value and replaces.

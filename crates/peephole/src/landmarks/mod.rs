@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use ebpf_ir::analysis::{Environment, Flow, Region};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{
-    AluOp, BlockId, Callee, Cfg, FuncId, Insn, Object, Offset, Op, Operand, Order, Place,
+    AluOp, BlockId, Callee, Cfg, CoreId, FuncId, Insn, Object, Offset, Op, Operand, Order, Place,
     ProgramType, Reg, Reloc, Size, SymbolId, Terminator, Wide,
 };
 
@@ -23,7 +23,9 @@ const TSTAMP_TYPE: i16 = 180;
 pub(crate) struct Conventions {
     settings: Option<Settings>,
     undefined: BTreeSet<SymbolId>,
-    /// Whether some function may read `tstamp_type`.
+    /// The relocations that name `tstamp_type`. A program's own `struct __sk_buff` may have it anywhere.
+    tstamp_relocs: BTreeSet<CoreId>,
+    /// Whether some function may read it.
     may_read_tstamp_type: bool,
 }
 
@@ -32,13 +34,30 @@ impl Conventions {
         let undefined =
             object.symbols.iter().filter(|(_, symbol)| symbol.place == Place::Undefined);
         let mut slots = object.functions.values().flat_map(|function| &function.code.slots);
+        let names_field = |id: &CoreId| {
+            object.relocated_field(*id).is_some_and(|(root, field)| {
+                root.starts_with(b"__sk_buff") && field == b"tstamp_type"
+            })
+        };
+        let tstamp_relocs: BTreeSet<CoreId> =
+            object.core_relocs.iter().map(|(id, _)| id).filter(names_field).collect();
         Conventions {
             settings: Settings::of(object),
             undefined: undefined.map(|(id, _)| id).collect(),
-            may_read_tstamp_type: slots.any(|slot| {
-                slot.raw.offset == TSTAMP_TYPE
-                    && Op::decode(&[*slot]).is_some_and(|op| is_at_tstamp_type(&op))
-            }),
+            may_read_tstamp_type: !tstamp_relocs.is_empty()
+                || slots.any(|slot| {
+                    slot.raw.offset == TSTAMP_TYPE
+                        && matches!(Op::decode(&[*slot]), Some(Op::Load { size: Size::B1, .. }))
+                }),
+            tstamp_relocs,
+        }
+    }
+
+    fn is_at_tstamp_type(&self, op: &Op) -> bool {
+        let Op::Load { size, from, .. } = *op else { return false };
+        match from.offset {
+            Offset::Const(offset) => (offset, size) == (TSTAMP_TYPE, Size::B1),
+            Offset::Core(offset) => self.tstamp_relocs.contains(&offset.reloc),
         }
     }
 }
@@ -75,10 +94,12 @@ impl Landmarks {
             conventions.settings.as_ref().map_or(0, |settings| settings.freeze(cfg, env.globals));
         let is_tc =
             [ProgramType::SchedCls, ProgramType::SchedAct].map(|ty| env.runs_in.contains(ty));
-        let tstamp_reads = (conventions.may_read_tstamp_type && is_tc.contains(&true)).then(|| {
-            freeze_tstamp_reads(cfg, env);
-            tstamp_reads(cfg)
-        });
+        let tstamp_reads = (conventions.may_read_tstamp_type && is_tc.contains(&true))
+            .then(|| {
+                freeze_tstamp_reads(cfg, conventions, env);
+                tstamp_reads(cfg, conventions)
+            })
+            .filter(|(reads, callees)| *reads > 0 || !callees.is_empty());
         let ends_in_only_exit = !is_program && exits(cfg).eq(cfg.layout.last().copied());
         Landmarks { ends_in_only_exit, misread_tests, tstamp_reads }
     }
@@ -94,7 +115,10 @@ impl Landmarks {
             .settings
             .as_ref()
             .is_none_or(|settings| settings.restore(cfg, self.misread_tests))
-            && self.tstamp_reads.as_ref().is_none_or(|before| *before == tstamp_reads(cfg))
+            && self
+                .tstamp_reads
+                .as_ref()
+                .is_none_or(|before| *before == tstamp_reads(cfg, conventions))
     }
 }
 
@@ -126,21 +150,12 @@ fn freeze_opening(cfg: &mut Cfg, conventions: &Conventions) {
     }
 }
 
-fn is_at_tstamp_type(op: &Op) -> bool {
-    let Op::Load { size: Size::B1, from, .. } = op else { return false };
-    TSTAMP_TYPE
-        == match from.offset {
-            Offset::Const(offset) => offset,
-            Offset::Core(offset) => offset.local,
-        }
-}
-
 /// Once the verifier has seen a read of `tstamp_type`, `tstamp` means something else in the whole program.
-fn freeze_tstamp_reads(cfg: &mut Cfg, env: &Environment) {
+fn freeze_tstamp_reads(cfg: &mut Cfg, conventions: &Conventions, env: &Environment) {
     let (mut reads, mut index) = (Vec::new(), 0);
     Flow::walk(cfg, &Order::new(cfg), env, |block, op, state| {
         if let Some(op @ Op::Load { from, .. }) = op
-            && is_at_tstamp_type(op)
+            && conventions.is_at_tstamp_type(op)
             && state[from.base].region().may_overlap(Region::Context)
         {
             reads.push((block, index));
@@ -151,12 +166,12 @@ fn freeze_tstamp_reads(cfg: &mut Cfg, env: &Environment) {
 }
 
 /// A branch that the passes decide takes frozen code with it, which the verifier may have seen.
-fn tstamp_reads(cfg: &Cfg) -> (usize, BTreeSet<FuncId>) {
+fn tstamp_reads(cfg: &Cfg, conventions: &Conventions) -> (usize, BTreeSet<FuncId>) {
     let callee = |insn: &Insn| match insn.op {
         Op::Call { callee: Callee::Function(id), .. }
         | Op::Wide { value: Wide::Function(id), .. } => Some(id),
         _ => None,
     };
-    let reads = cfg.insns().filter(|insn| insn.frozen && is_at_tstamp_type(&insn.op));
+    let reads = cfg.insns().filter(|insn| insn.frozen && conventions.is_at_tstamp_type(&insn.op));
     (reads.count(), cfg.insns().filter_map(callee).collect())
 }

@@ -23,6 +23,7 @@ fn insn(site: &Site) -> Option<Edit> {
     // The verifier takes atomic operations on aligned map memory only.
     let is_legal = site.note.region == Region::Shared
         && site.note.alignment >= Some(size)
+        && !site.note.may_be_misaligned
         && at.const_offset().is_some();
     let add = site
         .producer(sum)

@@ -57,14 +57,7 @@ impl Walker<'_> {
             let value = self.link(src);
             self.put(dst, Value { range: value.range.low_half(self.series), ..value });
         } else {
-            self.set(
-                dst,
-                Value {
-                    is_guess: value.is_guess,
-                    is_precise: value.is_precise,
-                    ..Value::scalar(value.range.low_half(self.series))
-                },
-            );
+            self.set(dst, value.turned_into(value.range.low_half(self.series)));
         }
         Ok(())
     }
@@ -82,7 +75,7 @@ impl Walker<'_> {
             self.put(dst, value);
         } else {
             let range = value.range.sign_extended(from, width, self.series);
-            self.set(dst, Value { is_guess: value.is_guess, ..Value::scalar(range) });
+            self.set(dst, value.turned_into(range));
         }
         Ok(())
     }
@@ -93,7 +86,7 @@ impl Walker<'_> {
             true => Range::ZERO.apply(AluOp::Sub, width, &value.range, self.series),
             false => Range::ANY,
         };
-        self.set(dst, Value { is_guess: value.is_guess, ..Value::scalar(range) });
+        self.set(dst, value.turned_into(range));
         Ok(())
     }
 
@@ -139,6 +132,9 @@ impl Walker<'_> {
         let mut result = Value {
             may_point: (left.may_point || right.may_point) && (is_offset || left.is_guess),
             is_guess: left.is_guess || right.is_guess,
+            is_setting: (left.is_setting || right.is_setting)
+                && left.is_fixed_by_load()
+                && right.is_fixed_by_load(),
             is_precise: left.is_precise,
             ..Value::scalar(left.range.apply(op, width, &right.range, self.series))
         };

@@ -196,6 +196,13 @@ impl Walker<'_> {
             self.need_privilege()?;
         }
         self.state.is_doubtful |= test.left.is_guess || test.right.is_guess;
+        // The kernel will decide this one way or the other, and rely on both numbers to do so.
+        if test.left.is_fixed_by_load() && test.right.is_fixed_by_load() {
+            condition.uses().iter().for_each(|reg| self.rely_on(reg));
+            if let Some(earlier) = self.path.repeats_setting_test() {
+                return Ok(if earlier == next { target } else { next });
+            }
+        }
         let links = self.links_of(&test);
         let mut taken = self.state.clone();
         test.teach(&mut taken, true, &links, self.series);

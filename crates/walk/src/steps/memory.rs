@@ -97,7 +97,7 @@ impl Walker<'_> {
                 }
             }
             Kind::Memory(_) | Kind::Packet(_) | Kind::PacketMeta(_) => number,
-            _ => Value { is_guess: pointer.is_guess, ..foreign },
+            _ => Value { is_guess: pointer.is_guess, is_setting: pointer.is_setting, ..foreign },
         }
     }
 
