@@ -93,7 +93,7 @@ pub struct RewriteFlags {
     /// What to optimize for; -O0 to -O3, -Os and -Oz are understood too
     #[arg(short = 'O', value_name = "GOAL", value_enum, default_value_t = Goal::Speed, help_heading = "Optimizer")]
     goal: Goal,
-    /// The oldest kernel that the output must load on. Warns of what that kernel lacks. Below 6.1,
+    /// The oldest kernel that the output must load on. Warns of what that kernel lacks. Below 5.10,
     /// few passes apply
     /// [default: 6.1; for guard, 6.9]
     #[arg(long, value_name = "X.Y", help_heading = "Optimizer")]

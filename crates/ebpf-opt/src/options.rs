@@ -132,7 +132,7 @@ impl Options {
     }
 
     /// The oldest kernel that the output must load on. A newer one allows more rewrites, and one
-    /// before 6.1 few. The report lists what the object uses and that kernel lacks.
+    /// before 5.10 few. The report lists what the object uses and that kernel lacks.
     pub fn kernel(self, oldest: KernelVersion) -> Options {
         Options { kernel: Some(oldest), ..self }
     }
