@@ -19,6 +19,10 @@ const LAST_STRICTER: KernelVersion = KernelVersion::new(6, 12);
 /// A walk with unknown settings stands for many real loads, and may go where none does. It is cut short here.
 const ANY_SETTINGS_BUDGET: u64 = 200_000;
 
+/// Without privilege, or with unknown settings, the walk of a loop may never end. An original that
+/// costs this many times more than as root is taken not to load that way.
+const GROWTH_FOLLOWED: u64 = 32;
+
 /// The kernels to walk for a target: its own, and each later series that differs.
 pub fn kernels(target: Target) -> Vec<KernelVersion> {
     let mut kernels = vec![target.kernel];
@@ -41,6 +45,8 @@ pub struct Objection {
 /// An original program, with the walks of it that have been needed so far.
 pub struct Original<'a> {
     program: Program<'a>,
+    /// The most that root's load of it as it is has cost so far.
+    plain_cost: u64,
     /// The one that objected last comes first.
     loads: Vec<(Conditions, Option<Walk>)>,
 }
@@ -75,7 +81,7 @@ impl<'a> Original<'a> {
                 loads.extend(kernels(target).into_iter().map(|kernel| (load(kernel), None)));
             }
         }
-        Original { program, loads }
+        Original { program, plain_cost: 0, loads }
     }
 
     /// The first load in which `output` fares worse, if there is one.
@@ -89,22 +95,34 @@ impl<'a> Original<'a> {
                 continue;
             }
             let conditions = *conditions;
+            let mut note = |walk: &Walk| {
+                reads_settings = Some(reads_settings == Some(true) || walk.reads_settings);
+            };
             // An output that is walked about once cannot be dearer, which spares most walks of the original.
             if before.is_none() {
-                let after = output.walk(Conditions {
-                    budget: allowance(output.slots(), conditions),
-                    ..conditions
-                });
-                if after.failures.is_empty() {
-                    reads_settings = Some(reads_settings == Some(true) || after.reads_settings);
-                    if after.processed <= allowance(after.reached, conditions) {
-                        was_simple = conditions.kernel >= LAST_STRICTER;
-                        continue;
-                    }
+                let budget = allowance(output.slots(), conditions);
+                let after = output.walk(Conditions { budget, ..conditions });
+                if after.failures.is_empty()
+                    && after.processed <= allowance(after.reached, conditions)
+                {
+                    note(&after);
+                    was_simple = conditions.kernel >= LAST_STRICTER;
+                    continue;
                 }
             }
-            let before = before.get_or_insert_with(|| self.program.walk(conditions));
-            reads_settings = Some(reads_settings == Some(true) || before.reads_settings);
+            let before = before.get_or_insert_with(|| {
+                let is_plain = conditions.privileged && !conditions.any_settings;
+                let budget = match is_plain {
+                    true => MAX_PROCESSED,
+                    false => conditions
+                        .budget
+                        .min(self.plain_cost.max(self.program.slots()) * GROWTH_FOLLOWED),
+                };
+                let walk = self.program.walk(Conditions { budget, ..conditions });
+                self.plain_cost = self.plain_cost.max(if is_plain { walk.processed } else { 0 });
+                walk
+            });
+            note(before);
             if let Some(objection) = compare(before, output, conditions) {
                 self.loads[..=index].rotate_right(1);
                 return Some(objection);
