@@ -68,12 +68,25 @@ fn untested_rewrites_are_made_only_for_kernels_without_the_quirk() {
         assert!(matches!(row.kernels, Kernels::Until(_)));
         let is_made = |kernel| {
             let output = optimize(&object(witness, witness.before), &options(row, kernel)).unwrap();
-            let operand = witness.after.split_once(' ').unwrap().1;
-            let is_after = |line: &&str| line.trim().starts_with(&witness.after[..1]);
-            code(&output.bytes).lines().filter(is_after).any(|line| line.ends_with(operand))
+            code(&output.bytes).contains(witness.after)
         };
         let kernels = [KernelVersion::new(5, 10), KernelVersion::new(6, 12)];
         assert_eq!(kernels.map(is_made), [false, true], "{:?}", row.quirk);
+    }
+}
+
+#[test]
+fn privilege_lifts_the_rules_for_loaders_without_it() {
+    for (row, witness, _) in witnesses().filter(|(row, ..)| row.loaders != Loaders::Any) {
+        let [careful, free] = [false, true].map(|privileged| {
+            let options = options(row, KernelVersion::new(6, 1)).privileged(privileged);
+            code(&optimize(&object(witness, witness.before), &options).unwrap().bytes)
+        });
+        assert!(
+            free.lines().count() < careful.lines().count(),
+            "{:?}:\n{free}\n{careful}",
+            row.quirk
+        );
     }
 }
 

@@ -130,7 +130,7 @@ quirks! {
     /// After a 64-bit test, the low half of a range that starts at zero is bounded only by its tnum.
     WideTestsWipeLowBounds: Until(LowBoundsFromZero), Any, "__reg_combine_64_into_32", Untested(BACKPORTED, Some(rewrite(
         "if r6 > 40 goto out; @; r6 += 20; INDEX r6",
-        "r6 &= 255", "w6 &= 255")));
+        "r6 &= 62", "w6 &= 62")));
     /// Nothing is known after `|` or `^` with a source that is no constant, not even of a 32-bit result's upper half.
     VariableOperandsWipeBounds: Until(VariableOperands), Any, "adjust_scalar_min_max_vals", RejectedBy(&["5.10", "6.1"], rewrite(
         "r2 = *(u8 *)(r7 + 0); @; if w6 > 63 goto out; INDEX r6",
@@ -151,8 +151,8 @@ quirks! {
     UntrackedNarrowStores: Until(NarrowSpills), Any, "check_stack_write", Untested(BACKPORTED, None);
     /// A stored immediate is forgotten.
     UntrackedImmediates: Until(StoredImmediates), Any, "check_stack_write_fixed_off", Untested(BACKPORTED, Some(rewrite(
-        "r1 = 5; *(u64 *)(r10 - 16) = r1; if r6 == 0 goto join; @; join:; r2 = *(u64 *)(r10 - 16); INDEX r2; READ",
-        "r1 = 6; *(u64 *)(r10 - 16) = r1", "*(u64 *)(r10 - 16) = 6")));
+        "@; call 7; r2 = *(u32 *)(r10 - 16); INDEX r2; READ",
+        "r1 = 5; *(u32 *)(r10 - 16) = r1", "*(u32 *)(r10 - 16) = 5")));
     /// An immediate zero that is stored at a variable offset makes the zeros there unknown.
     ImmediatesWipeZeros: Until(ZerosAtVariableOffsets), Any, "check_stack_write_var_off", RejectedBy(&["5.10", "6.1"], rewrite(
         "r1 = 0; *(u64 *)(r10 - 16) = r1; r6 &= 7; r2 = r10; r2 += -16; r2 += r6; @; r3 = *(u64 *)(r10 - 16); INDEX r3",
@@ -171,7 +171,8 @@ quirks! {
         "*(u16 *)(r10 - 16) = 0; *(u16 *)(r10 - 14) = 1", "*(u32 *)(r10 - 16) = 0x10000"));
     /// Nor a spilled pointer.
     GuardedPointerSpills: All, WithoutPerfmon, "check_stack_write_fixed_off", RejectedBy(&["5.10", "6.1", "6.12", "6.18"], rewrite(
-        "*(u64 *)(r10 - 16) = r8; r8 = 0; call 7; r2 = *(u64 *)(r10 - 16); r2 = *(u32 *)(r2 + 0); @; *(u32 *)(r10 - 16) = r2; READ",
+        "*(u64 *)(r10 - 16) = r8; call 7; r8 = r0; call 7; r2 = *(u64 *)(r10 - 16); r2 = *(u32 *)(r2 + 0); @; \
+         *(u32 *)(r10 - 16) = r2; call 7; r2 = *(u32 *)(r10 - 16); r2 += r8; *(u32 *)(r7 + 0) = r2",
         "*(u64 *)(r10 - 16) = r6", ""));
     /// An addition to a pointer is masked for one range, so paths with different ranges cannot share it.
     MaskedPointerArithmetic: All, WithoutPerfmon, "sanitize_ptr_alu", RejectedBy(&["5.10", "6.1", "6.12"], rewrite(

@@ -109,8 +109,8 @@ impl<'a> Flow<'a> {
                 _ => flow.follow(*target, state),
             }
         };
-        if terminator != Terminator::Exit {
-            state.test(terminator.uses());
+        if let Terminator::Branch { condition, .. } = terminator {
+            state.test(condition);
         }
         match &mut terminator {
             Terminator::Exit => self.spare.push(state),

@@ -1,7 +1,7 @@
 //! The forward facts that matter to each instruction, kept for passes that do not walk forwards.
 
 use super::{Environment, Flow, FrameUse, Kind, Region, State, Summary};
-use crate::{Address, AluOp, BlockId, Cfg, Entity, Op, Operand, Order, Size, Terminator};
+use crate::{Address, AluOp, BlockId, Cfg, Entity, Op, Operand, Order, RegSet, Size, Terminator};
 
 /// What holds just before one instruction or terminator.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,13 +33,20 @@ pub struct Note {
     pub combines_copies: bool,
     /// Whether no verifier knows more of its operands than their tnums.
     pub has_only_tnums: bool,
+    /// Whether no 64-bit test has reached its operands.
+    pub is_untested: bool,
 }
 
 impl Note {
+    fn reading(operands: RegSet, state: &State) -> Note {
+        let (has_only_tnums, is_untested) =
+            ((operands - state.only_tnums).is_empty(), (operands - state.untested).is_empty());
+        Note { has_only_tnums, is_untested, ..Note::default() }
+    }
+
     /// The note for an instruction that runs in `state`.
     pub fn new(op: &Op, state: &State, env: &Environment) -> Note {
-        let mut note =
-            Note { has_only_tnums: (op.uses() - state.only_tnums).is_empty(), ..Note::default() };
+        let mut note = Note::reading(op.uses(), state);
         let summary = |operand: Operand| Summary::from(&state.operand(operand));
         match *op {
             Op::Alu { dst, src, .. } => (note.dst, note.src) = (summary(dst.into()), summary(src)),
@@ -93,8 +100,7 @@ impl Note {
         Note {
             dst: (&state[condition.left]).into(),
             src: (&state.operand(condition.right)).into(),
-            has_only_tnums: (condition.uses() - state.only_tnums).is_empty(),
-            ..Note::default()
+            ..Note::reading(condition.uses(), state)
         }
     }
 }

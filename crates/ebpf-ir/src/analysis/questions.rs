@@ -88,13 +88,13 @@ impl<'a> Environment<'a> {
 
     /// Whether a 64-bit instruction or test with this note keeps its ranges at 32 bits.
     pub fn may_narrow(&self, note: &Note) -> bool {
-        note.has_only_tnums || !self.has(Quirk::WideTestsWipeLowBounds)
+        note.is_untested || !self.has(Quirk::WideTestsWipeLowBounds)
     }
 
     /// The same for one that reads `reg` in this state.
     pub fn may_narrow_use(&self, reg: Reg, state: &State) -> bool {
         self.bounds_low_halves()
-            && (state.only_tnums.contains(reg) || !self.has(Quirk::WideTestsWipeLowBounds))
+            && (state.untested.contains(reg) || !self.has(Quirk::WideTestsWipeLowBounds))
     }
 
     /// Whether a 32-bit operation is bounded as well as the 64-bit one with a zero extension after it.

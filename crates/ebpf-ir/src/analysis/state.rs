@@ -77,6 +77,8 @@ pub struct State {
     pub(super) nonzero_bytes: ByteSet,
     /// The registers of which no verifier knows more than a tnum, so that they have no range to lose.
     pub(super) only_tnums: RegSet,
+    /// The registers whose values no 64-bit test has reached, nor those that they were made from.
+    pub(super) untested: RegSet,
 }
 
 impl Index<Reg> for State {
@@ -102,6 +104,7 @@ impl State {
             frame_escaped: words != 0,
             nonzero_bytes: ByteSet::ALL,
             only_tnums: RegSet::EMPTY,
+            untested: RegSet::EMPTY,
         }
     }
 
@@ -222,10 +225,9 @@ impl State {
     pub(super) fn follow_edge(&mut self, condition: Condition, outcome: bool, env: &Environment) {
         self.assume(condition, outcome);
         if condition.width == Width::W64 && env.has(Quirk::WideTestsWipeLowBounds) {
-            let is_linked = condition.uses().iter().any(|reg| self[reg].is_linked());
-            for (reg, value) in Reg::ALL.into_iter().zip(&mut self.values) {
-                let is_reached = condition.uses().contains(reg) || is_linked && value.is_linked();
-                if is_reached && value.is_scalar() {
+            for reg in self.reached_by(condition.uses()).iter() {
+                let value = &mut self.values[reg.index()];
+                if value.is_scalar() {
                     value.narrow_to(value.bounds().tnum());
                 }
             }
@@ -241,11 +243,22 @@ impl State {
         Rc::make_mut(&mut self.spills).iter_mut().for_each(|(_, value)| value.forget_range());
     }
 
-    /// Moves past what a test of these registers does on both of its edges.
-    pub(super) fn test(&mut self, tested: RegSet) {
-        let is_linked = tested.iter().any(|reg| self[reg].is_linked());
-        let reached = |reg: &Reg| tested.contains(*reg) || is_linked && self[*reg].is_linked();
-        self.only_tnums = self.only_tnums.iter().filter(|reg| !reached(reg)).collect();
+    /// The registers that a test of `tested` may teach the verifier about.
+    fn reached_by(&self, tested: RegSet) -> RegSet {
+        if !tested.iter().any(|reg| self[reg].is_linked()) {
+            return tested;
+        }
+        tested | RegSet::WRITABLE.iter().filter(|&reg| self[reg].is_linked()).collect::<RegSet>()
+    }
+
+    /// Moves past what a test does on both of its edges.
+    pub(super) fn test(&mut self, condition: Condition) {
+        let tested = condition.uses();
+        let reached = self.reached_by(tested);
+        self.only_tnums = self.only_tnums - reached;
+        if condition.width == Width::W64 {
+            self.untested = self.untested - reached;
+        }
         let sums: RegSet = tested.iter().filter(|&reg| self[reg].is_linked_sum).collect();
         if !sums.is_empty() {
             self.forget_linked_ranges(sums);
@@ -304,6 +317,7 @@ impl State {
         self.frame_pointer_words |= other.frame_pointer_words;
         self.spilled_words |= other.spilled_words;
         self.only_tnums = self.only_tnums & other.only_tnums;
+        self.untested = self.untested & other.untested;
         self.frame_escaped |= other.frame_escaped;
         self.nonzero_bytes.add_all(&other.nonzero_bytes);
     }

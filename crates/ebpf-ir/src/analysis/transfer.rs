@@ -6,6 +6,7 @@ use super::state::Equalities;
 use super::summary::adds_offset;
 use super::{Bounds, Environment, Extension, Kind, Origin, Region, Span, State, Value};
 use crate::helpers::{Effect, Returns};
+use crate::quirks::Quirk;
 use crate::{Address, AluOp, Callee, Op, Operand, ProgramType, Reg, RegSet, Size, Width};
 
 /// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
@@ -135,6 +136,7 @@ impl State {
     /// Moves past one instruction.
     pub fn step(&mut self, op: &Op, env: &Environment) {
         let only_tnum = self.gives_only_tnum(op);
+        let is_untested = env.has(Quirk::WideTestsWipeLowBounds) && self.gives_untested(op, env);
         match *op {
             Op::Alu { op: AluOp::Mov, width: Width::W64, dst, src: Operand::Reg(src) } => {
                 self.copy(dst, src)
@@ -163,6 +165,24 @@ impl State {
             _ => self.compute(op, env),
         }
         self.only_tnums |= only_tnum;
+        if is_untested {
+            self.untested |= op.defs();
+        }
+    }
+
+    /// Whether no 64-bit test can have reached what `op` makes its results from.
+    fn gives_untested(&self, op: &Op, env: &Environment) -> bool {
+        match *op {
+            // The kernels for which this matters have no narrow spills.
+            Op::Load { size, from, .. } => match self[from.base].region() {
+                _ if size < Size::B8 && from.const_offset().is_some() => true,
+                Region::Frame | Region::Anywhere => false,
+                Region::Outside => env.is_entry,
+                Region::Packet | Region::Shared | Region::Context => true,
+            },
+            Op::Call { callee, .. } => !matches!(callee, Callee::Function(_)),
+            _ => (op.uses() - self.untested).is_empty(),
+        }
     }
 
     /// The register that `op` sets, if the verifier will know no range of it beyond its tnum.
@@ -216,6 +236,7 @@ impl State {
         }
         self.values[reg.index()] = value;
         self.only_tnums.remove(reg);
+        self.untested.remove(reg);
         self.equalities[reg.index()] = Equalities::default();
     }
 
@@ -350,7 +371,7 @@ impl State {
         let passes_link = matches!(callee, Callee::Function(_))
             && op.uses().iter().any(|reg| self[reg].is_linked());
         if passes_link {
-            self.only_tnums = RegSet::EMPTY;
+            (self.only_tnums, self.untested) = (RegSet::EMPTY, RegSet::EMPTY);
             self.forget_linked_ranges(RegSet::EMPTY);
         }
         let is_plain_map = match self[Reg::R1].kind {
