@@ -37,8 +37,8 @@ fn time<const N: usize>(programs: [&Program; N]) -> Result<[f64; N]> {
 fn row(bytes: &[u8], kind: &str, count: u32) -> Result<()> {
     let names = Vec::from_iter((0..count).map(|n| format!("{kind}_{n}")));
     let slots = names.iter().zip(0..).skip(1).map(|(name, index)| Slot::new("rules", index, name));
-    let inlined = slots.fold(Inliner::new("in.o", bytes), Inliner::slot);
-    let inlined = inlined.inline(&ebpf_opt::Options::new())?.bytes;
+    let inlined = slots.fold(Inliner::new("in.o", bytes).closed("rules"), Inliner::slot);
+    let inlined = inlined.inline(&ebpf_opt::Options::new().privileged(true))?.bytes;
     let baselines = ["empty".to_owned(), format!("merged_{count}"), format!("switch_{count}")];
     let mut samples = [const { Vec::new() }; 4];
     for _ in 0..LOADS {

@@ -36,8 +36,8 @@ impl Input {
 
     /// Reads `FILE` or `FILE:PROG`. A file whose own name has a colon is taken whole.
     pub fn read_selection(argument: &Path) -> Result<Input, Failure> {
-        match argument.to_str().and_then(|text| text.rsplit_once(':')) {
-            Some((path, program)) if !argument.exists() => {
+        match argument.to_str().and_then(split_selection) {
+            Some((path, program)) => {
                 Ok(Input { program: Some(program.to_owned()), ..Input::read(path.as_ref())? })
             }
             _ => Input::read(argument),
@@ -54,6 +54,19 @@ impl Input {
 impl AsRef<Path> for Input {
     fn as_ref(&self) -> &Path {
         &self.path
+    }
+}
+
+/// Splits `FILE:PROG`. Both may have colons, so the file is the longest beginning that exists.
+pub fn split_selection(text: &str) -> Option<(&str, &str)> {
+    let splits = || text.rmatch_indices(':').map(|(at, _)| (&text[..at], &text[at + 1..]));
+    let is_file = |path: &str| Path::new(path).metadata().is_ok_and(|found| !found.is_dir());
+    match splits().find(|(path, _)| is_file(path)) {
+        _ if Path::new(text).exists() => None,
+        Some(split) => Some(split),
+        // No file is there, so its ending says which one the error should name.
+        None if text.ends_with(".o") => None,
+        None => splits().find(|(path, _)| path.ends_with(".o")).or(splits().next()),
     }
 }
 

@@ -6,18 +6,18 @@
 //! let bytes = std::fs::read("parser.o")?;
 //! let inliner = Inliner::new("parser.o", &bytes).slot(Slot::new("stages", 1, "parse_ipv6"));
 //! let output = inliner.inline(&ebpf_opt::Options::new())?;
-//! assert!(output.report.tail_calls.kept.is_empty());
+//! assert!(!output.report.tail_calls.inlined.is_empty());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 use std::collections::BTreeMap;
 
 pub use ebpf_opt_fuse::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls};
-use ebpf_opt_fuse::{Inlined, Settings};
+use ebpf_opt_fuse::{Inlined, NewName, Settings};
 use serde::Serialize;
 
-use crate::fuse::{Files, Member, Merge, convert};
-use crate::rewrite::{self, Memory, Origins, Rewrite};
+use crate::fuse::{Choices, Files, Member, Merge, convert, finish};
+use crate::rewrite::{Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
 
 /// What a loader puts in one slot of a program array.
@@ -48,8 +48,7 @@ impl<'a> Slot<'a> {
 pub struct Inliner<'a> {
     object: Member<'a>,
     slots: Vec<Slot<'a>>,
-    share: Vec<String>,
-    license: Option<String>,
+    choices: Choices,
 }
 
 /// What was inlined, and what was not.
@@ -83,30 +82,47 @@ impl Search {
 impl<'a> Inliner<'a> {
     /// Reports call the object `file`. Its arrays hold what it initialises them with.
     pub fn new(file: &'a str, bytes: &'a [u8]) -> Inliner<'a> {
-        Inliner {
-            object: Member::new(file, bytes),
-            slots: Vec::new(),
-            share: Vec::new(),
-            license: None,
-        }
+        Inliner { object: Member::new(file, bytes), slots: Vec::new(), choices: Choices::default() }
     }
 
-    /// Adds to an array's contents, or overrides them. Once any slot of an array is known, the
-    /// others are taken to be empty.
+    /// Adds to an array's contents, or overrides them. Calls to its other slots stay real.
     pub fn slot(mut self, slot: Slot<'a>) -> Inliner<'a> {
         self.slots.push(slot);
         self
     }
 
+    /// Says that a program array never holds anything but its known slots, so that calls to the
+    /// others fall through.
+    pub fn closed(mut self, map: impl Into<String>) -> Inliner<'a> {
+        self.choices.closed.push(map.into());
+        self
+    }
+
+    /// Gives a map, variable or function of the input or of a slot's file another name, or with the
+    /// same one lets it keep a name that clashes.
+    pub fn rename(
+        mut self,
+        file: impl Into<String>,
+        from: impl Into<String>,
+        to: impl Into<String>,
+    ) -> Inliner<'a> {
+        self.choices.renames.push(NewName {
+            member: file.into(),
+            from: from.into(),
+            to: to.into(),
+        });
+        self
+    }
+
     /// Makes one of the maps or variables with this name in the input and in the slots' files.
     pub fn share(mut self, name: impl Into<String>) -> Inliner<'a> {
-        self.share.push(name.into());
+        self.choices.share.push(name.into());
         self
     }
 
     /// Gives the output this licence, if slots bring in other files.
     pub fn license(mut self, text: impl Into<String>) -> Inliner<'a> {
-        self.license = Some(text.into());
+        self.choices.license = Some(text.into());
         self
     }
 
@@ -114,8 +130,8 @@ impl<'a> Inliner<'a> {
     /// calls for the kernels to accept the result. An error's [`input`](crate::Error::input) counts
     /// the object, then the slots that name a file.
     pub fn inline(&self, options: &Options) -> Result<Output<Report>> {
-        let files = Files::read(&[self.object], &self.slots)?;
-        let mut settings = files.settings(&self.share, &self.license, options);
+        let files = Files::read(&[self.object], &self.slots)?.with_placeholders(options);
+        let mut settings = files.settings(&self.choices, options);
         let mut searches: BTreeMap<String, Search> = BTreeMap::new();
         let memory = Memory::default();
         loop {
@@ -168,7 +184,7 @@ fn attempt(
     options: &Options,
     memory: &Memory,
 ) -> Result<Attempt> {
-    let Inlined { object, tail_calls, merge, made_of, warnings } =
+    let Inlined { object, tail_calls, merge, made_of, seams, warnings } =
         ebpf_opt_fuse::inline(&files.inputs(), settings).map_err(convert)?;
     let mut sizes: BTreeMap<String, Size> = (tail_calls.inlined.iter())
         .map(|function| {
@@ -186,7 +202,7 @@ fn attempt(
         }
     }
     let origins = Origins::Derived { inputs: files.contents(), made_of };
-    let finished = rewrite::finish_attempt(Rewrite { object, origins }, options, memory);
+    let finished = finish(Rewrite { object, origins }, (&merge, &seams), options, memory);
     let report = |optimization| Report { tail_calls, merge, warnings, optimization };
     Ok((
         sizes,

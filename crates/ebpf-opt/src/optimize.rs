@@ -1,5 +1,7 @@
 //! The optimizer alone.
 
+use ebpf_opt_fuse::SeamPass;
+
 use crate::rewrite::{Origins, Rewrite, finish, finish_all};
 use crate::{Options, Output, ProgramType, Result, input};
 
@@ -52,9 +54,10 @@ pub struct Pass {
     pub summary: &'static str,
 }
 
-/// The passes, in the order in which they run.
+/// The passes, in the order in which they run. Those named `seam-…` run only on joined programs.
 pub fn passes() -> Vec<Pass> {
-    ebpf_opt_peephole::passes()
-        .map(|pass| Pass { name: pass.name, summary: pass.summary })
-        .collect()
+    let seams = SeamPass::all().map(|pass| Pass { name: pass.name(), summary: pass.summary() });
+    let own =
+        ebpf_opt_peephole::passes().map(|pass| Pass { name: pass.name, summary: pass.summary });
+    seams.chain(own).collect()
 }

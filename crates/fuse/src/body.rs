@@ -1,7 +1,7 @@
 //! A program's code, made ready to share a frame and registers with other programs.
 
-use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, speculates, stack_depth};
-use ebpf_ir::helpers::Argument;
+use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, State, speculates, stack_depth};
+use ebpf_ir::helpers::{Argument, Helper};
 use ebpf_ir::{
     Address, Callee, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet, Size, Terminator,
 };
@@ -9,74 +9,74 @@ use ebpf_ir::{
 use crate::constants;
 
 /// A set of the 64 slots of a frame. The highest bit is the slot next to `r10`.
-pub(crate) type Slots = u64;
+type Slots = u64;
+
+/// The slots that earlier code has used, as far as the verifier minds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Residue {
+    /// Those with a pointer, an object of the verifier's, or a number that it guards. It refuses to
+    /// read part of a pointer, and without `CAP_PERFMON` to write part of any of them.
+    spills: Slots,
+    /// Those with anything. The verifier tells paths apart by a number that is read again.
+    written: Slots,
+}
+
+impl std::ops::BitOr for Residue {
+    type Output = Residue;
+
+    fn bitor(self, other: Residue) -> Residue {
+        Residue { spills: self.spills | other.spills, written: self.written | other.written }
+    }
+}
+
+impl Residue {
+    fn map(self, change: impl Fn(Slots) -> Slots) -> Residue {
+        Residue { spills: change(self.spills), written: change(self.written) }
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Body {
     pub cfg: Cfg,
     /// The bytes of stack that it uses.
     pub depth: usize,
-    /// The slots that it may leave holding a spill, or an object of the verifier's.
-    pub spills: Slots,
+    /// What it may leave in the frame.
+    pub residue: Residue,
     /// Whether it can be rejected if the verifier knows more of its numbers than it would alone.
     /// Without `CAP_PERFMON` the verifier also walks the edge of a branch that it has ruled out, and
     /// forgets there the bounds of what was compared.
     pub is_wary: bool,
-    /// The slots that it may write in part before it has written them whole. Without `CAP_PERFMON`
-    /// the verifier refuses that if they hold a spill.
-    fragile: Slots,
+    /// What it must not find in the frame, which it takes for unwritten.
+    fears: Residue,
     /// The registers that must outlive it and that it needs for itself, each with the slot that
     /// holds the value meanwhile.
-    parked: Vec<(Reg, Address)>,
+    parked: Vec<(Reg, i16)>,
 }
 
 impl Body {
     pub fn new(cfg: Cfg, env: &Environment) -> Body {
-        let depth = stack_depth(&cfg, env);
-        let (mut spills, mut fragile, mut written) = (0, 0, 0);
-        let mut note = |block, op: Option<&Op>, state: &ebpf_ir::analysis::State| {
-            let Some(op) = op else { return };
-            let usage = state.frame_use(op, env);
-            let slots = usage.writes.words();
-            let leaves_spill = match *op {
-                Op::Store { size: Size::B8, src: Operand::Imm(0), .. } => false,
-                Op::Store { size, src, .. } => {
-                    let may_be_pointer = size == Size::B8 && !state.operand(src).is_scalar();
-                    let may_be_tracked = usage.writes.starts_word() || !usage.exact;
-                    may_be_pointer && env.guards_pointer_spills()
-                        || may_be_tracked && env.guards_number_spills()
-                }
-                Op::Call { callee, .. } => {
-                    let makes_objects = |helper: &ebpf_ir::helpers::Helper| {
-                        helper.parameters().any(|p| p.1 == Argument::Other)
-                    };
-                    usage.runs_code || callee.helper().is_none_or(makes_objects)
-                }
-                _ => false,
-            };
-            spills |= if leaves_spill { slots } else { 0 };
-            match op {
-                Op::Store { size: Size::B8, .. } if usage.exact && block == cfg.entry() => {
-                    written |= slots
-                }
-                Op::Store { size: Size::B8, .. } if usage.exact => {}
-                _ => fragile |= slots & !written,
-            }
-        };
-        let order = Order::new(&cfg);
-        if depth > 0 {
-            Flow::walk(&cfg, &order, env, &mut note);
-        }
-        let is_wary = relies_on_bounds(&cfg, &order, env);
+        let (depth, order) = (stack_depth(&cfg, env), Order::new(&cfg));
+        let (residue, fears) =
+            if depth > 0 { use_of_frame(&cfg, &order, env) } else { Default::default() };
         let frame = !Slots::MAX.checked_shr(depth.div_ceil(8) as u32).unwrap_or(0);
         Body {
+            is_wary: relies_on_bounds(&cfg, &order, env),
             cfg,
             depth,
-            is_wary,
-            spills: spills & frame,
-            fragile: fragile & frame,
+            residue: residue.map(|slots| slots & frame),
+            fears: fears.map(|slots| slots & frame),
             parked: Vec::new(),
         }
+    }
+
+    /// Leaves the top slot of the frame to others. Fails if the frame cannot be moved down.
+    pub fn below_top_slot(mut self) -> Option<Body> {
+        self.cfg.move_frame(8)?;
+        self.depth = self.depth.next_multiple_of(8) + 8;
+        self.parked.iter_mut().for_each(|(_, slot)| *slot -= 8);
+        self.residue = self.residue.map(|slots| slots >> 1);
+        self.fears = self.fears.map(|slots| slots >> 1);
+        Some(self)
     }
 
     /// Arranges for `carried`, which are callee-saved, to outlive the body. `context` is the one among
@@ -93,16 +93,15 @@ impl Body {
                     self.swap(reg, spare);
                     settled.insert(reg);
                 }
-                None => self
-                    .parked
-                    .push((reg, Address::new(Reg::R10, -8 - 8 * self.parked.len() as i16))),
+                None => self.parked.push((reg, -8 - 8 * self.parked.len() as i16)),
             }
         }
         let count = self.parked.len();
         if count > 0 {
             self.cfg.move_frame(8 * count as i16)?;
             self.depth = self.depth.next_multiple_of(8) + 8 * count;
-            (self.spills, self.fragile) = (!(!self.spills >> count), self.fragile >> count);
+            self.residue = self.residue.map(|slots| !(!slots >> count));
+            self.fears = self.fears.map(|slots| slots >> count);
         }
         Some(self)
     }
@@ -141,21 +140,77 @@ impl Body {
         });
     }
 
-    /// What runs ahead of the body, where earlier code may have left spills in `dirty`.
-    pub fn prologue(&self, dirty: Slots) -> impl Iterator<Item = Op> {
-        let parks = self.parked.iter().map(|&(reg, slot)| Op::store(Size::B8, slot, reg));
-        parks.chain(scrub(dirty & self.fragile))
+    /// What runs ahead of the body, where earlier code may have left `found`.
+    pub fn prologue(&self, found: Residue) -> impl Iterator<Item = Op> {
+        let parks = self
+            .parked
+            .iter()
+            .map(|&(reg, slot)| Op::store(Size::B8, Address::new(Reg::R10, slot), reg));
+        parks.chain(scrub(found.spills & self.fears.spills | found.written & self.fears.written))
     }
 
     /// What brings the carried registers back, once the body is done with them.
     pub fn epilogue(&self) -> impl Iterator<Item = Op> {
-        self.parked.iter().map(|&(reg, slot)| Op::load(Size::B8, reg, slot))
+        self.parked.iter().map(|&(reg, slot)| Op::load(Size::B8, reg, Address::new(Reg::R10, slot)))
     }
 
     /// Reads a carried register while the body is still running.
     pub fn read_carried(&self, dst: Reg, carried: Reg) -> Op {
         let slot = self.parked.iter().find(|parked| parked.0 == carried);
-        slot.map_or(Op::mov(dst, carried), |&(_, slot)| Op::load(Size::B8, dst, slot))
+        slot.map_or(Op::mov(dst, carried), |&(_, slot)| {
+            Op::load(Size::B8, dst, Address::new(Reg::R10, slot))
+        })
+    }
+}
+
+/// What a function leaves in its frame, and what it fears to find there.
+///
+/// With `CAP_PERFMON` it may read a slot that it has not written, as on a path that no run takes.
+fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residue) {
+    let (mut residue, mut fears) = (Residue::default(), Residue::default());
+    // The slots that every path has stored whole, and those of which it has written any part.
+    let mut fresh = vec![(Slots::MAX, Slots::MAX); cfg.block_bound()];
+    fresh[cfg.entry().index()] = (0, 0);
+    Flow::walk(cfg, order, env, |block, op, state| {
+        let (replaced, touched) = fresh[block.index()];
+        let Some(op) = op else {
+            for next in cfg[block].terminator.successors() {
+                let theirs = &mut fresh[next.index()];
+                *theirs = (theirs.0 & replaced, theirs.1 & touched);
+            }
+            return;
+        };
+        let usage = state.frame_use(op, env);
+        let (read, written) = (usage.reads.words() & !touched, usage.writes.words());
+        let is_whole = usage.exact && matches!(op, Op::Store { size: Size::B8, .. });
+        residue.written |= written;
+        residue.spills |= if leaves_spill(op, state, env) { written } else { 0 };
+        fears.spills |= if is_whole || !env.guards_pointer_spills() { 0 } else { written & !replaced };
+        fears.spills |= if usage.runs_code { read | written & !replaced } else { 0 };
+        fears.written |= if op.access().is_some() { read } else { 0 };
+        fresh[block.index()] = (
+            replaced | if is_whole { written } else { 0 },
+            touched | if usage.exact { written } else { 0 },
+        );
+    });
+    (residue, fears)
+}
+
+fn leaves_spill(op: &Op, state: &State, env: &Environment) -> bool {
+    let usage = state.frame_use(op, env);
+    match *op {
+        Op::Store { size: Size::B8, src: Operand::Imm(0), .. } => false,
+        Op::Store { size, src, .. } => {
+            let may_be_tracked = usage.writes.starts_word() || !usage.exact;
+            size == Size::B8 && !state.operand(src).is_scalar()
+                || may_be_tracked && env.guards_number_spills()
+        }
+        Op::Call { callee, .. } => {
+            let makes_objects =
+                |helper: &Helper| helper.parameters().any(|p| p.1 == Argument::Other);
+            usage.runs_code || callee.helper().is_none_or(makes_objects)
+        }
+        _ => false,
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Ranges would not do: a filter that returns 0 or 7 never returns 3.
 
+use ebpf_ir::helpers::Helper;
 use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Op, Operand, Order, Reg, Terminator};
 
 const MAX_CONSTANTS: usize = 8;
@@ -56,6 +57,21 @@ pub(crate) fn verdicts_after_success(cfg: &Cfg, block: BlockId, index: usize) ->
 
 /// The 32-bit verdicts at the function's exits, unless they are many or unknown.
 pub(crate) fn verdicts(cfg: &Cfg) -> Option<Vec<i32>> {
+    verdicts_by(cfg, step)
+}
+
+/// Whether the verdicts are a few constants, none of which waits in a register while other code runs.
+pub(crate) fn has_plain_verdicts(cfg: &Cfg) -> bool {
+    let step = |registers: &mut Registers, op: &Op| match op {
+        Op::Call { callee, .. } if callee.helper().is_none_or(Helper::calls_back) => {
+            *registers = Registers::default()
+        }
+        _ => step(registers, op),
+    };
+    verdicts_by(cfg, step).is_some()
+}
+
+fn verdicts_by(cfg: &Cfg, step: impl Fn(&mut Registers, &Op)) -> Option<Vec<i32>> {
     let order = Order::new(cfg);
     let mut waiting: Vec<Option<Registers>> = vec![None; cfg.block_bound()];
     waiting[cfg.entry().index()] = Some(Registers::default());

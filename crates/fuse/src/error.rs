@@ -20,6 +20,9 @@ pub enum Error {
     /// An option is wrong, or does not suit the inputs.
     #[error("{0}")]
     Usage(String),
+    /// The input at this position needs a choice that only the user can make.
+    #[error("{1}")]
+    Unsettled(usize, Unsettled),
     /// No layout stays within one of the verifier's limits.
     #[error(
         "the fused program needs {needed} {what}, and the kernel's limit is {limit}; split the \
@@ -39,6 +42,35 @@ pub enum Error {
     /// The result cannot be encoded.
     #[error(transparent)]
     Encoding(#[from] ebpf_ir::Error),
+}
+
+/// Why programs are not joined until the user has made a choice.
+#[derive(Clone, Debug, Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unsettled {
+    /// Each member had 33 tail calls to itself, and the fused program has 33 in all.
+    #[error(
+        "the members would share one budget of 33 tail calls, and it may run out: {}",
+        list(calls.iter().map(|(member, calls)| match calls {
+            Some(calls @ ..=33) => format!("{member} makes up to {calls}"),
+            Some(_) => format!("{member} can use it all"),
+            None => format!("{member} calls a slot whose program is not known"),
+        }))
+    )]
+    TailCallBudget {
+        /// Each member that makes tail calls, with the most that one run makes if that is known.
+        calls: Vec<(String, Option<usize>)>,
+    },
+    /// A map has the name of one that is pinned by name, and its tools would find that one.
+    #[error(
+        "its map {name} is not the {name} of {pinned_by}, which is pinned and so keeps that name"
+    )]
+    PinnedNamesake {
+        /// The name of both.
+        name: String,
+        /// The file that pins its map.
+        pinned_by: String,
+    },
 }
 
 macro_rules! refuse {

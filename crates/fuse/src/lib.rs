@@ -19,14 +19,19 @@ mod link;
 pub mod report;
 mod seams;
 mod survey;
+mod timestamps;
 
 use ebpf_ir::{FuncId, Object, Target};
 
 pub use crate::chain::{ChainOptions, Fused, MAX_MEMBERS, Semantics, fuse};
-pub use crate::error::{Error, Result};
+pub use crate::error::{Error, Result, Unsettled};
 use crate::error::{list, refuse};
 pub use crate::hook::Hook;
 pub use crate::inline::{Inlined, Slot, inline};
+pub use crate::seams::{Rewrites, SeamPass, Tally};
+
+/// The longest name that every kernel takes for a function or a variable.
+const MAX_NAME_BYTES: usize = 120;
 
 /// A file that was read.
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +60,17 @@ pub struct Inputs<'a> {
     pub selections: Vec<Selection<'a>>,
 }
 
+/// A name that the user gives to a map, a variable or a function.
+#[derive(Clone, Debug)]
+pub struct NewName {
+    /// The input that has it: a program, a file, both, or a position from 1.
+    pub member: String,
+    /// Its name there.
+    pub from: String,
+    /// Its name in the output.
+    pub to: String,
+}
+
 /// What both fusing and inlining can be told.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -62,16 +78,22 @@ pub struct Settings {
     pub target: Target,
     /// The maps, variables and sections that become one with their namesakes.
     pub share: Vec<String>,
+    /// The names that the user has chosen.
+    pub renames: Vec<NewName>,
     /// The output's licence.
     pub license: Option<String>,
     /// Functions that stay although nothing leads to them.
     pub keep: Vec<String>,
     /// The contents of program arrays, beyond what the objects say.
     pub slots: Vec<Slot>,
+    /// The program arrays that hold nothing but their known contents.
+    pub closed: Vec<String>,
     /// For a function of the output, how many tail-call targets it may take in at most.
     pub target_limits: std::collections::BTreeMap<String, usize>,
-    /// Whether work that one program repeats after another is removed.
-    pub across_seams: bool,
+    /// How work that one program repeats after another may be removed.
+    pub seams: Rewrites,
+    /// Whether only the report is wanted, so that nothing is [`Unsettled`].
+    pub is_outline: bool,
 }
 
 impl Inputs<'_> {
@@ -99,6 +121,16 @@ impl Inputs<'_> {
         program_named(object, name)
             .ok_or_else(|| refuse!(input, "no program is called {name:?}; it has {}", programs()))
     }
+}
+
+/// Whether `name` is the program of the input at `position`, its file, both, or that position from 1.
+fn answers_to(name: &str, position: usize, file: &str, program: &str) -> bool {
+    let base_name = file.rsplit(['/', '\\']).next().unwrap_or_default();
+    let is_file = |name: &str| [file, base_name, base_name.trim_end_matches(".o")].contains(&name);
+    name == program
+        || is_file(name)
+        || name.parse() == Ok(position + 1)
+        || name.rsplit_once(':').is_some_and(|(file, name)| is_file(file) && name == program)
 }
 
 /// The program with this name, or else the only one in the section with this name.

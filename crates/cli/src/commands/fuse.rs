@@ -15,7 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   ebpf-opt fuse firewall.o balancer.o -o ingress.o --verify
   ebpf-opt fuse vendor.o mine.o:count -o tc.o --hook tcx --continue-on vendor.o=OK
-  ebpf-opt fuse a.o b.o -o out.o --share counters --format json";
+  ebpf-opt fuse a.o b.o -o out.o --share counters --rename b.o:stats=b_stats --format json";
 
 /// Join a chain of programs into one that gives the chain's verdict
 #[derive(clap::Args)]
@@ -41,6 +41,9 @@ pub struct Args {
     /// Turn tail calls into jumps. Inlined slots can no longer be changed at run time
     #[arg(long)]
     inline_tail_calls: bool,
+    /// Fuse members even if their tail calls, which now count together, may pass the kernel's 33
+    #[arg(long)]
+    share_tail_calls: bool,
     #[command(flatten)]
     slots: SlotFlags,
     #[command(flatten)]
@@ -49,7 +52,7 @@ pub struct Args {
     rewrite: TransformFlags,
 }
 
-// The flags that say which members of a chain run.
+// The flags that say which members of a chain run, and what their maps are called.
 #[derive(clap::Args)]
 pub struct RuleFlags {
     /// Whose chain rule to follow: xdp, tc, tcx, netkit, cgroup, tracepoint, kprobe, uprobe,
@@ -63,6 +66,23 @@ pub struct RuleFlags {
     /// Order XDP members as libxdp does: by the priority in .xdp_run_config, then by name
     #[arg(long)]
     by_priority: bool,
+    #[command(flatten)]
+    renames: RenameFlag,
+}
+
+#[derive(clap::Args)]
+pub struct RenameFlag {
+    /// What a map, variable or function of one input is called in the output. Where names clash, no
+    /// input keeps its own unless this or --share says so
+    #[arg(long, value_name = "MEMBER:OLD=NEW", value_parser = renaming)]
+    pub rename: Vec<(String, String, String)>,
+}
+
+fn renaming(text: &str) -> Result<(String, String, String), &'static str> {
+    const FORM: &str = "write it as in balancer.o:stats=lb_stats";
+    let (item, new) = text.rsplit_once('=').ok_or(FORM)?;
+    let (member, old) = item.rsplit_once(':').ok_or(FORM)?;
+    Ok((member.to_owned(), old.trim().to_owned(), new.trim().to_owned()))
 }
 
 impl RuleFlags {
@@ -80,6 +100,8 @@ impl RuleFlags {
             .into_iter()
             .fold(Chain::new(members), Chain::hook)
             .by_priority(self.by_priority);
+        let renames = self.renames.rename.iter();
+        let chain = renames.fold(chain, |chain, (member, old, new)| chain.rename(member, old, new));
         self.continue_on
             .iter()
             .fold(chain, |chain, (member, verdicts)| chain.continue_on(member, verdicts))
@@ -123,7 +145,9 @@ pub fn run(args: Args) -> Outcome {
         .rule
         .chain(&inputs[..count], &names)
         .name(args.name)
-        .inline_tail_calls(args.inline_tail_calls);
+        .inline_tail_calls(args.inline_tail_calls)
+        .share_tail_calls(args.share_tail_calls);
+    chain = args.slots.closed.iter().fold(chain, Chain::closed);
     chain = args.share.into_iter().fold(chain, Chain::share);
     chain = args.license.into_iter().fold(chain, Chain::license);
     chain =

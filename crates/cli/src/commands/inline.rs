@@ -1,8 +1,9 @@
+use std::convert::Infallible;
 use std::path::PathBuf;
 
 use ebpf_opt::inline::{Inliner, Slot, TailCalls};
 
-use super::fuse;
+use super::fuse::{self, RenameFlag};
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
 use crate::flags::{Format, FormatFlag, TransformFlags, integer};
@@ -11,8 +12,11 @@ use crate::{console, summary};
 
 const EXAMPLES: &str = "\
 Examples:
-  ebpf-opt inline parser.o -o out.o --verify
+  ebpf-opt inline parser.o -o out.o --closed stages --verify
   ebpf-opt inline main.o -o out.o --slot stages:0=parse --slot stages:1=policy.o:enforce";
+
+const FEWER_CALLS: &str = "\
+--slot says what a loader puts in a slot, --closed that it fills no other, and --privileged that it has CAP_PERFMON.";
 
 /// Turn tail calls into jumps. Inlined slots can no longer be changed at run time
 #[derive(clap::Args)]
@@ -29,6 +33,8 @@ pub struct Args {
     /// Make one of the maps or variables with this name in IN.o and the slots' files
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     share: Vec<String>,
+    #[command(flatten)]
+    renames: RenameFlag,
     /// The output's licence, where those of IN.o and the slots' files differ
     #[arg(long, value_name = "TEXT")]
     license: Option<String>,
@@ -40,10 +46,12 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct SlotFlags {
-    /// What your loader puts in a program array. Once any slot of an array is known, the others
-    /// count as empty
+    /// What your loader puts in a program array. Calls to slots that are not known stay real
     #[arg(long, value_name = "MAP:INDEX=[FILE:]PROG", value_parser = assignment)]
     slot: Vec<Assignment>,
+    /// This program array never holds anything but its known slots
+    #[arg(long, value_name = "MAP", value_delimiter = ',', value_parser = name)]
+    pub closed: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -54,13 +62,16 @@ struct Assignment {
     program: String,
 }
 
+fn name(text: &str) -> Result<String, Infallible> {
+    Ok(text.trim().to_owned())
+}
+
 fn assignment(text: &str) -> Result<Assignment, &'static str> {
     const FORM: &str = "write it as in stages:2=parse, or stages:2=other.o:parse";
     let (slot, target) = text.split_once('=').ok_or(FORM)?;
     let (map, index) = slot.rsplit_once(':').ok_or(FORM)?;
     let index = integer(index).ok_or("the index must be a number from 0 to 4294967295")?;
-    let (file, program) = target
-        .rsplit_once(':')
+    let (file, program) = files::split_selection(target)
         .map_or((None, target), |(file, program)| (Some(file.into()), program));
     Ok(Assignment { map: map.to_owned(), index, file, program: program.to_owned() })
 }
@@ -89,6 +100,9 @@ pub fn run(args: Args) -> Outcome {
     let names = fuse::names(&inputs);
     let mut inliner = Inliner::new(&names[0], &inputs[0].bytes);
     inliner = args.slots.slots(&inputs[1..], &names[1..]).into_iter().fold(inliner, Inliner::slot);
+    inliner = args.slots.closed.iter().fold(inliner, Inliner::closed);
+    let renames = args.renames.rename.iter();
+    inliner = renames.fold(inliner, |inliner, (file, old, new)| inliner.rename(file, old, new));
     inliner = args.share.into_iter().fold(inliner, Inliner::share);
     inliner = args.license.into_iter().fold(inliner, Inliner::license);
     let options = args.rewrite.options();
@@ -131,11 +145,11 @@ pub fn print_tail_calls(calls: &TailCalls) -> Result<(), Failure> {
     }
     if !inlined.is_empty() {
         console::print(format_args!(
-            "{inlined}\nThese slots, and the empty ones of their arrays, can no longer be changed at run time:\n{frozen}\n"
+            "{inlined}\nThese slots can no longer be changed at run time:\n{frozen}\n"
         ))?;
     }
     match (kept.is_empty(), inlined.is_empty()) {
-        (false, _) => console::print(format_args!("{kept}\n")),
+        (false, _) => console::print(format_args!("{kept}{FEWER_CALLS}\n\n")),
         (true, true) => console::print("There is no tail call to inline.\n\n"),
         (true, false) => Ok(()),
     }

@@ -14,14 +14,41 @@ fn the_report_names_the_rule_and_what_changed_its_name() {
     let line = "fuse xdp_ports.o ./xdp_ports.o xdp_blocklist.o -o out.o";
     let run = folder.run(line).exits(0).prints(&[
         "Fused into fused, in section xdp, by the xdp rule",
-        "blocked_ports_2",
+        "port_filter_2_blocked_ports",
         "Shared: verdict_counts\n",
     ]);
     assert!(!run.stdout.contains('\\'), "{}", run.stdout);
     let report = folder.run(&format!("{line} --format json --by-priority")).exits(0).json();
     assert_eq!(report["members"][0]["program"], "blocklist");
-    let rename = json!({"input": 1, "file": "xdp_ports.o", "kind": "map", "from": "blocked_ports", "to": "blocked_ports_2"});
+    let rename = json!({"input": 1, "file": "xdp_ports.o", "kind": "map", "from": "blocked_ports", "to": "port_filter_2_blocked_ports"});
     assert!(report["renames"].as_array().unwrap().contains(&rename), "{report}");
+}
+
+#[test]
+fn flags_settle_what_is_refused() {
+    let folder = folder();
+    let line = "fuse xdp_ports.o xdp_ports.o -o out.o --rename";
+    folder.run(&format!("{line} 2:blocked_ports=more_ports")).exits(0).prints(&["more_ports"]);
+    folder.run(&format!("{line} blocked_ports=x")).exits(2).says(&["balancer.o:stats=lb_stats"]);
+
+    let line = "fuse tail_calls.o:dispatch tail_calls.o:dispatch --share handlers -o out.o";
+    folder.run(line).exits(2).says(&["33 tail calls"]);
+    folder.run(&format!("{line} --share-tail-calls")).exits(0).says(&["budget of 33"]);
+    folder.run(&format!("{line} --closed handlers")).exits(0);
+}
+
+#[test]
+fn a_path_may_have_a_colon() {
+    let folder = folder();
+    folder.write("v1:2.o", folder.read("functions.o"));
+    folder.run("fuse v1:2.o:by_port -o out.o").exits(0);
+    folder
+        .run("fuse v1:2.o:uprobe/sh:main -o out.o")
+        .exits(2)
+        .says(&["v1:2.o: no program is called"]);
+    for member in ["v1:3.o", "v1:3.o:by_port"] {
+        folder.run(&format!("fuse {member} -o out.o")).exits(2).says(&["v1:3.o: cannot read it"]);
+    }
 }
 
 #[test]
@@ -90,7 +117,7 @@ fn inlining_says_that_slots_are_frozen() {
     folder.run(line).exits(0).prints(&["subprogram: it makes a tail call"]);
     assert!(
         !folder
-            .run(&format!("{line} --inline-tail-calls"))
+            .run(&format!("{line} --inline-tail-calls --closed handlers"))
             .exits(0)
             .prints(&[frozen])
             .stdout

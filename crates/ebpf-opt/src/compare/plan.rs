@@ -8,8 +8,8 @@ use ebpf_opt_fuse::Fused;
 use ebpf_opt_verify as kernel;
 
 use super::{Options, Skipped};
-use crate::fuse::{Chain, Files, Member, NameKind, convert};
-use crate::{Error, ErrorKind, Level, Result, input};
+use crate::fuse::{Chain, Member, NameKind};
+use crate::{Error, ErrorKind, Result, input};
 
 /// Helpers whose answer changes between two runs on one packet. Each test run has a new socket.
 const NONDETERMINISTIC: [&str; 8] = [
@@ -208,16 +208,7 @@ pub(super) fn for_chain<'a>(
     inputs: &'a [Input<'a>],
     options: &'a Options,
 ) -> Result<Plan<'a>> {
-    let files = Files::read(&chain.members, &[])?;
-    // Licences have no bearing on any of that, so none may stand in the way.
-    let settings = files.settings(
-        &chain.share,
-        &Some("GPL".to_owned()),
-        &crate::Options::new().level(Level::Off),
-    );
-    let fused =
-        ebpf_opt_fuse::fuse(&files.inputs(), chain.members.len(), &chain.options, &settings)
-            .map_err(convert)?;
+    let fused = chain.outline()?;
 
     let mut old: Vec<Subject> = Vec::new();
     for member in &fused.members {

@@ -1,10 +1,10 @@
 //! The files that `fuse` and `inline` are given.
 
 use ebpf_ir::Object;
-use ebpf_opt_fuse::{Inputs, Selection, Settings, Source};
+use ebpf_opt_fuse::{Inputs, NewName, Selection, Settings, Source};
 
 use crate::inline::Slot;
-use crate::{Error, ErrorKind, Level, Options, Result, input};
+use crate::{Error, ErrorKind, Options, Result, input};
 
 /// An object, and which of its programs is meant.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,15 @@ impl<'a> Member<'a> {
     pub fn program(self, name: &'a str) -> Member<'a> {
         Member { program: Some(name), ..self }
     }
+}
+
+/// What the user says of the inputs' maps, names and licences.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Choices {
+    pub share: Vec<String>,
+    pub renames: Vec<NewName>,
+    pub closed: Vec<String>,
+    pub license: Option<String>,
 }
 
 /// The members, then the files that slots name, each read once.
@@ -60,6 +69,14 @@ impl<'a> Files<'a> {
         Ok(position)
     }
 
+    /// Hides from the seams the numbers that a loader will replace.
+    pub fn with_placeholders(mut self, options: &Options) -> Files<'a> {
+        self.objects
+            .iter_mut()
+            .for_each(|(_, object)| object.mark_placeholders(&options.placeholders));
+        self
+    }
+
     pub fn inputs(&self) -> Inputs<'_> {
         let files =
             self.objects.iter().map(|(member, object)| Source { name: member.file, object });
@@ -71,20 +88,18 @@ impl<'a> Files<'a> {
         self.selections.iter().map(|selection| self.objects[selection.file].0.bytes).collect()
     }
 
-    pub fn settings(
-        &self,
-        share: &[String],
-        license: &Option<String>,
-        options: &Options,
-    ) -> Settings {
+    pub fn settings(&self, choices: &Choices, options: &Options) -> Settings {
+        let Choices { share, renames, closed, license } = choices.clone();
         Settings {
             target: options.target(),
-            share: share.to_vec(),
-            license: license.clone(),
+            share,
+            renames,
+            license,
             keep: options.keep.clone(),
             slots: self.slots.clone(),
-            target_limits: Default::default(),
-            across_seams: options.level != Level::Off,
+            closed,
+            seams: super::seams::allowed(options),
+            ..Settings::default()
         }
     }
 }
@@ -93,6 +108,7 @@ pub(crate) fn convert(error: ebpf_opt_fuse::Error) -> Error {
     use ebpf_opt_fuse::Error::*;
     match error {
         Input(position, _) => Error::new(ErrorKind::Input, error).at(position),
+        Unsettled(position, cause) => Error::new(ErrorKind::Input, cause).at(position),
         Usage(_) => Error::new(ErrorKind::Usage, error),
         Limit { .. } | Encoding(_) => Error::new(ErrorKind::Rejected, error),
     }

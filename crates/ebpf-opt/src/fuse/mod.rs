@@ -13,16 +13,18 @@
 //! ```
 
 mod inputs;
+mod seams;
 
 pub use ebpf_opt_fuse::report::{Layout, MemberReport, Merge, NameKind, Rename};
-use ebpf_opt_fuse::{ChainOptions, Fused, Settings};
-pub use ebpf_opt_fuse::{Hook, MAX_MEMBERS};
+use ebpf_opt_fuse::{ChainOptions, Fused, NewName, Rewrites, Settings};
+pub use ebpf_opt_fuse::{Hook, MAX_MEMBERS, Unsettled};
 use serde::Serialize;
 
 pub use self::inputs::Member;
-pub(crate) use self::inputs::{Files, convert};
+pub(crate) use self::inputs::{Choices, Files, convert};
+pub(crate) use self::seams::finish;
 use crate::inline::{Slot, TailCalls};
-use crate::rewrite::{self, Memory, Origins, Rewrite};
+use crate::rewrite::{Memory, Origins, Rewrite};
 use crate::{Error, ErrorKind, Options, Output, Result};
 
 /// Programs that run one after another at one hook.
@@ -30,9 +32,8 @@ use crate::{Error, ErrorKind, Options, Output, Result};
 #[must_use]
 pub struct Chain<'a> {
     pub(crate) members: Vec<Member<'a>>,
-    pub(crate) options: ChainOptions,
-    pub(crate) share: Vec<String>,
-    license: Option<String>,
+    options: ChainOptions,
+    choices: Choices,
     slots: Vec<Slot<'a>>,
 }
 
@@ -68,8 +69,7 @@ impl<'a> Chain<'a> {
         Chain {
             members,
             options: ChainOptions::default(),
-            share: Vec::new(),
-            license: None,
+            choices: Choices::default(),
             slots: Vec::new(),
         }
     }
@@ -88,7 +88,23 @@ impl<'a> Chain<'a> {
 
     /// Makes one of all maps or variables with this name, or of those in sections with this name.
     pub fn share(mut self, name: impl Into<String>) -> Chain<'a> {
-        self.share.push(name.into());
+        self.choices.share.push(name.into());
+        self
+    }
+
+    /// Gives a member's map, variable or function another name, or with the same one lets it keep a
+    /// name that clashes. `member` is as for [`Chain::continue_on`].
+    pub fn rename(
+        mut self,
+        member: impl Into<String>,
+        from: impl Into<String>,
+        to: impl Into<String>,
+    ) -> Chain<'a> {
+        self.choices.renames.push(NewName {
+            member: member.into(),
+            from: from.into(),
+            to: to.into(),
+        });
         self
     }
 
@@ -123,9 +139,21 @@ impl<'a> Chain<'a> {
         self
     }
 
+    /// Says that a program array never holds anything but its known slots.
+    pub fn closed(mut self, map: impl Into<String>) -> Chain<'a> {
+        self.choices.closed.push(map.into());
+        self
+    }
+
+    /// Fuses members even if their tail calls, which now count together, may pass the kernel's 33.
+    pub fn share_tail_calls(mut self, share: bool) -> Chain<'a> {
+        self.options.share_tail_calls = share;
+        self
+    }
+
     /// Gives the output this licence, whatever the members have.
     pub fn license(mut self, text: impl Into<String>) -> Chain<'a> {
-        self.license = Some(text.into());
+        self.choices.license = Some(text.into());
         self
     }
 
@@ -138,12 +166,13 @@ impl<'a> Chain<'a> {
                 "--slot has no effect without --inline-tail-calls",
             ));
         }
-        let files = Files::read(&self.members, &self.slots)?;
-        let mut settings = files.settings(&self.share, &self.license, options);
+        let files = Files::read(&self.members, &self.slots)?.with_placeholders(options);
+        let mut settings = files.settings(&self.choices, options);
         let memory = Memory::default();
         let mut attempt = self.attempt(&files, &settings, options, &memory);
         let is_rejected = |error: &Error| !error.rejected_programs().is_empty();
-        if attempt.as_ref().is_err_and(is_rejected) && std::mem::take(&mut settings.across_seams) {
+        if attempt.as_ref().is_err_and(is_rejected) && settings.seams.allows_any() {
+            settings.seams = Rewrites::default();
             attempt = self.attempt(&files, &settings, options, &memory).map(|mut output| {
                 let warning = "the verifier rejected the result, so repeated work between members was left in";
                 output.report.warnings.push(warning.to_owned());
@@ -159,6 +188,17 @@ impl<'a> Chain<'a> {
                 error
             }
         })
+    }
+
+    /// The members' order, their rule and the new names, as [`Chain::fuse`] would have them.
+    #[cfg(feature = "verify")]
+    pub(crate) fn outline(&self) -> Result<Fused> {
+        let files = Files::read(&self.members, &[])?;
+        let mut settings = files.settings(&self.choices, &Options::new().level(crate::Level::Off));
+        // Licences have no bearing on any of that, so none may stand in the way.
+        (settings.license, settings.is_outline) = (Some("GPL".to_owned()), true);
+        ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, &settings)
+            .map_err(convert)
     }
 
     fn attempt(
@@ -178,13 +218,14 @@ impl<'a> Chain<'a> {
             merge,
             tail_calls,
             made_of,
+            seams,
             warnings,
             ..
         } = ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, settings)
             .map_err(convert)?;
         let origins = Origins::Derived { inputs: files.contents(), made_of };
         let Output { bytes, report: optimization } =
-            rewrite::finish_attempt(Rewrite { object, origins }, options, memory)?;
+            finish(Rewrite { object, origins }, (&merge, &seams), options, memory)?;
         let rule = rule.to_owned();
         Ok(Output {
             bytes,

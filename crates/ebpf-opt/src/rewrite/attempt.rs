@@ -106,8 +106,8 @@ fn settings(object: &Object, options: &Options) -> peephole::Options {
             peephole::Level::Speed
         },
         target: options.target(),
-        only: options.passes.clone(),
-        skip: options.skip.clone(),
+        only: options.passes.as_deref().map(own_passes),
+        skip: own_passes(&options.skip),
         keep: options
             .keep
             .iter()
@@ -124,6 +124,12 @@ fn settings(object: &Object, options: &Options) -> peephole::Options {
         fuel: options.fuel,
         ..peephole::Options::default()
     }
+}
+
+/// Leaves out the passes of the seams, which have run by now if they run at all.
+fn own_passes(names: &[String]) -> Vec<String> {
+    let is_own = |name: &&String| peephole::passes().any(|pass| pass.name == *name);
+    names.iter().filter(is_own).cloned().collect()
 }
 
 fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {

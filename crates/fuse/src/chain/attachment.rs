@@ -100,16 +100,25 @@ impl<'a> Claim<'a> {
         }
     }
 
+    /// Its point without the mark of a sleepable program, and whether it had that.
+    fn awake(&self) -> (String, bool) {
+        let (head, target) = self.point.split_at(self.point.find('/').unwrap_or(self.point.len()));
+        (format!("{}{target}", head.trim_end_matches(".s")), head.ends_with(".s"))
+    }
+
     fn check_against(&self, other: &Claim, hook_is_given: bool) -> Result<()> {
         let (here, there) = (self.member, other.member);
+        let ((point, sleeps), (other_point, other_sleeps)) = (self.awake(), other.awake());
         let way_out = if family(self.hook) != family(other.hook)
             || self.hook != other.hook && family(self.hook) != Hook::Tc
         {
             "they are of different types; fuse only programs for one hook"
         } else if self.hook != other.hook && !hook_is_given {
             "those follow different chain rules; choose one with --hook"
-        } else if !is_within(&self.point, &other.point) && !is_within(&other.point, &self.point) {
+        } else if !is_within(&point, &other_point) && !is_within(&other_point, &point) {
             "they have different attach targets; fuse only programs for one target"
+        } else if sleeps != other_sleeps {
+            "only one is sleepable, and a program either is or is not; give both the same section"
         } else {
             return Ok(());
         };

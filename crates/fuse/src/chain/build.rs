@@ -1,7 +1,7 @@
 //! Writes the fused program: places the members, joins them, and checks the verifier's limits.
 
 use ebpf_ir::analysis::Globals;
-use ebpf_ir::{FuncId, Object};
+use ebpf_ir::{FuncId, KernelVersion, Object};
 
 use super::attachment::Attachment;
 use super::glue::{CONTEXT, Glue, Piece};
@@ -10,8 +10,10 @@ use super::layout::{self, Placement};
 use super::{Link, Selected};
 use crate::hook::{Hook, Rule};
 use crate::limits::{Gauge, STACK_BYTES};
-use crate::seams::{self, Seams};
-use crate::{Error, Result, Settings, describe};
+use crate::seams::{self, Rewrites, Seams};
+use crate::{Error, Result, Settings, describe, timestamps};
+
+const TRACKS_PRECISION_IN_CALLS: KernelVersion = KernelVersion::new(6, 5);
 
 pub(super) struct Builder<'a> {
     pub attachment: &'a Attachment,
@@ -23,21 +25,26 @@ pub(super) struct Builder<'a> {
 
 impl Builder<'_> {
     /// Gives `fused` its code. Returns, for each member that is not flat, the reason.
-    pub fn build(&self, object: &mut Object, fused: FuncId) -> Result<Vec<Option<String>>> {
+    pub fn build(
+        &self,
+        object: &mut Object,
+        fused: FuncId,
+        rewrites: &mut Rewrites,
+    ) -> Result<Vec<Option<String>>> {
         let Builder { attachment, members, links, mends, settings } = *self;
         let (target, globals) = (settings.target, Globals::new(object));
         let mut gauge = Gauge::new(&globals, target);
         let (mask, hides) = accumulator(attachment, links);
         let (hook, rule) = (attachment.hook, attachment.rule());
-        let mut glue =
-            Glue { hook, rule, links, mends, mask, hides: hides && settings.across_seams };
-        let placements = layout::place(
-            object,
-            links,
-            |index| glue.carried(index),
-            glue.ends_with_member(),
-            (&mut gauge, &globals, target),
-        );
+        let calls = |link: &Link| {
+            object.functions[link.function].code.referenced_functions().next().is_some()
+        };
+        let agrees_in_frame = rule == Rule::All
+            && (mask == 1 || attachment.has_flag().is_some())
+            && target.kernel < TRACKS_PRECISION_IN_CALLS
+            && links.iter().any(calls);
+        let mut glue = Glue { hook, rule, links, mends, mask, hides, agrees_in_frame };
+        let placements = layout::place(object, &glue, (&mut gauge, &globals, target));
         // Hiding takes a slot, which an otherwise empty frame may have no room for.
         let smallest_frame = gauge.round(8);
         glue.hides &= placements.iter().any(|placement| placement.depth() > 0)
@@ -58,13 +65,17 @@ impl Builder<'_> {
         let identity =
             needs_identity.then(|| layout::opaque_identity(object, &name)).transpose()?;
         let (mut cfg, starts) = glue.emit(&pieces, identity, target);
-        if settings.across_seams {
+        // The seams take the frame for dead between members, and a read of the type for one that may go.
+        let reads_type = |link: &Link| timestamps::may_read_type(object, link.function);
+        if !agrees_in_frame && !links.iter().any(reads_type) {
             let is_wary = |piece: &Piece| match piece {
                 Piece::Flat(body) => body.is_wary,
                 Piece::Call(_) => false,
             };
             let wary = pieces.iter().zip(&starts).filter(|(piece, _)| is_wary(piece));
             let seams = Seams {
+                function: fused,
+                globals: &globals,
                 starts: &starts,
                 wary: &Vec::from_iter(wary.map(|(_, &start)| start)),
                 context: CONTEXT,
@@ -72,7 +83,7 @@ impl Builder<'_> {
                 arrays: &[],
                 target,
             };
-            seams::optimize(&mut cfg, &seams);
+            seams::optimize(&mut cfg, &seams, rewrites);
         }
         object.functions[fused].code = cfg.lower()?;
         if let Some(prototype) =

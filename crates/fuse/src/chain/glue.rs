@@ -1,18 +1,18 @@
 //! The code between members, which does what the kernel's loop over a chain does.
 //!
 //! Where a member starts, `r6` holds the context, `r7` the verdicts so far, and no other register or
-//! stack slot holds anything of use.
+//! stack slot holds anything of use. See [`Glue::agrees_in_frame`] for the exception.
 
 use ebpf_ir::{
-    Address, AluOp, BlockId, Callee, Cfg, FuncId, Op, Reg, RegSet, Relation, Size, Target,
-    Terminator,
+    Address, AluOp, BlockId, Callee, Cfg, FuncId, Offset, Op, Reg, RegSet, Relation, Size,
+    SwapOrder, Target, Terminator,
 };
 
 use super::Link;
 use super::hazards::Mends;
 use super::layout::Placement;
 use super::sockets::{SK_ASSIGN, SK_LOOKUP_REPLACE};
-use crate::body::Slots;
+use crate::body::Residue;
 use crate::emit::Emitter;
 use crate::hook::{Hook, Rule, Verdicts};
 
@@ -22,6 +22,8 @@ pub(super) const CONTEXT: Reg = Reg::R6;
 const AGREEMENT: Reg = Reg::R7;
 /// Turns a verdict into the bits in which it agrees with 1, and back.
 const COMPARED_WITH_ONE: i32 = !1;
+/// A byte from the middle of a slot reads back as unknown, unless it was zero.
+const HIDDEN_BYTE: Address = Address { base: Reg::R10, offset: Offset::Const(-1) };
 const VERDICT: Reg = Reg::R0;
 
 const GET_RETVAL: i32 = 186;
@@ -38,6 +40,9 @@ pub(super) struct Glue<'a> {
     pub mask: i32,
     /// Whether the verifier is kept from telling the values of the combined verdict apart.
     pub hides: bool,
+    /// Whether the verdicts so far wait in [`HIDDEN_BYTE`]. Once Linux 6.1 wants a number exact that
+    /// waits in a register during a call, it wants all numbers exact, and merges few paths.
+    pub agrees_in_frame: bool,
 }
 
 /// A member, ready to be written.
@@ -65,7 +70,7 @@ impl Glue<'_> {
     pub fn carried(&self, index: usize) -> RegSet {
         let needs_context = index + 1 < self.links.len() || self.mends.chooses_socket;
         RegSet::from(needs_context.then_some(CONTEXT))
-            | (self.rule == Rule::All).then_some(AGREEMENT)
+            | (self.rule == Rule::All && !self.agrees_in_frame).then_some(AGREEMENT)
     }
 
     /// Writes the chain, and returns it with the block at which each member starts, and the ending.
@@ -78,19 +83,23 @@ impl Glue<'_> {
         let mut code = Emitter::new(target);
         let starts: Vec<BlockId> = (0..=pieces.len()).map(|_| code.label()).collect();
         code.ops([Op::mov(CONTEXT, Reg::R1)]);
-        code.ops((self.rule == Rule::All).then(|| Op::mov(AGREEMENT, -1)));
+        if self.agrees_in_frame {
+            code.ops([Op::store(Size::B1, HIDDEN_BYTE, -1)]);
+        } else if self.rule == Rule::All {
+            code.ops([Op::mov(AGREEMENT, -1)]);
+        }
         code.end(Terminator::Jump(starts[0]));
-        let mut dirty: Slots = 0;
+        let mut residue = Residue::default();
         for (index, (piece, link)) in pieces.iter().zip(self.links).enumerate() {
             code.begin(starts[index]);
             clear(&mut code, &self.mends.cleared[index]);
             code.ops((index > 0).then(|| Op::mov(Reg::R1, CONTEXT)));
             match *piece {
                 Piece::Flat(body) => {
-                    code.ops(body.prologue(dirty));
+                    code.ops(body.prologue(residue));
                     splice(&mut code, &body.cfg);
                     code.ops(body.epilogue());
-                    dirty |= body.spills;
+                    residue = residue | body.residue;
                 }
                 Piece::Call(function) => code.ops([call(Callee::Function(function), 1)]),
             }
@@ -132,15 +141,16 @@ impl Glue<'_> {
     fn stop_or_continue(&self, code: &mut Emitter, link: &Link, next: BlockId) {
         let can_return =
             |verdict: &&i32| link.verdicts.as_ref().is_none_or(|all| all.contains(verdict));
+        let tested = tested_verdict(code, link);
         match link.continues.verdicts() {
             Verdicts::Only(listed) => {
                 for &verdict in listed.iter().filter(can_return) {
                     match (self.hook, verdict) {
                         // A trampoline tests all 64 bits.
                         (Hook::FmodRet | Hook::Lsm, 0) => {
-                            code.branch(VERDICT, Relation::Eq, 0, next)
+                            code.branch(tested, Relation::Eq, 0, next)
                         }
-                        _ => code.branch32(VERDICT, Relation::Eq, verdict, next),
+                        _ => code.branch32(tested, Relation::Eq, verdict, next),
                     }
                 }
                 // Without `CAP_PERFMON` the verifier comes here even if it knows better, and has then
@@ -152,7 +162,7 @@ impl Glue<'_> {
                 listed
                     .iter()
                     .filter(can_return)
-                    .for_each(|&v| code.branch32(VERDICT, Relation::Eq, v, stop));
+                    .for_each(|&v| code.branch32(tested, Relation::Eq, v, stop));
                 code.end(Terminator::Jump(next));
                 code.begin(stop);
             }
@@ -168,13 +178,14 @@ impl Glue<'_> {
                 Op::alu64(AluOp::And, VERDICT, self.mask),
             ]);
         }
-        code.ops([
-            Op::alu64(AluOp::Xor, VERDICT, COMPARED_WITH_ONE),
-            Op::alu64(AluOp::And, AGREEMENT, VERDICT),
-        ]);
+        code.ops([Op::alu64(AluOp::Xor, VERDICT, COMPARED_WITH_ONE)]);
+        code.ops(self.agrees_in_frame.then(|| Op::load(Size::B1, AGREEMENT, HIDDEN_BYTE)));
+        code.ops([Op::alu64(AluOp::And, AGREEMENT, VERDICT)]);
+        code.ops(self.agrees_in_frame.then(|| Op::store(Size::B1, HIDDEN_BYTE, AGREEMENT)));
         if self.mends.keeps_retval || self.mends.undoes_choice == Some(index) {
-            code.ops([Op::alu64(AluOp::And, VERDICT, 1)]);
-            code.branch(VERDICT, Relation::Ne, 0, next);
+            let tested = tested_verdict(code, &self.links[index]);
+            code.ops([Op::alu64(AluOp::And, tested, 1)]);
+            code.branch(tested, Relation::Ne, 0, next);
         }
         if self.mends.keeps_retval {
             // A denial becomes -EPERM, unless the retval is an error already.
@@ -197,20 +208,23 @@ impl Glue<'_> {
             Rule::UntilVerdict { end, .. } => return code.ops([Op::mov(VERDICT, end)]),
             Rule::Ignored => return,
             Rule::All if self.mends.cannot_deny => return code.ops([Op::mov(VERDICT, 1)]),
+            Rule::All if self.agrees_in_frame => {
+                code.ops([Op::load(Size::B1, VERDICT, HIDDEN_BYTE)])
+            }
             Rule::All => code.ops([Op::mov(VERDICT, AGREEMENT)]),
         }
         code.ops([Op::alu64(AluOp::Xor, VERDICT, COMPARED_WITH_ONE)]);
         // With the retval kept, it already says whether the call is denied.
         code.ops(self.mends.keeps_retval.then(|| Op::alu64(AluOp::Or, VERDICT, 1)));
-        if self.hides {
-            // A byte from the middle of a slot reads back as unknown, unless it was zero. The check
-            // of the verdict's range then makes no earlier value precise.
-            let (slot, byte) = (Address::new(Reg::R10, -8), Address::new(Reg::R10, -1));
+        if self.agrees_in_frame {
+            code.ops([Op::alu64(AluOp::And, VERDICT, self.mask)]);
+        } else if self.hides {
+            // The check of the verdict's range then makes no earlier value precise.
             code.ops([
                 Op::alu64(AluOp::Or, VERDICT, 0x80),
-                Op::store(Size::B8, slot, 0),
-                Op::store(Size::B1, byte, VERDICT),
-                Op::load(Size::B1, VERDICT, byte),
+                Op::store(Size::B8, Address::new(Reg::R10, -8), 0),
+                Op::store(Size::B1, HIDDEN_BYTE, VERDICT),
+                Op::load(Size::B1, VERDICT, HIDDEN_BYTE),
                 Op::alu64(AluOp::And, VERDICT, self.mask),
             ]);
         }
@@ -222,6 +236,20 @@ impl Glue<'_> {
             code.fall_into(done);
         }
     }
+}
+
+/// The register in which to test a member's verdict.
+///
+/// Where the verifier can decide a test, it must keep exact all that the number was made of, and
+/// Linux 6.1 all numbers if a call lies on the way. Paths that it merged in the member alone would
+/// then each be walked to the end. It knows nothing of a number whose bytes were swapped, even twice.
+fn tested_verdict(code: &mut Emitter, link: &Link) -> Reg {
+    if !link.is_costly_to_test {
+        return VERDICT;
+    }
+    let swap = Op::Swap { order: SwapOrder::Big, size: Size::B8, dst: Reg::R1 };
+    code.ops([Op::mov(Reg::R1, VERDICT), swap, swap]);
+    Reg::R1
 }
 
 fn call(callee: Callee, arguments: usize) -> Op {

@@ -12,6 +12,7 @@ use crate::Result;
 use crate::error::{list, refuse};
 use crate::hook::Hook;
 use crate::survey::Survey;
+use crate::timestamps::{self, Timestamps};
 
 /// Fields of `struct __sk_buff`.
 const CB: [i16; 5] = [48, 52, 56, 60, 64];
@@ -42,8 +43,25 @@ pub(super) struct Chain<'a> {
     pub surveys: &'a [Survey<'a>],
 }
 
+/// A member that is called has one frame more above it. `called` has the reason for each that is.
+pub(super) fn check_depth(
+    members: &[Selected],
+    takes_trace: &[bool],
+    called: &[Option<String>],
+) -> Result<()> {
+    let mut tracers = members.iter().zip(called).zip(takes_trace).filter(|(_, takes)| **takes);
+    match tracers.find_map(|((member, reason), _)| Some((member, reason.as_ref()?))) {
+        Some((member, reason)) => Err(refuse!(
+            member.input,
+            "{} takes a stack trace, and would be one frame deeper as a subprogram, which it must be because {reason}; attach it on its own",
+            member.program,
+        )),
+        None => Ok(()),
+    }
+}
+
 impl Chain<'_> {
-    fn each(&self) -> impl Iterator<Item = (&Selected<'_>, &Survey<'_>)> {
+    pub fn each(&self) -> impl Iterator<Item = (&Selected<'_>, &Survey<'_>)> {
         self.members.iter().zip(self.surveys)
     }
 
@@ -53,11 +71,8 @@ impl Chain<'_> {
         self.check_attach_types()?;
         self.check_cookies(warnings)?;
         self.check_fragments(warnings)?;
-        let callers: Vec<_> =
-            self.each().filter(|(_, survey)| survey.tail_calls).map(|(m, _)| &m.program).collect();
-        if callers.len() > 1 {
-            warnings.push(format!("{} now share one budget of 33 tail calls", list(callers)));
-        }
+        self.check_timestamps(target)?;
+        self.check_overrides()?;
         let uses_retval = |survey: &Survey| {
             survey.calls("get_retval")
                 || survey.calls("set_retval")
@@ -86,6 +101,55 @@ impl Chain<'_> {
             )),
             None => Ok(()),
         }
+    }
+
+    fn check_timestamps(&self, target: Target) -> Result<()> {
+        if !self.links.iter().any(|link| timestamps::may_read_type(self.object, link.function)) {
+            return Ok(());
+        }
+        let globals = Globals::new(self.object);
+        let of = |link: &Link| Timestamps::of(self.object, &globals, link.function, target);
+        let uses: Vec<_> = self.members.iter().zip(self.links.iter().map(of)).collect();
+        for (user, _) in uses.iter().filter(|(_, own)| own.minds_type()) {
+            let mut others = uses.iter().filter(|(other, _)| other.input != user.input);
+            if let Some((reader, _)) = others.find(|(_, theirs)| theirs.may_read_type) {
+                return Err(refuse!(
+                    user.input,
+                    "{} uses skb->tstamp without reading skb->tstamp_type first, and {} reads it, which changes what tstamp means in a whole program; read tstamp_type in both, or attach them separately",
+                    user.program,
+                    reader.program,
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The kernel gives no program array to a program that overrides a function's result.
+    fn check_overrides(&self) -> Result<()> {
+        let overrider = self.each().find(|(_, survey)| survey.calls("override_return"));
+        match overrider.zip(self.each().find(|(_, survey)| survey.tail_calls)) {
+            Some(((overrider, _), (caller, _))) => Err(refuse!(
+                overrider.input,
+                "{} calls bpf_override_return and {} makes tail calls, and no program may do both; attach them separately",
+                overrider.program,
+                caller.program,
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// For each member, whether it may take a stack trace that shows the program's own frames.
+    pub fn takers_of_stack_traces(&self) -> Vec<bool> {
+        // These hooks trace from the registers of their event.
+        let traces_event = matches!(
+            self.attachment.hook,
+            Hook::Tracepoint | Hook::Kprobe | Hook::Uprobe | Hook::PerfEvent
+        );
+        let takes = |survey: &Survey| {
+            survey.calls("get_task_stack")
+                || !traces_event && (survey.calls("get_stack") || survey.calls("get_stackid"))
+        };
+        self.surveys.iter().map(takes).collect()
     }
 
     /// The kernel wants one attach type for a program array's programs and its callers.
@@ -122,6 +186,20 @@ impl Chain<'_> {
                         self.object.symbol_name(other_map),
                     ));
                 }
+            }
+        }
+        // A program array serves only programs with the same storage.
+        for (caller, survey) in self.each().filter(|(_, survey)| survey.tail_calls) {
+            let lacks = |kind: &&u32| survey.maps.iter().all(|map| map.1 != **kind);
+            if let Some((owner, map)) = kinds.iter().filter(lacks).find_map(|kind| first.get(kind))
+            {
+                return Err(refuse!(
+                    caller.input,
+                    "{} makes tail calls, and their targets lack the cgroup local storage {} that {} uses; attach them separately",
+                    caller.program,
+                    self.object.symbol_name(*map),
+                    owner.program,
+                ));
             }
         }
         Ok(())

@@ -5,10 +5,10 @@
 
 use ebpf_ir::analysis::{Environment, Globals};
 use ebpf_ir::helpers::TAIL_CALL;
-use ebpf_ir::{Binding, FuncId, Object, RegSet, Target};
+use ebpf_ir::{Binding, FuncId, Object, Target};
 
 use super::Link;
-use super::glue::CONTEXT;
+use super::glue::{CONTEXT, Glue};
 use crate::body::Body;
 use crate::describe;
 use crate::limits::{Gauge, STACK_BYTES, Stack, TAIL_CALLER_BYTES};
@@ -20,15 +20,13 @@ pub(super) enum Placement {
     Called(String),
 }
 
-/// `carried` gives the registers that must outlive a member, and `may_leave` says whether the last
-/// member's verdict needs no handling, so that it may end the program in any way.
 pub(super) fn place(
     object: &Object,
-    links: &[Link],
-    carried: impl Fn(usize) -> RegSet,
-    may_leave: bool,
+    glue: &Glue,
     (gauge, globals, target): (&mut Gauge, &Globals, Target),
 ) -> Vec<Placement> {
+    // A last member whose verdict needs no handling may end the program in any way.
+    let (links, may_leave) = (glue.links, glue.ends_with_member());
     let first_with_budget =
         links.iter().position(|link| has_may_goto(&object.functions[link.function].code));
     let place = |(index, link): (usize, &Link)| {
@@ -46,7 +44,8 @@ pub(super) fn place(
         }
         let cfg = function.lift().map_err(|why| why.to_string())?;
         let body = Body::new(cfg, &Environment::new(object, globals, link.function, target));
-        body.carrying(carried(index), Some(CONTEXT))
+        body.carrying(glue.carried(index), Some(CONTEXT))
+            .and_then(|body| if glue.agrees_in_frame { body.below_top_slot() } else { Some(body) })
             .ok_or_else(|| "its frame cannot be moved".to_owned())
     };
     let placements = links.iter().enumerate().map(place);

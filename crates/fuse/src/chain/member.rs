@@ -26,6 +26,8 @@ pub(super) struct Link {
     pub verdicts: Option<Vec<i32>>,
     /// Whether the verifier can be wrong about its verdict.
     pub misleads_verifier: bool,
+    /// Whether a test of its verdict could make the verifier tell apart paths that it would merge.
+    pub is_costly_to_test: bool,
 }
 
 impl Selected<'_> {
@@ -40,16 +42,7 @@ impl Selected<'_> {
 
     /// Whether `name` is its program, its file, both, or its position from 1.
     pub fn answers_to(&self, name: &str) -> bool {
-        let base_name = self.file_name.rsplit(['/', '\\']).next().unwrap_or_default();
-        let is_file = |name: &str| {
-            [self.file_name, base_name, base_name.trim_end_matches(".o")].contains(&name)
-        };
-        name == self.program
-            || is_file(name)
-            || name.parse() == Ok(self.input + 1)
-            || name
-                .rsplit_once(':')
-                .is_some_and(|(file, program)| is_file(file) && program == self.program)
+        crate::answers_to(name, self.input, self.file_name, &self.program)
     }
 }
 
@@ -58,7 +51,9 @@ impl Link {
         let misleads_verifier = survey.tail_calls || survey.loads_packet;
         let cfg = object.functions[function].lift().ok().filter(|_| !misleads_verifier);
         let verdicts = cfg.as_ref().and_then(constants::verdicts);
-        Link { function, continues, verdicts, misleads_verifier }
+        let is_costly_to_test =
+            !misleads_verifier && !cfg.as_ref().is_some_and(constants::has_plain_verdicts);
+        Link { function, continues, verdicts, misleads_verifier, is_costly_to_test }
     }
 
     pub fn may_stop_on(&self, verdict: i32) -> bool {

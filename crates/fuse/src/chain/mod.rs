@@ -1,6 +1,7 @@
 //! Fuses a chain of programs into one that gives the chain's verdict.
 
 mod attachment;
+mod budget;
 mod build;
 mod glue;
 mod hazards;
@@ -25,12 +26,10 @@ use crate::hook::{Hook, XDP_PASS};
 use crate::link::{self, Linked, Root};
 use crate::report::{Layout, MemberReport, Merge, TailCalls};
 use crate::survey::{Maps, Survey};
-use crate::{Inputs, Result, Settings, describe, inline};
+use crate::{Inputs, MAX_NAME_BYTES, Result, Rewrites, Settings, describe, inline};
 
 /// The most members that one chain can have.
 pub const MAX_MEMBERS: usize = 4096;
-/// The longest name that every kernel takes for a function.
-const MAX_NAME_BYTES: usize = 120;
 
 /// How the members are to be chained.
 #[derive(Clone, Debug, Default)]
@@ -45,6 +44,8 @@ pub struct ChainOptions {
     pub by_priority: bool,
     /// Whether the members' tail calls are inlined first.
     pub inline_tail_calls: bool,
+    /// Whether the members may share one budget of tail calls that can run out.
+    pub share_tail_calls: bool,
 }
 
 /// A fused object, and an account of it.
@@ -70,6 +71,8 @@ pub struct Fused {
     pub tail_calls: Option<TailCalls>,
     /// Each program of the object, with the inputs and programs whose code it holds.
     pub made_of: Vec<(String, Vec<(usize, String)>)>,
+    /// What was done across the seams.
+    pub seams: Rewrites,
     /// What may not be as the user expects.
     pub warnings: Vec<String>,
 }
@@ -99,10 +102,13 @@ pub fn fuse(
     let mut linked = merge(inputs, &members, (name, &attachment.section), settings)?;
     let functions = linked.roots[..members.len()].to_vec();
     let mut warnings = Vec::new();
-    let inlined = match chain.inline_tail_calls {
-        true => Some(inline::inline_linked(&mut linked, members.len(), settings, &mut warnings)?),
-        false => None,
-    };
+    let arrays = inline::Arrays::new(&linked, members.len(), settings)?;
+    let mut seams = settings.seams.clone();
+    let inlined = chain.inline_tail_calls.then(|| {
+        let world = inline::World { arrays: &arrays, members: &functions, settings };
+        inline::run(&mut linked.object, world, &mut seams, &mut warnings)
+    });
+    let inlined = inlined.transpose()?;
     let Linked { mut object, new_program, origins, report: merge, .. } = linked;
     let fused = new_program.expect("the linker was asked for it");
 
@@ -112,14 +118,17 @@ pub fn fuse(
     let links: Vec<Link> = (functions.iter().zip(continues).zip(&surveys))
         .map(|((&function, continues), survey)| Link::new(&object, function, continues, survey))
         .collect();
-    let mends = hazards::Chain {
+    let hazards = hazards::Chain {
         object: &object,
         attachment: &attachment,
         members: &members,
         links: &links,
         surveys: &surveys,
-    }
-    .mends(settings.target, &mut warnings)?;
+    };
+    let mends = hazards.mends(settings.target, &mut warnings)?;
+    let world = inline::World { arrays: &arrays, members: &functions, settings };
+    budget::check(&hazards, world, chain.share_tail_calls, &mut warnings)?;
+    let tracers = hazards.takers_of_stack_traces();
     warn_of_unreachable(&members, &links, hook, &mut warnings);
     warn_of_refusion(&members, &links, &attachment, chain.by_priority, &mut warnings);
     warn_of_dropped_targets(&members, &surveys, &merge, &mut warnings);
@@ -131,7 +140,9 @@ pub fn fuse(
         mends: &mends,
         settings,
     };
-    let placements = builder.build(&mut object, fused)?;
+    let placements = builder.build(&mut object, fused, &mut seams)?;
+    hazards::check_depth(&members, &tracers, &placements)?;
+    functions.iter().for_each(|&member| seams.credit(member, fused));
     annotate(&mut object, name, hook, &members, &links);
     let kept =
         |id: &FuncId| origins.get(id).is_some_and(|origin| settings.keep.contains(&origin.1));
@@ -171,6 +182,7 @@ pub fn fuse(
         merge,
         tail_calls: inlined.map(|inlined| inlined.report),
         made_of,
+        seams,
         warnings,
     })
 }
@@ -202,10 +214,5 @@ fn merge(
         let kept = settings.keep.iter().filter_map(|name| member.object.function_named(name));
         roots.extend(kept.map(|function| Root { function, is_member: false, ..root(member) }));
     }
-    let (share, license) = (&settings.share[..], settings.license.as_deref());
-    link::link(
-        &inputs.files,
-        &roots,
-        link::Settings { share, license, new_program: Some(new_program) },
-    )
+    link::link(&inputs.files, &roots, Some(new_program), settings)
 }

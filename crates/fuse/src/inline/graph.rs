@@ -1,17 +1,21 @@
 //! The tail-call graph, and what it says about the kernel's limit on calls.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use ebpf_ir::{Callee, Cfg, Entity, FuncId, Object, Op, Order, Wide};
-use petgraph::algo::{dijkstra, tarjan_scc, toposort};
+use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::helpers::TAIL_CALL;
+use ebpf_ir::{Callee, Cfg, Entity, FuncId, Function, Object, Op, Order, Wide};
+use petgraph::algo::{dijkstra, toposort};
 use petgraph::graph::{DiGraph, NodeIndex};
-use petgraph::visit::{Dfs, EdgeFiltered, EdgeRef};
+use petgraph::visit::{Dfs, EdgeFiltered, EdgeRef, Reversed, Walker};
 
-use super::sites::Site;
+use super::World;
+use super::sites::{self, Site};
+use crate::survey::Maps;
 
 /// The tail calls that one run can make. The next falls through.
-pub(super) const MAX_CALLS: usize = 33;
-const TOO_MANY: usize = MAX_CALLS + 1;
+pub(crate) const MAX_CALLS: usize = 33;
+pub(super) const TOO_MANY: usize = MAX_CALLS + 1;
 
 /// A function that is understood, with its tail calls.
 pub(super) struct Caller {
@@ -19,18 +23,30 @@ pub(super) struct Caller {
     pub sites: Vec<Site>,
 }
 
+pub(super) type Callers = BTreeMap<FuncId, Caller>;
+
+/// A tail call carries the most [`Site::calls`] that it can take.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Edge {
-    TailCall,
+pub(super) enum Edge {
+    TailCall(usize),
+    /// A tail call to one of the nodes that stand for slots.
+    OpenCall(usize),
+    /// From such a node to what the slot may hold.
+    Holds,
     Call,
     /// A call in a loop, or a callback.
     RepeatedCall,
 }
 
 pub(super) struct Graph {
-    graph: DiGraph<(), Edge>,
-    /// For each function, the most tail calls to known slots that one run of it can make.
-    most_calls: Vec<usize>,
+    /// A node for each function, with the most calls that it makes itself, and then those for slots.
+    pub edges: DiGraph<usize, Edge>,
+    /// Stands for any slot whose program is not known.
+    pub unknown_slot: NodeIndex,
+    /// The functions that make tail calls, or call one that does.
+    makers: HashSet<FuncId>,
+    /// For each of those that is a program without a known slot, all that it is known to lead to.
+    unplaced: HashMap<FuncId, HashSet<FuncId>>,
 }
 
 /// The code that one function takes in.
@@ -44,13 +60,45 @@ pub(super) struct Region {
     /// Whether some path makes too many calls and another does not.
     pub counts: bool,
     pub has_cycle: bool,
+    /// Whether calls to empty slots stay, because the kernel may count them.
+    pub keeps_misses: bool,
 }
 
-fn node(function: FuncId) -> NodeIndex {
+impl Region {
+    /// Whether a real tail call remains at a site of a function that is not exhausted.
+    pub fn keeps(&self, site: &Site) -> bool {
+        site.is_open
+            || site.may_miss && self.keeps_misses
+            || site.hits.iter().any(|hit| !self.targets.contains(&hit.1))
+    }
+}
+
+impl Edge {
+    pub fn calls(self) -> usize {
+        if let Edge::TailCall(calls) | Edge::OpenCall(calls) = self { calls } else { 0 }
+    }
+}
+
+pub(super) fn callers(object: &Object, globals: &Globals, world: World) -> Callers {
+    let maps = Maps::new(object);
+    let caller = |(id, function): (FuncId, &Function)| {
+        let mut cfg = function.lift().ok()?;
+        cfg.remove_unreachable();
+        let env = Environment::new(object, globals, id, world.settings.target);
+        let sites = match function.code.calls_helper(TAIL_CALL) {
+            true => sites::find(&mut cfg, &env, &maps, world.arrays),
+            false => Vec::new(),
+        };
+        Some((id, Caller { cfg, sites }))
+    };
+    object.functions.iter().filter_map(caller).collect()
+}
+
+pub(super) fn node(function: FuncId) -> NodeIndex {
     NodeIndex::new(function.index())
 }
 
-fn function(node: NodeIndex) -> FuncId {
+pub(super) fn function(node: NodeIndex) -> FuncId {
     FuncId::new(node.index())
 }
 
@@ -70,83 +118,99 @@ fn calls(cfg: &Cfg) -> Vec<(FuncId, Edge)> {
 }
 
 impl Graph {
-    pub fn new(object: &Object, callers: &BTreeMap<FuncId, Caller>) -> Graph {
-        let mut graph = DiGraph::new();
-        (0..object.functions.id_bound()).for_each(|_| _ = graph.add_node(()));
+    pub fn new(object: &Object, callers: &Callers, world: World) -> Graph {
+        let mut edges = DiGraph::new();
+        (0..object.functions.id_bound()).for_each(|_| _ = edges.add_node(0));
+        let (unknown_slot, any_slot) = (edges.add_node(0), edges.add_node(0));
         for (id, function) in object.functions.iter() {
-            let mut edges = match callers.get(&id) {
-                Some(caller) => calls(&caller.cfg),
-                None => function
-                    .code
-                    .referenced_functions()
-                    .map(|callee| (callee, Edge::RepeatedCall))
-                    .collect(),
-            };
-            let sites = callers.get(&id).into_iter().flat_map(|caller| &caller.sites);
-            let mut seen = HashSet::new();
-            let targets =
-                sites.flat_map(|site| site.hits.iter().flatten()).filter(|hit| seen.insert(hit.1));
-            edges.extend(targets.map(|hit| (hit.1, Edge::TailCall)));
-            edges.into_iter().for_each(|(to, edge)| _ = graph.add_edge(node(id), node(to), edge));
-        }
-        let mut most_calls = vec![0; graph.node_count()];
-        // Components come callees first.
-        for component in tarjan_scc(&graph) {
-            let is_cycle = component.len() > 1 || graph.contains_edge(component[0], component[0]);
-            let (mut in_callees, mut after) = (0, 0);
-            for edge in graph.edges(component[0]) {
-                let theirs = most_calls[edge.target().index()];
-                match edge.weight() {
-                    Edge::TailCall => after = usize::max(after, theirs + 1),
-                    Edge::Call => in_callees += theirs,
-                    Edge::RepeatedCall => in_callees += theirs * TOO_MANY,
+            let (from, caller) = (node(id), callers.get(&id));
+            let unseen = || function.code.referenced_functions().map(|f| (f, Edge::RepeatedCall));
+            for (callee, edge) in caller.map_or_else(|| unseen().collect(), |own| calls(&own.cfg)) {
+                edges.add_edge(from, node(callee), edge);
+            }
+            if caller.is_none() && function.code.calls_helper(TAIL_CALL) {
+                edges[from] = 1;
+                edges.add_edge(from, any_slot, Edge::OpenCall(1));
+            }
+            let mut known = HashMap::new();
+            for site in caller.into_iter().flat_map(|caller| &caller.sites) {
+                edges[from] = site.calls.max(edges[from]);
+                for &(_, target) in &site.hits {
+                    let edge = *known
+                        .entry(target)
+                        .or_insert_with(|| edges.add_edge(from, node(target), Edge::TailCall(0)));
+                    edges[edge] = Edge::TailCall(site.calls.max(edges[edge].calls()));
+                }
+                if site.is_open {
+                    let slot = if site.array.is_some() { unknown_slot } else { any_slot };
+                    edges.add_edge(from, slot, Edge::OpenCall(site.calls));
                 }
             }
-            let most = if is_cycle { TOO_MANY } else { TOO_MANY.min(in_callees + after) };
-            component.iter().for_each(|member| most_calls[member.index()] = most);
         }
-        Graph { graph, most_calls }
+        let mut search = Dfs::empty(&edges);
+        search.stack.extend(edges.node_indices().filter(|&id| edges[id] > 0));
+        let makers = search.iter(Reversed(&edges)).map(function).collect();
+
+        let placed: BTreeSet<FuncId> = world.arrays.programs().collect();
+        let mut graph = Graph { edges, unknown_slot, makers, unplaced: HashMap::new() };
+        for id in object.programs() {
+            if placed.contains(&id) {
+                graph.edges.add_edge(any_slot, node(id), Edge::Holds);
+            } else if graph.makes_calls(id) && !world.members.contains(&id) {
+                graph.edges.add_edge(unknown_slot, node(id), Edge::Holds);
+                graph.unplaced.insert(id, graph.closure(id).into_iter().collect());
+            }
+        }
+        graph.edges.add_edge(any_slot, unknown_slot, Edge::Holds);
+        graph
     }
 
-    /// `root`, and all that it leads to by calls of either kind.
-    pub fn closure(&self, root: FuncId) -> Vec<FuncId> {
-        let mut search = Dfs::new(&self.graph, node(root));
-        std::iter::from_fn(|| search.next(&self.graph)).map(function).collect()
+    pub fn makes_calls(&self, id: FuncId) -> bool {
+        self.makers.contains(&id)
+    }
+
+    /// Whether `program` has no known slot, and is `function` or leads to it.
+    pub fn is_entry_to(&self, program: FuncId, function: FuncId) -> bool {
+        self.unplaced.get(&program).is_some_and(|closure| closure.contains(&function))
+    }
+
+    /// `root`, and all that it is known to lead to by calls of either kind.
+    fn closure(&self, root: FuncId) -> Vec<FuncId> {
+        let known = EdgeFiltered::from_fn(&self.edges, |edge| edge.target() < self.unknown_slot);
+        Dfs::new(&known, node(root)).iter(&known).map(function).collect()
     }
 
     /// The calls that `caller` makes to subprograms which make tail calls.
     fn counted_calls(&self, caller: FuncId) -> impl Iterator<Item = (FuncId, Edge)> {
         let edges =
-            self.graph.edges(node(caller)).map(|edge| (function(edge.target()), *edge.weight()));
-        edges
-            .filter(|&(callee, edge)| edge != Edge::TailCall && self.most_calls[callee.index()] > 0)
+            self.edges.edges(node(caller)).map(|edge| (function(edge.target()), *edge.weight()));
+        edges.filter(|&(callee, edge)| {
+            matches!(edge, Edge::Call | Edge::RepeatedCall) && self.makes_calls(callee)
+        })
     }
 
-    /// Whether code can stop after the same call as the kernel. The kernel's counter is shared by
-    /// all frames and ours is not, so either no run reaches the limit or one frame makes every call.
-    pub fn can_count(&self, mut root: FuncId) -> bool {
-        for _ in 0..self.graph.node_count() {
-            let closure = self.closure(root);
-            if self.most_calls[root.index()] <= MAX_CALLS
-                || closure.iter().all(|&id| self.counted_calls(id).next().is_none())
-            {
-                return true;
+    /// The function in whose frame a run of `root` makes every tail call, if there is one. The
+    /// kernel's counter is shared by all frames, and ours is not.
+    pub fn only_frame(&self, mut root: FuncId) -> Option<FuncId> {
+        loop {
+            if self.closure(root).iter().all(|&id| self.counted_calls(id).next().is_none()) {
+                return Some(root);
             }
-            let has_own = self.graph.edges(node(root)).any(|edge| *edge.weight() == Edge::TailCall);
             match self.counted_calls(root).collect::<Vec<_>>()[..] {
-                [(callee, Edge::Call)] if !has_own && !self.closure(callee).contains(&root) => {
+                [(callee, Edge::Call)]
+                    if self.edges[node(root)] == 0 && !self.closure(callee).contains(&root) =>
+                {
                     root = callee
                 }
-                _ => break,
+                _ => return None,
             }
         }
-        false
     }
 
     /// The first `limit` targets that a depth-first search from `root` finds among those that `admits`.
     pub fn region(&self, root: FuncId, limit: usize, admits: impl Fn(FuncId) -> bool) -> Region {
-        let tail_calls = EdgeFiltered::from_fn(&self.graph, |edge| {
-            *edge.weight() == Edge::TailCall && admits(function(edge.target()))
+        let tail_calls = EdgeFiltered::from_fn(&self.edges, |edge| {
+            matches!(edge.weight(), Edge::TailCall(_)) && admits(function(edge.target()))
         });
         let distances = dijkstra(&tail_calls, node(root), None, |_| 1usize);
         let has_calls_left =
@@ -162,14 +226,13 @@ impl Graph {
         let edges = found
             .iter()
             .filter(|&&from| has_calls_left(from))
-            .flat_map(|&from| self.graph.edges(from));
-        // A call that stays real is one more, and must not be made once none is left.
-        let outside = found.len() as u32;
-        let edges = edges.filter(|edge| *edge.weight() == Edge::TailCall);
-        let inner = DiGraph::<(), ()>::from_edges(edges.map(|edge| {
-            let is_jump = targets.contains(&function(edge.target()));
-            (positions[&edge.source()], if is_jump { positions[&edge.target()] } else { outside })
-        }));
+            .flat_map(|&from| self.edges.edges(from));
+        let jumps = edges.filter(|edge| {
+            matches!(edge.weight(), Edge::TailCall(_)) && targets.contains(&function(edge.target()))
+        });
+        let inner = DiGraph::<(), ()>::from_edges(
+            jumps.map(|edge| (positions[&edge.source()], positions[&edge.target()])),
+        );
         let mut longest = vec![0; inner.node_count()];
         let sorted = toposort(&inner, None).ok();
         let has_cycle = sorted.is_none();
@@ -192,6 +255,7 @@ impl Graph {
             targets,
             counts,
             has_cycle,
+            keeps_misses: false,
         }
     }
 }

@@ -1,191 +1,205 @@
-//! Decides which tail calls of an object become jumps, and keeps the account of it.
+//! Decides which tail calls of an object become jumps.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ebpf_ir::analysis::{Environment, Globals};
-use ebpf_ir::helpers::TAIL_CALL;
-use ebpf_ir::{Code, FuncId, Object, Reg, RegSet, SymbolId};
+use ebpf_ir::{Code, FuncId, Object, Reg, RegSet};
 
-use super::graph::{Caller, Graph, MAX_CALLS, Region};
-use super::sites::{self, Arrays, Site};
+use super::graph::{self, Callers, Graph, MAX_CALLS, Region};
+use super::obstacles::Obstacles;
+use super::record::{Outcome, Record};
+use super::sites::Site;
 use super::splice::{COUNT, splice};
+use super::{World, runs};
 use crate::body::Body;
-use crate::error::list;
 use crate::limits::Gauge;
-use crate::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls};
-use crate::survey::{Maps, Survey, has_may_goto};
-use crate::{Result, Settings, seams};
+use crate::{Result, Rewrites, Settings, seams, timestamps};
 
-/// What was inlined.
-#[derive(Default)]
-pub(crate) struct Outcome {
-    pub report: TailCalls,
-    /// For each program, itself and the programs whose code it now runs.
-    parts: HashMap<FuncId, Vec<FuncId>>,
-}
+const REJECTED: &str = "the verifier rejects more of it inlined";
 
-impl Outcome {
-    pub fn parts(&self, program: FuncId) -> Vec<FuncId> {
-        self.parts.get(&program).cloned().unwrap_or(vec![program])
-    }
+/// What holds for every attempt at an object.
+#[derive(Clone, Copy)]
+struct Facts<'a> {
+    original: &'a Object,
+    globals: &'a Globals,
+    settings: &'a Settings,
+    callers: &'a Callers,
+    graph: &'a Graph,
+    obstacles: &'a Obstacles,
+    /// The functions that make tail calls, and their targets.
+    bodies: &'a HashMap<FuncId, Body>,
 }
 
 struct Inliner<'a> {
-    object: &'a mut Object,
-    settings: &'a Settings,
-    callers: &'a BTreeMap<FuncId, Caller>,
-    graph: &'a Graph,
+    facts: Facts<'a>,
+    /// The functions of runs that the kernel must go on counting, each with the reason.
+    at_limit: &'a HashMap<FuncId, String>,
+    object: Object,
     gauge: Gauge<'a>,
-    /// The functions that can be part of another.
-    bodies: HashMap<FuncId, Body>,
-    /// Why the others cannot.
-    obstacles: HashMap<FuncId, String>,
-    regions: HashMap<FuncId, Vec<FuncId>>,
-    frozen: BTreeMap<(SymbolId, u32), Option<FuncId>>,
-    kept: BTreeSet<KeptCall>,
-    inlined: Vec<InlinedFunction>,
-    /// The functions in which a cycle of calls became a loop.
-    looping: Vec<FuncId>,
+    rewrites: Rewrites,
+    record: Record,
 }
 
 /// Inlines from every program and subprogram.
-pub(super) fn run(
+pub(crate) fn run(
     object: &mut Object,
-    arrays: &Arrays,
-    settings: &Settings,
+    world: World,
+    rewrites: &mut Rewrites,
     warnings: &mut Vec<String>,
 ) -> Result<Outcome> {
-    let (globals, maps) = (Globals::new(object), Maps::new(object));
-    let (mut callers, mut bodies, mut obstacles) =
-        (BTreeMap::new(), HashMap::new(), HashMap::new());
-    let targets: HashSet<FuncId> = arrays.values().flat_map(BTreeMap::values).copied().collect();
-    let mut kept = BTreeSet::new();
-    for (id, function) in object.functions.iter() {
-        let (env, tail_calls) = (
-            Environment::new(object, &globals, id, settings.target),
-            function.code.calls_helper(TAIL_CALL),
-        );
-        let name = object.function_name(id);
-        match function.lift() {
-            Ok(mut cfg) => {
-                cfg.remove_unreachable();
-                let sites = if tail_calls {
-                    sites::find(&mut cfg, &env, &maps, arrays)
-                } else {
-                    Vec::new()
-                };
-                if tail_calls || targets.contains(&id) {
-                    bodies.insert(id, Body::new(cfg.clone(), &env));
-                }
-                callers.insert(id, Caller { cfg, sites });
-            }
-            Err(why) => {
-                kept.extend(tail_calls.then(|| KeptCall {
-                    function: name.to_string(),
-                    map: None,
-                    reason: why.to_string(),
-                }));
-                obstacles.insert(id, format!("{name} cannot be moved: {why}"));
-            }
-        }
-        if targets.contains(&id)
-            && object.symbol_named("bpf_throw").is_some()
-            && Survey::new(object, &maps, id).calls("bpf_throw")
-        {
-            obstacles.insert(id, format!("{name} may call bpf_throw"));
-        }
-        if has_may_goto(&function.code) {
-            obstacles.insert(id, format!("{name} uses may_goto, whose budget belongs to a frame"));
-        }
-    }
-    let graph = Graph::new(object, &callers);
-    let uncountable = object.programs().filter(|&id| !graph.can_count(id));
-    let uncountable: HashSet<FuncId> = uncountable.flat_map(|id| graph.closure(id)).collect();
+    let (globals, settings) = (&Globals::new(object), world.settings);
+    let callers = &graph::callers(object, globals, world);
+    let targets: HashSet<FuncId> = world.arrays.programs().collect();
+    let bodies = callers.iter().filter(|(id, own)| !own.sites.is_empty() || targets.contains(id));
+    let bodies = bodies.map(|(&id, caller)| {
+        (id, Body::new(caller.cfg.clone(), &Environment::new(object, globals, id, settings.target)))
+    });
+    let facts = Facts {
+        original: object,
+        globals,
+        settings,
+        callers,
+        graph: &Graph::new(object, callers, world),
+        obstacles: &Obstacles::new(object, globals, callers, settings.target),
+        bodies: &bodies.collect(),
+    };
     let mut entries: Vec<FuncId> =
         callers.iter().filter(|(_, caller)| !caller.sites.is_empty()).map(|(&id, _)| id).collect();
     // A program's needs include those of its subprograms as they will be.
     entries.sort_by_key(|&id| object.is_program(id));
-    let mut inliner = Inliner {
-        gauge: Gauge::new(&globals, settings.target),
-        object,
-        settings,
-        callers: &callers,
-        graph: &graph,
-        bodies,
-        obstacles,
-        regions: HashMap::new(),
-        frozen: BTreeMap::new(),
-        kept,
-        inlined: Vec::new(),
-        looping: Vec::new(),
-    };
-    for entry in entries {
-        if uncountable.contains(&entry) {
-            let reason = format!(
-                "subprograms share a budget of {MAX_CALLS} calls that can run out, and only the kernel can count across frames"
-            );
-            callers[&entry].sites.iter().for_each(|site| inliner.keep(entry, site, &reason));
-        } else {
-            inliner.inline_into(entry)?;
+
+    // A run that can reach the limit is inlined whole, or else left to the kernel.
+    let mut overlong = runs::overlong(object, facts.graph);
+    let (mut at_limit, mut too_large) = (HashMap::new(), BTreeMap::new());
+    loop {
+        let obstacle = |(position, (root, _)): (usize, &(FuncId, _))| {
+            Some((position, facts.why_uncountable(*root, &at_limit, &too_large)?))
+        };
+        if let Some((position, reason)) = overlong.iter().enumerate().find_map(obstacle) {
+            let reason = format!("a run can use all {MAX_CALLS} calls, and {reason}");
+            for id in overlong.remove(position).1.at_limit {
+                at_limit.entry(id).or_insert_with(|| reason.clone());
+            }
+            continue;
+        }
+        let counting: HashSet<FuncId> =
+            overlong.iter().filter_map(|(root, _)| facts.graph.only_frame(*root)).collect();
+        let mut inliner = Inliner {
+            facts,
+            at_limit: &at_limit,
+            object: object.clone(),
+            gauge: Gauge::new(globals, settings.target),
+            rewrites: rewrites.clone(),
+            record: Record::new(object, callers),
+        };
+        too_large.clear();
+        for &entry in &entries {
+            let shortfall = inliner.inline_into(entry, counting.contains(&entry))?;
+            too_large
+                .extend(shortfall.filter(|_| counting.contains(&entry)).map(|why| (entry, why)));
+        }
+        if too_large.is_empty() {
+            let Inliner { object: inlined, rewrites: made, record, .. } = inliner;
+            (*object, *rewrites) = (inlined, made);
+            return Ok(record.finish(object, warnings));
         }
     }
-    Ok(inliner.finish(warnings))
+}
+
+impl Facts<'_> {
+    /// Why the runs of `root` cannot be made of jumps alone that stop where the kernel would.
+    fn why_uncountable(
+        &self,
+        root: FuncId,
+        at_limit: &HashMap<FuncId, String>,
+        too_large: &BTreeMap<FuncId, String>,
+    ) -> Option<String> {
+        let Some(frame) = self.graph.only_frame(root).filter(|id| self.callers.contains_key(id))
+        else {
+            return Some("only the kernel can count across frames".to_owned());
+        };
+        if let Some(reason) = too_large.get(&frame).or(self.obstacles.of_entry(frame)) {
+            return Some(reason.clone());
+        }
+        let obstacle = |target| self.obstacles.between(self.original, frame, target);
+        let region = self.graph.region(frame, usize::MAX, |id| obstacle(id).is_none());
+        let functions = region.functions.iter().filter(|id| !region.exhausted.contains(id));
+        for site in functions.flat_map(|id| &self.callers[id].sites) {
+            if let Some(reason) = site.hits.iter().find_map(|hit| obstacle(hit.1)) {
+                return Some(reason);
+            } else if site.is_open {
+                return Some("some go to unknown slots".to_owned());
+            } else if site.calls > 1 && !site.hits.is_empty() {
+                return Some("kernels differ on whether one that misses counts".to_owned());
+            }
+        }
+        // Without that capability the verifier also walks on where the count has run out.
+        let env = Environment::new(self.original, self.globals, frame, self.settings.target);
+        if region.has_cycle && !env.privileged {
+            return Some("a cycle would become a loop, which needs CAP_PERFMON".to_owned());
+        }
+        at_limit.contains_key(&frame).then(|| "real calls lead here".to_owned())
+    }
 }
 
 impl Inliner<'_> {
-    /// Takes in as many targets as stay within the kernel's limits.
-    fn inline_into(&mut self, entry: FuncId) -> Result<()> {
-        let name = self.object.function_name(entry).into_owned();
-        let allowed = self.settings.target_limits.get(&name).copied();
-        let mut reason = "the verifier rejects more of it inlined".to_owned();
-        let mut region = self.region(entry, allowed.unwrap_or(usize::MAX).saturating_sub(1));
-        if allowed != Some(0) {
-            let Some(excess) = self.attempt(&region)? else {
-                self.record(&region, &reason);
-                return Ok(());
-            };
-            reason = format!("{name} would need {excess}");
-            // The most functions that are known to fit, and the fewest that are known not to.
-            let (mut fitting, mut failing) = (0, region.functions.len());
-            while fitting + 1 < failing {
-                let count = fitting.midpoint(failing);
-                let candidate = self.region(entry, count - 1);
-                match self.attempt(&candidate)? {
-                    None => (fitting, region) = (count, candidate),
-                    Some(_) => failing = count,
+    /// Takes in as many targets as stay within the kernel's limits, or all or none if it `is_whole`.
+    /// Says why that is not all.
+    fn inline_into(&mut self, entry: FuncId, is_whole: bool) -> Result<Option<String>> {
+        let Facts { original, settings, obstacles, callers, .. } = self.facts;
+        if let Some(obstacle) = obstacles.of_entry(entry) {
+            self.record.keep_all(original, entry, &callers[&entry], obstacle);
+            return Ok(None);
+        }
+        let name = original.function_name(entry);
+        let all = self.region(entry, usize::MAX).functions.len();
+        let allowed = settings.target_limits.get(&*name).map_or(all, |&limit| limit.min(all));
+        let mut shortfall = (allowed < all).then(|| REJECTED.to_owned());
+        // The most functions that are known to fit, and the fewest that are known not to.
+        let (mut fitting, mut failing, mut count) = (0, allowed + 1, allowed);
+        let (mut best, rewrites) = (None, self.rewrites.clone());
+        while fitting + 1 < failing && !(is_whole && count < all) {
+            let (region, mut rewrites) = (self.region(entry, count - 1), rewrites.clone());
+            match self.attempt(&region, &mut rewrites)? {
+                None => (fitting, best, self.rewrites) = (count, Some(region), rewrites),
+                Some(excess) => {
+                    shortfall.get_or_insert(format!("{name} would need {excess}"));
+                    failing = count;
                 }
             }
-            if fitting > 0 {
-                self.record(&region, &reason);
-                return Ok(());
-            }
+            count = fitting.midpoint(failing);
         }
-        self.callers[&entry].sites.iter().for_each(|site| self.keep(entry, site, &reason));
-        Ok(())
+        let reason = shortfall.as_deref().unwrap_or(REJECTED);
+        match best {
+            Some(region) => {
+                let (facts, at_limit) = (self.facts, self.at_limit);
+                let why = |target: Option<FuncId>| {
+                    let obstacle = obstacle(facts, at_limit, entry, target.unwrap_or(entry));
+                    obstacle.unwrap_or_else(|| reason.to_owned())
+                };
+                self.record.add(original, &region, callers, why)
+            }
+            None => self.record.keep_all(original, entry, &callers[&entry], reason),
+        }
+        Ok(shortfall)
     }
 
     fn region(&self, entry: FuncId, targets: usize) -> Region {
-        self.graph.region(entry, targets, |id| self.obstacle(entry, id).is_none())
-    }
-
-    fn obstacle(&self, entry: FuncId, target: FuncId) -> Option<String> {
-        let section = |id| &self.object.sections[self.object.functions[id].section].name;
-        let differs = match (self.object.program_type(entry), self.object.program_type(target)) {
-            (Some(here), Some(there)) => {
-                here != there
-                    || section(entry).contains(".frags") != section(target).contains(".frags")
-            }
-            _ => false,
-        };
-        let mismatch =
-            || format!("{} is another type of program", self.object.function_name(target));
-        self.obstacles.get(&target).cloned().or(differs.then(mismatch))
+        let admits = |id| obstacle(self.facts, self.at_limit, entry, id).is_none();
+        let keeps_misses = self.at_limit.contains_key(&entry);
+        Region { keeps_misses, ..self.facts.graph.region(entry, targets, admits) }
     }
 
     /// Gives the region's first function the code of all, or leaves it and says what it would exceed.
-    fn attempt(&mut self, region: &Region) -> Result<Option<String>> {
+    fn attempt(&mut self, region: &Region, rewrites: &mut Rewrites) -> Result<Option<String>> {
         let entry = region.functions[0];
-        let Some(code) = self.build(region)? else {
+        let changes = |site: &Site| {
+            !region.keeps(site) || site.hits.iter().any(|hit| region.targets.contains(&hit.1))
+        };
+        if !self.facts.callers[&entry].sites.iter().any(changes) {
+            return Ok(None);
+        }
+        let Some(code) = self.build(region, rewrites)? else {
             return Ok(Some("a frame that cannot be moved".to_owned()));
         };
         if self.object.slots() + code.slots.len() > ebpf_ir::limits::SLOTS {
@@ -198,7 +212,7 @@ impl Inliner<'_> {
         }
         let measure = |inliner: &mut Inliner| -> Vec<_> {
             affected.iter().for_each(|&id| inliner.gauge.forget(id));
-            affected.iter().flat_map(|&id| inliner.gauge.needs(inliner.object, id)).collect()
+            affected.iter().flat_map(|&id| inliner.gauge.needs(&inliner.object, id)).collect()
         };
         let before = measure(self);
         let old = std::mem::replace(&mut self.object.functions[entry].code, code);
@@ -212,137 +226,46 @@ impl Inliner<'_> {
         Ok(Some(format!("{} {}, and the limit is {}", need.amount, need.what, need.limit)))
     }
 
-    fn build(&self, region: &Region) -> Result<Option<Code>> {
+    fn build(&self, region: &Region, rewrites: &mut Rewrites) -> Result<Option<Code>> {
+        let Facts { original, globals, settings, callers, bodies, .. } = self.facts;
         let body = |id: &FuncId| {
-            let sites = &self.callers[id].sites[..];
+            let sites = &callers[id].sites[..];
             let carried = RegSet::from((region.counts && !sites.is_empty()).then_some(COUNT));
-            Some((self.bodies[id].clone().carrying(carried, None)?, sites))
+            Some((bodies[id].clone().carrying(carried, None)?, sites))
         };
         let Some(bodies) = region.functions.iter().map(body).collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
-        let (mut cfg, starts) = splice(region, &bodies, self.settings.target);
-        if self.settings.across_seams {
+        let (mut cfg, starts) = splice(region, &bodies, settings.target);
+        // The verifier must go on meeting a read of the type, although nothing may need its value.
+        if !region.functions.iter().any(|&id| timestamps::may_read_type(original, id)) {
             let program_type = self.object.program_type(region.functions[0]);
             let arrays: Vec<_> =
                 bodies.iter().flat_map(|body| body.1).filter_map(|site| site.array).collect();
             let wary = bodies.iter().zip(&starts).filter(|((body, _), _)| body.is_wary);
             let seams = seams::Seams {
+                function: region.functions[0],
+                globals,
                 starts: &starts[1..],
                 wary: &Vec::from_iter(wary.map(|(_, &start)| start)),
                 context: Reg::R1,
                 program_type,
                 arrays: &arrays,
-                target: self.settings.target,
+                target: settings.target,
             };
-            seams::optimize(&mut cfg, &seams);
+            seams::optimize(&mut cfg, &seams, rewrites);
         }
         Ok(Some(cfg.lower()?))
     }
+}
 
-    fn keep(&mut self, function: FuncId, site: &Site, reason: &str) {
-        let reason = match (site.array, &site.hits) {
-            (None, _) => "it is not always the same array",
-            (_, None) => "the array has no known contents; give them with --slot MAP:INDEX=PROG",
-            _ => reason,
-        };
-        self.kept.insert(KeptCall {
-            function: self.object.function_name(function).into_owned(),
-            map: site.array.map(|array| self.object.symbol_name(array).to_owned()),
-            reason: reason.to_owned(),
-        });
-    }
-
-    fn record(&mut self, region: &Region, reason: &str) {
-        let (entry, callers, mut calls) = (region.functions[0], self.callers, 0);
-        let within = &region.targets;
-        for &function in &region.functions {
-            for site in &callers[&function].sites {
-                if region.exhausted.contains(&function) {
-                    calls += 1;
-                    continue;
-                }
-                let (Some(array), Some(hits)) = (site.array, &site.hits) else {
-                    self.keep(function, site, reason);
-                    continue;
-                };
-                let inlined = hits.iter().filter(|hit| within.contains(&hit.1));
-                self.frozen.extend(inlined.map(|&(index, target)| ((array, index), Some(target))));
-                self.frozen.extend(
-                    site.index.filter(|_| hits.is_empty()).map(|index| ((array, index), None)),
-                );
-                match hits.iter().find(|hit| !within.contains(&hit.1)) {
-                    Some(hit) => self.keep(
-                        function,
-                        site,
-                        &self.obstacle(entry, hit.1).unwrap_or(reason.to_owned()),
-                    ),
-                    None => calls += 1,
-                }
-            }
-        }
-        if calls > 0 || region.functions.len() > 1 {
-            let mut names =
-                region.functions.iter().map(|&id| self.object.function_name(id).into_owned());
-            let name = names.next().unwrap_or_default();
-            self.inlined.push(InlinedFunction {
-                name,
-                targets: names.collect(),
-                calls,
-                counts_calls: region.counts,
-            });
-            self.looping.extend(region.has_cycle.then_some(entry));
-            self.regions.insert(entry, region.functions.clone());
-        }
-    }
-
-    fn finish(self, warnings: &mut Vec<String>) -> Outcome {
-        let object = &*self.object;
-        let slot = |(&(array, index), target): (&(SymbolId, u32), &Option<FuncId>)| FrozenSlot {
-            map: object.symbol_name(array).to_owned(),
-            index,
-            program: target.map(|id| object.function_name(id).into_owned()),
-        };
-        let frozen_slots: Vec<FrozenSlot> = self.frozen.iter().map(slot).collect();
-        let empty: Vec<_> = frozen_slots
-            .iter()
-            .filter(|slot| slot.program.is_none())
-            .map(|slot| format!("{}:{}", slot.map, slot.index))
-            .collect();
-        if !empty.is_empty() {
-            warnings.push(format!(
-                "calls to these empty slots now always fall through: {}; if your loader fills them, say so with --slot MAP:INDEX=PROG",
-                list(empty)
-            ));
-        }
-        if !self.inlined.is_empty() && !self.kept.is_empty() {
-            warnings.push(format!(
-                "real tail calls remain in {}. The kernel does not count inlined calls, so a run that makes both kinds can exceed the budget of {MAX_CALLS}",
-                list(self.kept.iter().map(|call| &call.function).collect::<BTreeSet<_>>()),
-            ));
-        }
-        if !self.looping.is_empty() {
-            warnings.push(format!(
-                "a cycle of tail calls became a loop in {}. The verifier walks it up to {MAX_CALLS} times, and takes no loop from a loader without CAP_PERFMON; --verify, with --low-capabilities for such a loader, keeps the calls that must stay",
-                list(self.looping.iter().map(|&id| object.function_name(id))),
-            ));
-        }
-        let parts = |program: FuncId| {
-            let regions = object
-                .reachable_functions(program)
-                .into_iter()
-                .filter_map(|id| self.regions.get(&id));
-            let targets = regions.flat_map(|region| &region[1..]).copied();
-            (program, [program].into_iter().chain(targets).collect())
-        };
-        let parts = object.programs().map(parts).collect();
-        Outcome {
-            parts,
-            report: TailCalls {
-                inlined: self.inlined,
-                frozen_slots,
-                kept: self.kept.into_iter().collect(),
-            },
-        }
-    }
+/// Why `entry` cannot take in `target`.
+fn obstacle(
+    facts: Facts,
+    at_limit: &HashMap<FuncId, String>,
+    entry: FuncId,
+    target: FuncId,
+) -> Option<String> {
+    let counted = at_limit.get(&target).filter(|_| at_limit.contains_key(&entry));
+    facts.obstacles.between(facts.original, entry, target).or(counted.cloned())
 }

@@ -1,20 +1,35 @@
-//! Turns tail calls into jumps, counting them as Linux 6.12 does.
+//! Turns tail calls into jumps.
 
+mod arrays;
 mod graph;
 mod inliner;
+mod obstacles;
+mod record;
+mod runs;
 mod sites;
 mod splice;
 
-use std::collections::HashMap;
+use ebpf_ir::analysis::Globals;
+use ebpf_ir::{FuncId, Object};
 
-use ebpf_ir::{Object, map_type};
-
-use self::inliner::Outcome;
-use self::sites::Arrays;
+pub(crate) use self::arrays::Arrays;
+use self::graph::Graph;
+pub(crate) use self::graph::MAX_CALLS;
+pub(crate) use self::inliner::run;
+use self::runs::Runs;
 use crate::error::{list, refuse, usage};
 use crate::link::{self, Linked, Root};
 use crate::report::{Merge, TailCalls};
-use crate::{Inputs, Result, Settings, describe, program_named};
+use crate::{Inputs, Result, Rewrites, Settings, describe, program_named};
+
+/// What is known around an object's tail calls.
+#[derive(Clone, Copy)]
+pub(crate) struct World<'a> {
+    pub arrays: &'a Arrays,
+    /// The programs that are about to become part of a chain, and so are in no slot.
+    pub members: &'a [FuncId],
+    pub settings: &'a Settings,
+}
 
 /// What a loader puts in a slot of a program array.
 #[derive(Clone, Debug)]
@@ -40,6 +55,8 @@ pub struct Inlined {
     pub merge: Merge,
     /// Each program of the object, with the inputs and programs whose code it holds.
     pub made_of: Vec<(String, Vec<(usize, String)>)>,
+    /// What was done across the seams.
+    pub seams: Rewrites,
     /// What may not be as the user expects.
     pub warnings: Vec<String>,
 }
@@ -56,8 +73,12 @@ pub fn inline(inputs: &Inputs, settings: &Settings) -> Result<Inlined> {
     roots.extend(slot_roots(inputs, 1, &settings.slots)?);
     let is_merged = roots.iter().any(|root| root.file != file);
     let mut linked = if is_merged {
-        let (share, license) = (&settings.share[..], settings.license.as_deref());
-        link::link(&inputs.files, &roots, link::Settings { share, license, new_program: None })?
+        link::link(&inputs.files, &roots, None, settings)?
+    } else if let Some(rename) = settings.renames.first() {
+        return Err(usage!(
+            "cannot rename {:?}: no other file is merged with the input",
+            rename.from
+        ));
     } else {
         let origin =
             |root: &Root| (root.function, (0, object.function_name(root.function).into_owned()));
@@ -72,13 +93,15 @@ pub fn inline(inputs: &Inputs, settings: &Settings) -> Result<Inlined> {
     if is_merged {
         describe::complete(&mut linked.object);
     }
-    let mut warnings = Vec::new();
-    let outcome = inline_linked(&mut linked, own_roots, settings, &mut warnings)?;
+    let (mut warnings, mut seams) = (Vec::new(), settings.seams.clone());
+    let world =
+        World { arrays: &Arrays::new(&linked, own_roots, settings)?, members: &[], settings };
+    let outcome = run(&mut linked.object, world, &mut seams, &mut warnings)?;
     let Linked { object, origins, report: merge, .. } = linked;
     let parts = |id| outcome.parts(id).iter().map(|part| origins[part].clone()).collect();
     let made_of =
         object.programs().map(|id| (object.function_name(id).into_owned(), parts(id))).collect();
-    Ok(Inlined { object, tail_calls: outcome.report, merge, made_of, warnings })
+    Ok(Inlined { object, tail_calls: outcome.report, merge, made_of, seams, warnings })
 }
 
 /// The program of each slot. One that names no file is looked for in the first `own` inputs.
@@ -105,50 +128,14 @@ pub(crate) fn slot_roots(inputs: &Inputs, own: usize, slots: &[Slot]) -> Result<
     slots.iter().map(root).collect()
 }
 
-/// The programs of the settings' slots are the roots from `first_slot` on.
-pub(crate) fn inline_linked(
-    linked: &mut Linked,
-    first_slot: usize,
-    settings: &Settings,
-    warnings: &mut Vec<String>,
-) -> Result<Outcome> {
-    let object = &mut linked.object;
-    let mut maps = object.maps();
-    maps.retain(|map| map.is(map_type::BPF_MAP_TYPE_PROG_ARRAY));
-    let mut arrays = Arrays::new();
-    for map in &maps {
-        // A loader may size an array that the object leaves without a size.
-        let values = map
-            .initial_values
-            .iter()
-            .filter(|value| map.max_entries == 0 || value.0 < map.max_entries);
-        for (index, program) in
-            values.filter_map(|value| Some((value.0, object.pointed_function(value.1)?)))
-        {
-            arrays.entry(map.symbol).or_default().insert(index, program);
-        }
-    }
-    let mut given = HashMap::new();
-    for (Slot { map: name, index, .. }, &program) in
-        settings.slots.iter().zip(&linked.roots[first_slot..])
-    {
-        let map =
-            maps.iter().find(|map| object.symbol_name(map.symbol) == name).ok_or_else(|| {
-                let names = list(maps.iter().map(|map| object.symbol_name(map.symbol)));
-                usage!("--slot {name}:{index}: no program array has that name; there are {names}")
-            })?;
-        if map.max_entries != 0 && *index >= map.max_entries {
-            return Err(usage!(
-                "--slot {name}:{index}: the array has only {} slots, counted from 0",
-                map.max_entries
-            ));
-        }
-        if given.insert((map.symbol, index), program).is_some_and(|earlier| earlier != program) {
-            return Err(usage!(
-                "--slot {name}:{index} is given twice, with different programs; leave one out"
-            ));
-        }
-        arrays.entry(map.symbol).or_default().insert(*index, program);
-    }
-    inliner::run(object, &arrays, settings, warnings)
+/// For each of `programs`, the most tail calls that one run makes, unless it may call an unknown slot.
+pub(crate) fn most_calls(
+    object: &Object,
+    world: World,
+    programs: impl Iterator<Item = FuncId>,
+) -> Vec<Option<usize>> {
+    let callers = graph::callers(object, &Globals::new(object), world);
+    let graph = Graph::new(object, &callers, world);
+    let runs = programs.map(|program| Runs::new(object, &graph, program));
+    runs.map(|runs| (!runs.is_open).then_some(runs.most_calls)).collect()
 }

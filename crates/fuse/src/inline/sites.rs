@@ -9,13 +9,14 @@ use ebpf_ir::{
     SymbolId, Terminator, Width,
 };
 
+use super::arrays::Arrays;
+use super::graph::TOO_MANY;
 use crate::survey::Maps;
 
 /// A call, and the setting of its arguments.
 const MAX_COPIED_INSNS: usize = 4;
-
-/// The known contents of program arrays. An array that is not listed has none.
-pub(super) type Arrays = BTreeMap<SymbolId, BTreeMap<u32, FuncId>>;
+/// An index with a wider range than this is taken to reach an unknown slot.
+const MAX_TRIED_INDICES: u64 = 4096;
 
 /// A tail call. It is the last instruction of its block, which goes on to where a miss leads.
 #[derive(Clone)]
@@ -24,8 +25,15 @@ pub(super) struct Site {
     pub array: Option<SymbolId>,
     /// The index, if it is always the same.
     pub index: Option<u32>,
-    /// The filled slots that it can reach, unless the array's contents are unknown.
-    pub hits: Option<Vec<(u32, FuncId)>>,
+    /// The known slots that it can reach.
+    pub hits: Vec<(u32, FuncId)>,
+    /// Whether it can reach any other slot.
+    pub may_miss: bool,
+    /// Whether such a slot may hold a program.
+    pub is_open: bool,
+    /// The most calls that the function has made once it has made this one. Before Linux 6.12 the
+    /// kernel counts those that miss.
+    pub calls: usize,
 }
 
 fn is_tail_call(op: &Op) -> bool {
@@ -140,19 +148,24 @@ pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Array
             let indices =
                 constants.loaded[Reg::R3.index()].map_or(state[Reg::R3].bounds(), Bounds::constant);
             let indices = indices.truncate(Width::W32.mask());
-            let can_be = |&(index, _): &(u32, FuncId)| {
-                indices.compare(Relation::Eq, Width::W64, Bounds::constant(index.into()))
-                    != Some(false)
+            let can_be = |index: u64| {
+                indices.compare(Relation::Eq, Width::W64, Bounds::constant(index)) != Some(false)
             };
-            let slots = array.and_then(|array| arrays.get(&array));
-            let hits = slots.map(|slots| {
-                slots.iter().map(|(&index, &target)| (index, target)).filter(can_be).collect()
-            });
+            let known = array.and_then(|array| arrays.get(array));
+            let slots = known.into_iter().flat_map(|array| &array.slots);
+            let hits = slots.map(|(&index, &target)| (index, target));
+            let is_unknown =
+                |index: u64| known.is_none_or(|array| !array.slots.contains_key(&(index as u32)));
+            let may_miss = indices.max() - indices.min() > MAX_TRIED_INDICES
+                || (indices.min()..=indices.max()).any(|index| can_be(index) && is_unknown(index));
             sites.push(Site {
                 block,
                 array,
                 index: indices.as_constant().map(|index| index as u32),
-                hits,
+                hits: hits.filter(|hit| can_be(hit.0.into())).collect(),
+                may_miss,
+                is_open: may_miss && known.is_none_or(|array| !array.is_closed),
+                calls: 1,
             });
         }
         constants.step(op, state, env);
@@ -160,5 +173,25 @@ pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Array
     debug_assert!(
         sites.iter().all(|site| matches!(cfg[site.block].terminator, Terminator::Jump(_)))
     );
+    count_misses(cfg, &order, &mut sites);
     sites
+}
+
+fn count_misses(cfg: &Cfg, order: &Order, sites: &mut [Site]) {
+    let repeats = sites.iter().any(|site| site.may_miss && order.in_loop(site.block));
+    let mut by_block: BTreeMap<BlockId, &mut Site> =
+        sites.iter_mut().map(|site| (site.block, site)).collect();
+    let mut misses = vec![0; cfg.block_bound()];
+    for &block in order.blocks() {
+        let mut missed =
+            if repeats && order.in_loop(block) { TOO_MANY } else { misses[block.index()] };
+        if let Some(site) = by_block.get_mut(&block) {
+            site.calls = TOO_MANY.min(missed + 1);
+            // What follows a sure hit runs only once no call is left.
+            missed = if site.may_miss { site.calls } else { 0 };
+        }
+        for next in cfg[block].terminator.successors() {
+            misses[next.index()] = misses[next.index()].max(missed);
+        }
+    }
 }

@@ -9,7 +9,7 @@ use ebpf_ir::{AluOp, BlockId, Cfg, FuncId, Insn, Op, Reg, Relation, Target, Term
 
 use super::graph::{MAX_CALLS, Region};
 use super::sites::Site;
-use crate::body::Body;
+use crate::body::{Body, Residue};
 use crate::emit::Emitter;
 
 /// Holds the count while a program runs.
@@ -39,13 +39,9 @@ pub(super) fn splice(
         region.functions.iter().map(|&id| (id, code.label())).collect();
     let mut splicer = Splicer { code, region, starts, choices: BTreeMap::new() };
     let is_called = |id: FuncId| {
-        bodies
-            .iter()
-            .flat_map(|body| body.1)
-            .flat_map(|site| site.hits.iter().flatten())
-            .any(|hit| hit.1 == id)
+        bodies.iter().flat_map(|body| body.1).flat_map(|site| &site.hits).any(|hit| hit.1 == id)
     };
-    let dirty = bodies.iter().fold(0, |slots, (body, _)| slots | body.spills);
+    let residue = bodies.iter().fold(Residue::default(), |all, (body, _)| all | body.residue);
     for (position, (&id, (body, sites))) in region.functions.iter().zip(bodies).enumerate() {
         let code = &mut splicer.code;
         let is_target = position > 0 || region.targets.contains(&id) && is_called(id);
@@ -58,7 +54,7 @@ pub(super) fn splice(
         }
         code.begin(splicer.starts[&id]);
         code.ops((region.counts && is_target).then(|| Op::mov(COUNT, PASSED_COUNT)));
-        code.ops(body.prologue(if is_target { dirty } else { 0 }));
+        code.ops(body.prologue(if is_target { residue } else { Residue::default() }));
         splicer.add(id, body, sites);
     }
     for (slots, block) in std::mem::take(&mut splicer.choices) {
@@ -89,8 +85,14 @@ impl Splicer<'_> {
     }
 
     fn replace(&mut self, (caller, body): (FuncId, &Body), site: &Site, call: Insn, miss: BlockId) {
-        if site.hits.as_ref().is_some_and(Vec::is_empty) {
-            return;
+        let inlined: Vec<_> = (site.hits.iter())
+            .filter(|(_, target)| self.region.targets.contains(target))
+            .map(|(index, target)| (*index, self.starts[target]))
+            .collect();
+        let stays = self.region.keeps(site);
+        if inlined.is_empty() {
+            // It stays beside its arguments, where loaders look for them.
+            return self.code.insns(stays.then_some(call));
         }
         let code = &mut self.code;
         if self.region.counts {
@@ -98,16 +100,8 @@ impl Splicer<'_> {
             code.branch(PASSED_COUNT, Relation::Ge, MAX_CALLS as i32, miss);
             code.ops([Op::alu64(AluOp::Add, PASSED_COUNT, 1)]);
         }
-        let hits = site.hits.as_deref().unwrap_or_default();
-        let inlined: Vec<_> = hits
-            .iter()
-            .filter(|(_, target)| self.region.targets.contains(target))
-            .map(|(index, target)| (*index, self.starts[target]))
-            .collect();
-        let otherwise =
-            if site.hits.is_some() && inlined.len() == hits.len() { miss } else { code.label() };
+        let otherwise = if stays { code.label() } else { miss };
         match (&inlined[..], site.index) {
-            ([], _) => code.end(Terminator::Jump(otherwise)),
             (&[(_, only)], Some(_)) => code.end(Terminator::Jump(only)),
             _ => {
                 if body.is_wary {

@@ -8,10 +8,10 @@ use ebpf_ir::{
     SymbolId, SymbolKind,
 };
 
-use super::{Linker, Part};
+use super::{Linker, Named, Part};
 use crate::Result;
+use crate::describe::identifier;
 use crate::error::{refuse, usage};
-use crate::report::NameKind;
 
 /// The kinds of CO-RE relocation whose placeholder is the id of a type.
 const TYPE_ID_KINDS: [u32; 2] = [6, 7];
@@ -66,7 +66,7 @@ impl Linker<'_> {
 
     pub(super) fn add_functions(&mut self) -> Result<()> {
         let mut functions: Vec<_> = self.needed.functions.iter().copied().collect();
-        // Members are about to lose their names, so they choose last.
+        // The members, which are about to go, come last.
         functions.sort_by_key(|key| !self.needed.referenced.contains(key));
         for &(number, id) in &functions {
             self.declare_function(number, id)?;
@@ -106,18 +106,13 @@ impl Linker<'_> {
         let new = self.out.functions.push(Function { kept: function.kept, ..empty });
         self.functions.insert((number, id), new);
         let typed = function.btf.zip(object.btf.as_ref());
-        let own_name = function.symbol.map(|symbol| object.symbol_name(symbol).into());
-        let Some(old_name) = own_name.or(typed.map(|(ty, btf)| btf.name(ty))) else {
-            return Ok(());
-        };
-        let name = self.free_name(part, &old_name);
-        if self.needed.referenced.contains(&(number, id)) {
-            self.report_rename(part, NameKind::Function, &old_name, &name);
-        }
+        let Some(old_name) = part.function_name(id) else { return Ok(()) };
+        let settled = self.names.get(&(number, Named::Function(id))).cloned();
+        let name = settled.unwrap_or_else(|| self.free_name(part, &old_name));
         // A symbol's name need not be an identifier, as that of a type must.
         self.out.functions[new].btf = typed.map(|(ty, btf)| {
-            let suffix = &name[old_name.len()..];
-            self.types.declare(part.file, btf, ty, &format!("{}{suffix}", btf.name(ty)))
+            let name = if name == old_name { btf.name(ty) } else { identifier(&name).into() };
+            self.types.declare(part.file, btf, ty, &name)
         });
         let symbol = function.symbol.map(|id| Symbol {
             name,

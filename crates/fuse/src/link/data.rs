@@ -7,11 +7,10 @@ use ebpf_ir::{
     Binding, Contents, DataReloc, DataTarget, Place, Section, SectionId, Symbol, SymbolKind, TypeId,
 };
 
-use super::index::{Item, Location};
-use super::{Linker, RUN_CONFIG, is_rebuilt, is_struct_ops, license};
+use super::index::Location;
+use super::{Linker, Named, Part, RUN_CONFIG, is_rebuilt, is_struct_ops, license};
 use crate::Result;
 use crate::error::refuse;
-use crate::report::NameKind;
 
 /// Instructions address variables by a signed 32-bit offset.
 const MAX_SECTION_BYTES: u64 = i32::MAX as u64;
@@ -24,6 +23,12 @@ pub(super) fn size(section: &Section) -> u64 {
 
 fn holds_maps(section: &Section) -> bool {
     section.name == ".maps" || section.holds_legacy_maps()
+}
+
+/// Whether the kernel manages a field of any variable of the section.
+pub(super) fn holds_managed(part: &Part, section: SectionId) -> bool {
+    let mut variables = part.index.in_section(section).filter_map(|(_, item)| item.btf);
+    part.object.btf.as_ref().is_some_and(|btf| variables.any(|variable| is_managed(btf, variable)))
 }
 
 /// Whether a variable holds a lock, a timer, a list or a kernel pointer.
@@ -49,8 +54,24 @@ fn is_managed(btf: &Btf, variable: TypeId) -> bool {
 }
 
 impl Linker<'_> {
+    /// Whether the merged object gets the contents of a part's section of data.
+    pub(super) fn is_copied(&self, number: usize, id: SectionId) -> bool {
+        let (part, earlier) = (&self.parts[number], &self.parts[..number]);
+        let section = &part.object.sections[id];
+        let is_kept = |pointer: &DataReloc| {
+            let function = part.object.pointed_function(pointer.target);
+            function.is_none_or(|function| part.kept.contains(&function))
+        };
+        let has_version = |part: &Part| part.object.section_named("version").is_some();
+        !(section.contents == Contents::Code
+            || is_rebuilt(section)
+            || is_struct_ops(section) && !section.relocs().iter().all(is_kept)
+            || section.name == Section::JUMP_TABLES
+                && !self.needed.has_jump_tables(self.parts, number)
+            || section.name == "version" && earlier.iter().any(has_version))
+    }
+
     pub(super) fn add_data(&mut self) -> Result<()> {
-        let mut managed_sections = HashSet::new();
         let legacy_sizes = self.parts.iter().flat_map(|part| {
             let is_legacy = |at: &Location| part.object.sections[at.0].holds_legacy_maps();
             part.index.items.iter().filter(move |(at, _)| is_legacy(at)).map(|(_, item)| item.size)
@@ -59,23 +80,13 @@ impl Linker<'_> {
         let legacy_size = legacy_sizes.max().unwrap_or(0);
         for (number, part) in self.parts.iter().enumerate() {
             for (id, section) in part.object.sections.iter() {
-                let is_kept = |pointer: &DataReloc| {
-                    let function = part.object.pointed_function(pointer.target);
-                    function.is_none_or(|function| part.kept.contains(&function))
-                };
-                if section.contents == Contents::Code
-                    || is_rebuilt(section)
-                    || is_struct_ops(section) && !section.relocs().iter().all(is_kept)
-                    || section.name == Section::JUMP_TABLES
-                        && !self.needed.has_jump_tables(self.parts, number)
-                    || section.name == "version" && self.sections.contains_key("version")
-                {
+                if !self.is_copied(number, id) {
                     continue;
                 }
                 if holds_maps(section) {
                     self.add_maps(number, id, legacy_size)?;
                 } else {
-                    self.add_section(number, id, &mut managed_sections)?;
+                    self.add_section(number, id)?;
                 }
             }
         }
@@ -133,7 +144,7 @@ impl Linker<'_> {
             if self.sharing.replacements.contains_key(&(number, (id, offset))) {
                 continue;
             }
-            let name = self.item_name(number, (id, offset), item);
+            let name = self.names[&(number, Named::Item((id, offset)))].clone();
             // In this convention the section names the map.
             let home = match section.name.strip_prefix("maps/") {
                 Some(own) if own == item.name => format!("maps/{name}"),
@@ -153,32 +164,17 @@ impl Linker<'_> {
         Ok(())
     }
 
-    fn add_section(
-        &mut self,
-        number: usize,
-        id: SectionId,
-        managed: &mut HashSet<String>,
-    ) -> Result<()> {
+    fn add_section(&mut self, number: usize, id: SectionId) -> Result<()> {
         let part = &self.parts[number];
         let section = &part.object.sections[id];
-        let mut variables = part.index.in_section(id).filter_map(|(_, item)| item.btf);
-        let has_managed =
-            part.object.btf.as_ref().is_some_and(|btf| variables.any(|v| is_managed(btf, v)));
-        let mut name = section.name.clone();
-        while self.sections.contains_key(&name) && (has_managed || managed.contains(&name)) {
-            // cilium/ebpf and older skeletons know no `.bss.*`.
-            let stem = if name == ".bss" { ".data.bss" } else { &name };
-            name = format!("{stem}.{}", part.input + 1);
-        }
+        let name = self.names.get(&(number, Named::Section(id))).unwrap_or(&section.name).clone();
         let as_data = Section { align: section.align, ..Section::data(&name, Vec::new()) };
         let like = if section.name == ".bss" && name != ".bss" { &as_data } else { section };
-        self.report_rename(part, NameKind::Section, &section.name, &name);
         let (home, base) = self.append(number, like, &name, section.bytes(), size(section))?;
-        managed.extend(has_managed.then_some(name));
         self.bases.insert((number, id), (home, base));
         for (offset, item) in part.index.in_section(id) {
             if !self.sharing.replacements.contains_key(&(number, (id, offset))) {
-                let name = self.item_name(number, (id, offset), item);
+                let name = self.names[&(number, Named::Item((id, offset)))].clone();
                 self.add_item(
                     number,
                     (id, offset),
@@ -189,17 +185,6 @@ impl Linker<'_> {
             }
         }
         Ok(())
-    }
-
-    fn item_name(&mut self, number: usize, at: Location, item: &Item) -> String {
-        if self.sharing.owners.get(item.name) == Some(&(number, at)) {
-            return item.name.to_owned();
-        }
-        let part = &self.parts[number];
-        let name = self.free_name(part, item.name);
-        let kind = if item.map.is_some() { NameKind::Map } else { NameKind::Variable };
-        self.report_rename(part, kind, item.name, &name);
-        name
     }
 
     /// Gives the item that was at `at` its symbol and its BTF.

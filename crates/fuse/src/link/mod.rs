@@ -2,12 +2,13 @@
 //!
 //! Each [`Part`] has maps and variables of its own, as if it had been loaded alone. Only maps that
 //! are pinned by name, and what the user asks to share, become one. Any other clash of names is
-//! settled by renaming the later one.
+//! settled in [`names`].
 
 mod code;
 mod data;
 mod index;
 mod license;
+mod names;
 mod needed;
 mod sharing;
 mod types;
@@ -21,12 +22,13 @@ use ebpf_ir::{
 };
 
 use self::index::{Index, Location};
+use self::names::Named;
 use self::needed::Needed;
 use self::sharing::{Key, Sharing};
 use self::types::Types;
 use crate::error::{refuse, usage};
 use crate::report::{Merge, NameKind, Rename};
-use crate::{Result, Source};
+use crate::{Result, Settings, Source};
 
 /// libxdp's description of each program's place in a chain.
 pub(crate) const RUN_CONFIG: &str = ".xdp_run_config";
@@ -44,6 +46,22 @@ struct Part<'a> {
     members: Vec<FuncId>,
     /// The functions that stay under their own names.
     kept: Vec<FuncId>,
+    /// The names that the user has chosen, by those that they replace.
+    requested: HashMap<String, String>,
+}
+
+impl Part<'_> {
+    /// What something called `name` here is to be called, unless that clashes.
+    fn wanted_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.requested.get(name).map_or(name, String::as_str)
+    }
+
+    /// A static function may have neither a symbol nor a type.
+    fn function_name(&self, id: FuncId) -> Option<String> {
+        let (object, function) = (self.object, &self.object.functions[id]);
+        let by_type = || Some(object.btf.as_ref()?.name(function.btf?).into_owned());
+        function.symbol.map(|symbol| object.symbol_name(symbol).to_owned()).or_else(by_type)
+    }
 }
 
 /// A function that the merged object must hold.
@@ -55,15 +73,6 @@ pub(crate) struct Root {
     pub function: FuncId,
     /// Whether it joins a chain. A program that does so twice gets a second copy of its file.
     pub is_member: bool,
-}
-
-/// What the user decides about a merge.
-#[derive(Clone, Copy)]
-pub(crate) struct Settings<'a> {
-    pub share: &'a [String],
-    pub license: Option<&'a str>,
-    /// The name and section of a program that is yet to be written. It comes first in its section.
-    pub new_program: Option<(&'a str, &'a str)>,
 }
 
 pub(crate) struct Linked {
@@ -85,6 +94,10 @@ struct Linker<'a> {
     /// The names that have been given out, and those that some input has.
     taken: HashSet<String>,
     original_names: HashSet<&'a str>,
+    names: HashMap<(usize, Named), String>,
+    /// Whether the programs of the first part are still to be attached.
+    keeps_entries: bool,
+    is_outline: bool,
     renames: Vec<Rename>,
     sections: HashMap<String, SectionId>,
     section_symbols: HashMap<SectionId, SymbolId>,
@@ -107,20 +120,28 @@ fn is_struct_ops(section: &Section) -> bool {
     section.name.trim_start_matches('?').starts_with(".struct_ops")
 }
 
-pub(crate) fn link(files: &[Source], roots: &[Root], settings: Settings) -> Result<Linked> {
+/// `new_program` is the name and section of one that is yet to be written. It comes first in its section.
+pub(crate) fn link(
+    files: &[Source],
+    roots: &[Root],
+    new_program: Option<(&str, &str)>,
+    settings: &Settings,
+) -> Result<Linked> {
     let indexes: Vec<Index> = files.iter().map(|file| Index::new(file.object)).collect();
-    let (parts, homes) = divide(files, &indexes, roots)?;
-    let license = match settings.license {
+    let (mut parts, homes) = divide(files, &indexes, roots)?;
+    names::request(&mut parts, (roots, &homes), &settings.renames)?;
+    let license = match settings.license.as_deref() {
         Some(text) if text.contains('\0') => {
             return Err(usage!("--license: the text has a zero byte"));
         }
         Some(text) => Some(text.to_owned()),
         None => license::merge(&parts)?,
     };
-    let mut linker = Linker::new(files, &parts, settings.share)?;
-    let new_program = settings.new_program.map(|(name, section)| linker.reserve(name, section));
+    let mut linker = Linker::new(files, &parts, settings)?;
+    let new_program = new_program.map(|(name, section)| linker.reserve(name, section));
     let new_program = new_program.transpose()?;
     linker.add_externs()?;
+    linker.settle_names()?;
     linker.add_data()?;
     linker.add_functions()?;
     linker.add_pointers();
@@ -173,6 +194,7 @@ fn divide<'a>(
                 index,
                 members: Vec::new(),
                 kept: Vec::new(),
+                requested: HashMap::new(),
             });
             parts.len() - 1
         });
@@ -184,10 +206,12 @@ fn divide<'a>(
 }
 
 impl<'a> Linker<'a> {
-    fn new(files: &[Source<'a>], parts: &'a [Part<'a>], share: &[String]) -> Result<Linker<'a>> {
-        let sharing = Sharing::new(parts, share)?;
+    fn new(files: &[Source<'a>], parts: &'a [Part<'a>], settings: &Settings) -> Result<Linker<'a>> {
+        let sharing = Sharing::new(parts, &settings.share)?;
         let objects = || files.iter().map(|file| file.object);
         let symbols = objects().flat_map(|object| object.symbols.values());
+        let sections = objects().flat_map(|object| object.sections.values());
+        let sections = sections.map(|section| section.name.as_str());
         Ok(Linker {
             parts,
             needed: Needed::new(parts, &sharing),
@@ -199,7 +223,10 @@ impl<'a> Linker<'a> {
                 ..Object::default()
             },
             types: Types::join(&objects().map(|object| object.btf.as_ref()).collect::<Vec<_>>()),
-            original_names: symbols.map(|symbol| symbol.name.as_str()).collect(),
+            original_names: symbols.map(|symbol| symbol.name.as_str()).chain(sections).collect(),
+            names: HashMap::new(),
+            keeps_entries: parts[0].members.is_empty(),
+            is_outline: settings.is_outline,
             renames: Vec::new(),
             sections: HashMap::new(),
             section_symbols: HashMap::new(),
@@ -222,7 +249,7 @@ impl<'a> Linker<'a> {
         Ok(self.out.add_function(name, Binding::Global, section, Default::default()))
     }
 
-    /// `name` if it is free, or else a new one that ends in the input's number.
+    /// For what nobody looks up: `name` if it is free, or else one that ends in the input's number.
     fn free_name(&mut self, part: &Part, name: &str) -> String {
         let (mut new, suffix) = (name.to_owned(), format!("_{}", part.input + 1));
         while (new != name && self.original_names.contains(&*new))

@@ -31,14 +31,15 @@ impl Sharing {
         for (number, part) in parts.iter().enumerate() {
             for (&location, item) in &part.index.items {
                 let section = &part.object.sections[location.0];
-                let asks = |name: &String| name == item.name || *name == section.name;
+                let wanted = part.wanted_name(item.name);
+                let asks = |name: &String| name == wanted || *name == section.name;
                 let is_requested = requested.iter().any(asks);
-                unused.retain(|&name| name != item.name && name != section.name);
+                unused.retain(|&name| name != wanted && name != section.name);
                 let definition = ((number, location), part, item);
                 // libbpf fills these by name.
                 let is_loaders = item.map.is_some() && item.name.starts_with("__bpf_usdt_");
                 if (is_requested || item.is_pinned() || is_loaders) && !is_rebuilt(section) {
-                    namesakes.entry(item.name).or_default().push(definition);
+                    namesakes.entry(wanted).or_default().push(definition);
                 }
                 if item.map.as_ref().is_some_and(|map| map.is(map_type::BPF_MAP_TYPE_ARENA)) {
                     arenas.push(definition);
@@ -93,6 +94,11 @@ impl Sharing {
             self.shared.insert(name.to_owned());
         }
         Ok(())
+    }
+
+    /// Whether the item is the owner of `name`, or has become one with it.
+    pub fn is_joined(&self, key: Key, name: &str) -> bool {
+        self.owners.get(name) == Some(&self.resolve(key))
     }
 
     pub fn resolve(&self, key: Key) -> Key {

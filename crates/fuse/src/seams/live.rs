@@ -1,8 +1,9 @@
 //! Which registers are read later, and the removal of what sets the others.
 
 use ebpf_ir::{BlockId, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet};
+use rustc_hash::FxHashSet as HashSet;
 
-use super::Surroundings;
+use super::{Rewrites, SeamPass, Surroundings};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Live {
@@ -33,18 +34,22 @@ impl Live {
 
 impl Liveness {
     pub fn new(cfg: &Cfg, order: &Order) -> Liveness {
-        Liveness::counting(cfg, order, |_, _| true)
+        Liveness::counting(cfg, order, |_, _, _| true)
     }
 
     /// The liveness if only the instructions that `counts` picks were there.
-    fn counting(cfg: &Cfg, order: &Order, counts: impl Fn(&Live, &Insn) -> bool) -> Liveness {
+    fn counting(
+        cfg: &Cfg,
+        order: &Order,
+        counts: impl Fn(&Live, BlockId, &Insn) -> bool,
+    ) -> Liveness {
         let mut liveness = Liveness(vec![Live::default(); cfg.block_bound()]);
         loop {
             let mut is_settled = true;
             for &block in order.blocks().iter().rev() {
                 let mut live = liveness.after(cfg, block);
                 for insn in cfg[block].insns.iter().rev() {
-                    if counts(&live, insn) {
+                    if counts(&live, block, insn) {
                         live.step_back(&insn.op);
                     }
                 }
@@ -74,26 +79,44 @@ impl Liveness {
 }
 
 /// Removes all stores to a frame that nothing reads any more, such as those of `volatile` indices.
-pub(super) fn remove_unread_frame(cfg: &mut Cfg) {
+pub(super) fn remove_unread_frame(cfg: &mut Cfg, rewrites: &mut Rewrites) {
     let only_writes = |insn: &Insn| {
         !insn.frozen
             && matches!(insn.op, Op::Store { to, src, .. } if to.frame_offset().is_some() && src != Reg::R10.into())
     };
     let is_read = cfg.insns().any(|insn| insn.op.uses().contains(Reg::R10) && !only_writes(insn))
         || cfg.blocks().any(|(_, block)| block.terminator.uses().contains(Reg::R10));
-    if !is_read {
+    // They go together, since one may be what frees a slot for another.
+    if !is_read && cfg.insns().any(only_writes) && rewrites.take(SeamPass::DeadCode) {
         cfg.for_each_block(|_, block| block.insns.retain(|insn| !only_writes(insn)));
     }
 }
 
-pub(super) fn remove_dead_code(cfg: &mut Cfg, around: &Surroundings) {
+pub(super) fn remove_dead_code(
+    cfg: &mut Cfg,
+    around: &Surroundings,
+    shared_loads: &HashSet<(BlockId, Op)>,
+    rewrites: &mut Rewrites,
+) {
     let order = Order::new(cfg);
-    let liveness = Liveness::counting(cfg, &order, |live, insn| live.needs(insn, around));
-    for &block in order.blocks() {
+    let needs = |live: &Live, block, insn: &Insn| {
+        live.needs(insn, around) || shared_loads.contains(&(block, insn.op))
+    };
+    let liveness = Liveness::counting(cfg, &order, needs);
+    // Readers come before what they read, so the removal can stop anywhere, except in a loop.
+    let mut dead = Vec::new();
+    for &block in order.blocks().iter().rev() {
         let mut live = liveness.after(cfg, block);
-        let insns = &mut cfg[block].insns;
-        insns.reverse();
-        insns.retain(|insn| live.needs(insn, around).then(|| live.step_back(&insn.op)).is_some());
-        insns.reverse();
+        for (index, insn) in cfg[block].insns.iter().enumerate().rev() {
+            match needs(&live, block, insn) {
+                true => live.step_back(&insn.op),
+                false => dead.push((block, index)),
+            }
+        }
+    }
+    if !order.has_loops() || dead.len() <= rewrites.left_for(SeamPass::DeadCode) {
+        for (block, index) in dead.into_iter().take_while(|_| rewrites.take(SeamPass::DeadCode)) {
+            cfg[block].insns.remove(index);
+        }
     }
 }

@@ -18,24 +18,30 @@
 //! no use for what it would learn there, and a jump skips code only to where a program starts or the
 //! run ends, since nothing is expected of the stack or of bounds in those places.
 //!
+//! Only the packet and the context, which no other CPU sees, are ever read less often. Every other
+//! access stays, and in its order.
+//!
 //! Nor may the verifier know more than it did, in a program that is [wary](crate::body::Body::is_wary).
 //! A number that is kept for it, or narrowed by a search, could decide one of its branches.
 
 mod facts;
 mod live;
 mod reuse;
+mod rewrites;
 mod state;
 mod switch;
 mod thread;
 mod values;
 
+use ebpf_ir::analysis::Globals;
 use ebpf_ir::helpers::SK_RELEASE;
 use ebpf_ir::series::Ability;
-use ebpf_ir::{BlockId, Callee, Cfg, Op, ProgramType, Reg, SymbolId, Target, Wide};
+use ebpf_ir::{BlockId, Callee, Cfg, FuncId, Op, ProgramType, Reg, SymbolId, Target, Wide};
 use rustc_hash::FxHashSet as HashSet;
 
 use self::reuse::Reusable;
-use self::thread::Threader;
+pub use self::rewrites::{Rewrites, SeamPass, Tally};
+use self::thread::{Findings, Threader};
 
 /// Each round makes something dead that kept a test of the next alive.
 const ROUNDS: [Reusable; 5] = [
@@ -48,6 +54,8 @@ const ROUNDS: [Reusable; 5] = [
 
 /// Where the programs of a joined function meet.
 pub(crate) struct Seams<'a> {
+    pub function: FuncId,
+    pub globals: &'a Globals,
     /// The blocks at which a program starts: the stack is dead there, and no lock or reference is held.
     pub starts: &'a [BlockId],
     /// The blocks at which the wary ones start.
@@ -60,7 +68,8 @@ pub(crate) struct Seams<'a> {
     pub target: Target,
 }
 
-struct Surroundings {
+struct Surroundings<'a> {
+    globals: &'a Globals,
     starts: HashSet<BlockId>,
     wary: HashSet<BlockId>,
     context: Reg,
@@ -69,7 +78,7 @@ struct Surroundings {
     releases_sockets: bool,
 }
 
-impl Surroundings {
+impl Surroundings<'_> {
     /// Whether the instruction does nothing but set a register. Loading a map's address may be what
     /// ties a program to its arena.
     fn is_pure(&self, op: &Op) -> bool {
@@ -81,13 +90,14 @@ impl Surroundings {
     }
 }
 
-pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams) {
+pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams, rewrites: &mut Rewrites) {
     let Some(program_type) =
-        seams.program_type.filter(|_| seams.target.has(Ability::LinkedRegisters))
+        seams.program_type.filter(|_| seams.target.has(Ability::LinkedRegisters) && rewrites.allows_any())
     else {
         return;
     };
     let around = Surroundings {
+        globals: seams.globals,
         starts: seams.starts.iter().copied().collect(),
         wary: seams.wary.iter().copied().collect(),
         context: seams.context,
@@ -100,19 +110,25 @@ pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams) {
             )
         }),
     };
-    let mut threader = Threader::new(&around);
+    let (mut threader, slots) = (Threader::new(&around), cfg.slots() as isize);
     for reusable in ROUNDS {
-        let (repeats, has_changed) = threader.run(cfg, reusable);
-        let has_reused = reuse::apply(cfg, repeats);
-        live::remove_unread_frame(cfg);
-        live::remove_dead_code(cfg, &around);
+        let Findings { repeats, shared_loads, has_changed } =
+            rewrites
+                .run(SeamPass::Tests, cfg, |cfg, rewrites| threader.run(cfg, reusable, rewrites));
+        let has_reused = rewrites
+            .run(SeamPass::Reuse, cfg, |cfg, rewrites| reuse::apply(cfg, repeats, rewrites));
+        rewrites.run(SeamPass::DeadCode, cfg, |cfg, rewrites| {
+            live::remove_unread_frame(cfg, rewrites);
+            live::remove_dead_code(cfg, &around, &shared_loads, rewrites);
+        });
         if !has_changed && !has_reused && reusable != Reusable::Numbers {
             break;
         }
     }
-    switch::straighten(cfg);
+    rewrites.run(SeamPass::Branches, cfg, switch::straighten);
     if seams.wary.is_empty() {
-        switch::make_searches(cfg);
+        rewrites.run(SeamPass::Search, cfg, switch::make_searches);
     }
+    *rewrites.slots_saved.entry(seams.function).or_default() += slots - cfg.slots() as isize;
     debug_assert_eq!(cfg.check(), Ok(()));
 }

@@ -6,6 +6,7 @@ use ebpf_ir::{BlockId, Cfg, Insn, Op, Reg, RegSet};
 
 use super::state::State;
 use super::values::{Class, Value, Values};
+use super::{Rewrites, SeamPass};
 
 const MAX_AVAILABLE: usize = 24;
 
@@ -113,7 +114,7 @@ pub(super) fn note(
 }
 
 /// Replaces repeats by copies as far as there are registers, and says whether there were any.
-pub(super) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>) -> bool {
+pub(super) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>, rewrites: &mut Rewrites) -> bool {
     let mut by_origin: BTreeMap<Place, Vec<Repeat>> = BTreeMap::new();
     repeats.into_iter().for_each(|repeat| by_origin.entry(repeat.origin).or_default().push(repeat));
     let mut taken_until: [Option<Place>; Reg::COUNT] = [None; Reg::COUNT];
@@ -128,6 +129,7 @@ pub(super) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>) -> bool {
                 .map(|rest| free = rest)
                 .is_some()
         });
+        repeats.retain(|_| rewrites.take(SeamPass::Reuse));
         // The lowest registers need not be saved by the machine code's prologue.
         let (Some(last), Some(holder)) = (repeats.last(), free.iter().next()) else { continue };
         taken_until[holder.index()] = Some(last.place);

@@ -1,6 +1,6 @@
 //! What holds at one point of a joined function.
 
-use ebpf_ir::analysis::Bounds;
+use ebpf_ir::analysis::{Bounds, Kind};
 use ebpf_ir::helpers::Returns;
 use ebpf_ir::{Address, Callee, Condition, Op, Operand, ProgramType, Reg, RegSet, Size, Wide};
 
@@ -93,6 +93,13 @@ impl State {
         Some(self[at.base].plus(at.const_offset()? as u64))
     }
 
+    /// Whether the instruction loads from memory that another CPU may reach.
+    pub fn loads_shared(&self, op: &Op, values: &Values) -> bool {
+        let is_private =
+            |class| matches!(class, Class::Frame | Class::Context | Class::Data | Class::Packet);
+        matches!(op, Op::Load { from, .. } if !is_private(values.class(self[from.base])))
+    }
+
     pub fn step(&mut self, op: &Op, values: &mut Values, around: &Surroundings) {
         let mut is_untested =
             (op.uses() - self.untested).iter().all(|reg| self[reg].as_constant().is_some());
@@ -111,7 +118,15 @@ impl State {
                 values.result(*op, (Value::constant(0), self[src]), Class::Number, Bounds::ANY)
             }
             Op::Wide { value: Wide::Int(value), .. } => Value::constant(value),
-            Op::Wide { value: Wide::Symbol { .. }, .. } => values.fresh(Class::Shared),
+            // A loader may put any number in place of an undefined symbol, such as an offset.
+            Op::Wide { value: value @ Wide::Symbol { .. }, .. }
+                if matches!(
+                    around.globals.value_of(value).kind,
+                    Kind::Data(_) | Kind::Map { .. }
+                ) =>
+            {
+                values.fresh(Class::Shared)
+            }
             Op::Wide { .. } | Op::Cast { .. } => values.untraced(Class::Unknown),
             Op::Load { size, signed, from, .. } => {
                 is_untested = values.class(self[from.base]) != Class::Frame;

@@ -14,6 +14,7 @@ use ebpf_ir::{
 };
 
 use super::live::Liveness;
+use super::{Rewrites, SeamPass};
 
 /// Shorter runs are as fast in line.
 const MIN_CASES: usize = 8;
@@ -45,15 +46,17 @@ fn outside_loops(order: &Order) -> impl DoubleEndedIterator<Item = BlockId> {
 }
 
 /// Removes the copies and the empty blocks that stand between tests.
-pub(super) fn straighten(cfg: &mut Cfg) {
+pub(super) fn straighten(cfg: &mut Cfg, rewrites: &mut Rewrites) {
     let order = Order::new(cfg);
     let liveness = Liveness::new(cfg, &order);
     for block in outside_loops(&order).rev() {
-        test_original(cfg, block, &liveness);
+        test_original(cfg, block, &liveness, rewrites);
         let mut terminator = cfg[block].terminator;
         terminator.retarget(|next| match cfg[next] {
             Block { ref insns, terminator: Terminator::Jump(onward), .. }
-                if insns.is_empty() && !order.in_loop(next) =>
+                if insns.is_empty()
+                    && !order.in_loop(next)
+                    && rewrites.take(SeamPass::Branches) =>
             {
                 onward
             }
@@ -64,7 +67,7 @@ pub(super) fn straighten(cfg: &mut Cfg) {
     cfg.remove_unreachable();
 }
 
-pub(super) fn make_searches(cfg: &mut Cfg) {
+pub(super) fn make_searches(cfg: &mut Cfg, rewrites: &mut Rewrites) {
     let order = Order::new(cfg);
     let (liveness, predecessors) = (Liveness::new(cfg, &order), cfg.predecessor_counts());
     let (mut is_absorbed, mut trees) = (vec![false; cfg.block_bound()], BTreeMap::new());
@@ -87,7 +90,10 @@ pub(super) fn make_searches(cfg: &mut Cfg) {
             otherwise = next.different;
         }
         // The verifier would tell the leaves apart if the value were still of use.
-        if cases.len() >= MIN_CASES && !liveness.at(otherwise).contains(first.reg) {
+        if cases.len() >= MIN_CASES
+            && !liveness.at(otherwise).contains(first.reg)
+            && rewrites.take(SeamPass::Search)
+        {
             let mut blocks = Vec::new();
             let root =
                 search(cfg, (&first, &liveness), &Vec::from_iter(cases), otherwise, &mut blocks);
@@ -102,7 +108,7 @@ pub(super) fn make_searches(cfg: &mut Cfg) {
 }
 
 /// Tests the source of a copy that was made only to be tested.
-fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness) {
+fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness, rewrites: &mut Rewrites) {
     let Block { insns, terminator: Terminator::Branch { condition, taken, next }, .. } =
         &mut cfg[block]
     else {
@@ -113,6 +119,7 @@ fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness) {
         && condition.left == copy
         && condition.right.imm().is_some()
         && !(liveness.at(*taken) | liveness.at(*next)).contains(copy)
+        && rewrites.take(SeamPass::Branches)
     {
         condition.left = source;
         insns.pop();

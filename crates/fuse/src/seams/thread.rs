@@ -6,11 +6,11 @@ use ebpf_ir::{
 };
 use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
-use super::Surroundings;
 use super::live::Liveness;
 use super::reuse::{self, Place, Repeat, Reusable};
 use super::state::State;
 use super::values::{Class, Value, Values};
+use super::{Rewrites, SeamPass, Surroundings};
 
 /// The steps that each edge may look ahead. For going further, all edges share this many times the
 /// function's length, which keeps a round linear.
@@ -18,13 +18,24 @@ const OWN_STEPS: usize = 48;
 const SHARED_LOOK_AHEAD: usize = 8;
 
 pub(super) struct Threader<'a> {
-    around: &'a Surroundings,
+    around: &'a Surroundings<'a>,
     /// The blocks made here, by what they hold.
     stubs: HashMap<(Vec<Op>, Terminator), BlockId>,
 }
 
+/// What a walk leaves for the passes after it.
+pub(super) struct Findings {
+    /// The instructions that repeat an earlier program's.
+    pub repeats: Vec<Repeat>,
+    /// The loads from memory that another CPU may reach.
+    pub shared_loads: HashSet<(BlockId, Op)>,
+    /// Whether any edge changed.
+    pub has_changed: bool,
+}
+
 struct Walk<'a> {
-    around: &'a Surroundings,
+    around: &'a Surroundings<'a>,
+    rewrites: &'a mut Rewrites,
     stubs: &'a mut HashMap<(Vec<Op>, Terminator), BlockId>,
     cfg: &'a mut Cfg,
     order: Order,
@@ -37,6 +48,7 @@ struct Walk<'a> {
     relied_on: RegSet,
     /// The numbers that are added to. A test of such a sum would spoil the bounds of their copies.
     offset: HashSet<Value>,
+    shared_loads: HashSet<(BlockId, Op)>,
     edges: u64,
     fuel: usize,
     has_changed: bool,
@@ -47,8 +59,7 @@ impl<'a> Threader<'a> {
         Threader { around, stubs: HashMap::default() }
     }
 
-    /// Returns the instructions that repeat an earlier program's, and whether any edge changed.
-    pub fn run(&mut self, cfg: &mut Cfg, reusable: Reusable) -> (Vec<Repeat>, bool) {
+    pub fn run(&mut self, cfg: &mut Cfg, reusable: Reusable, rewrites: &mut Rewrites) -> Findings {
         // Dead code is removed from stubs as from any block.
         self.stubs.retain(|(ops, end), &mut id| {
             cfg[id].terminator == *end && cfg[id].insns.iter().map(|insn| &insn.op).eq(ops)
@@ -56,6 +67,7 @@ impl<'a> Threader<'a> {
         let order = Order::new(cfg);
         let mut walk = Walk {
             around: self.around,
+            rewrites,
             stubs: &mut self.stubs,
             liveness: Liveness::new(cfg, &order),
             values: Values::new(),
@@ -63,6 +75,7 @@ impl<'a> Threader<'a> {
             used_stubs: Vec::new(),
             relied_on: self.around.context.into(),
             offset: HashSet::default(),
+            shared_loads: HashSet::default(),
             edges: 0,
             fuel: SHARED_LOOK_AHEAD * (cfg.slots() + cfg.layout.len()),
             has_changed: false,
@@ -70,7 +83,7 @@ impl<'a> Threader<'a> {
             cfg,
         };
         let mut repeats = walk.run(reusable);
-        let Walk { used_stubs, has_changed, relied_on, .. } = walk;
+        let Walk { used_stubs, has_changed, relied_on, shared_loads, .. } = walk;
         repeats.iter_mut().for_each(|repeat| repeat.free = repeat.free - relied_on);
         let mut is_listed = vec![false; cfg.block_bound()];
         cfg.layout.iter().for_each(|block| is_listed[block.index()] = true);
@@ -80,7 +93,7 @@ impl<'a> Threader<'a> {
                 .filter(|stub| !std::mem::replace(&mut is_listed[stub.index()], true)),
         );
         cfg.remove_unreachable();
-        (repeats, has_changed)
+        Findings { repeats, shared_loads, has_changed }
     }
 }
 
@@ -133,6 +146,9 @@ impl Walk<'_> {
             {
                 self.offset.insert(state[dst]);
             }
+            if state.loads_shared(&insn.op, &self.values) {
+                self.shared_loads.insert((block, insn.op));
+            }
             state.step(&insn.op, &mut self.values, self.around);
             repeats.extend(reuse::note(
                 state,
@@ -180,17 +196,18 @@ impl Walk<'_> {
                     holds,
                     self.liveness.at(edge(holds)),
                     &self.values,
-                ) =>
+                ) && self.rewrites.take(SeamPass::Tests) =>
             {
                 self.has_changed = true;
                 return self.cfg[block].terminator =
                     Terminator::Jump(self.route(edge(holds), state));
             }
             // The verifier needs the test, and will walk the edge that no run takes. Any exit will do for it.
-            Some(holds) if !state.is_obliged => {
-                let verdict = i32::from(!self.around.program_type.needs_perfmon());
-                ends[usize::from(holds)] =
-                    self.stub(vec![Op::mov(Reg::R0, verdict)], Terminator::Exit);
+            Some(holds)
+                if !state.is_obliged
+                    && let Some(exit) = self.any_exit(edge(!holds)) =>
+            {
+                ends[usize::from(holds)] = exit;
                 state.show(test, holds, &self.values);
                 ends[usize::from(!holds)] = self.route(edge(holds), state);
             }
@@ -218,18 +235,31 @@ impl Walk<'_> {
         }
     }
 
-    fn stub(&mut self, ops: Vec<Op>, end: Terminator) -> BlockId {
-        let block = || Block::new(ops.iter().copied().map(Insn::from).collect(), end);
-        let stub =
-            *self.stubs.entry((ops.clone(), end)).or_insert_with(|| self.cfg.add_block(block()));
+    /// An exit to go to in place of `target`, which no run comes to.
+    fn any_exit(&mut self, target: BlockId) -> Option<BlockId> {
+        let verdict = i32::from(!self.around.program_type.needs_perfmon());
+        self.exit(vec![Op::mov(Reg::R0, verdict)], target)
+    }
+
+    /// The block that runs `ops` and exits, unless it is not `target` and no rewrite is left.
+    fn exit(&mut self, ops: Vec<Op>, target: BlockId) -> Option<BlockId> {
+        let key = (ops, Terminator::Exit);
+        if self.stubs.get(&key) != Some(&target) && !self.rewrites.take(SeamPass::Tests) {
+            return None;
+        }
+        let stub = *self.stubs.entry(key).or_insert_with_key(|(ops, end)| {
+            self.cfg.add_block(Block::new(ops.iter().copied().map(Insn::from).collect(), *end))
+        });
         self.used_stubs.push(stub);
-        stub
+        Some(stub)
     }
 
     /// Where an edge to `target` should lead instead.
     fn route(&mut self, target: BlockId, mut state: State) -> BlockId {
         match self.look_ahead(target, &state) {
-            Some((ops, Terminator::Jump(start))) => {
+            Some((ops, Terminator::Jump(start)))
+                if start == target || self.rewrites.take(SeamPass::Tests) =>
+            {
                 if start != target {
                     self.relied_on |=
                         ops.iter().fold(self.liveness.at(start), |regs, op| regs | op.uses());
@@ -250,8 +280,10 @@ impl Walk<'_> {
                 self.used_stubs.push(stub);
                 stub
             }
-            Some((ops, end)) => self.stub(ops, end),
-            None => {
+            Some((ops, Terminator::Exit)) if let Some(exit) = self.exit(ops.clone(), target) => {
+                exit
+            }
+            _ => {
                 self.arrive(target, state);
                 target
             }
@@ -286,7 +318,12 @@ impl Walk<'_> {
                 break;
             }
             *fuel -= insns.len() + 1;
-            insns.iter().for_each(|insn| state.step(&insn.op, &mut self.values, self.around));
+            for insn in insns {
+                if state.loads_shared(&insn.op, &self.values) {
+                    return best;
+                }
+                state.step(&insn.op, &mut self.values, self.around);
+            }
             block = match *terminator {
                 Terminator::Jump(next) => next,
                 Terminator::Branch { condition, taken, next } => {

@@ -191,7 +191,10 @@ impl Values {
                 self.result(shape, (left.base(), right), Class::Packet, Bounds::ANY)
                     .plus(left.addend)
             }
-            (Add, ..) if matches!(classes.0, Class::Shared | Class::Frame) => {
+            (Add, ..)
+                if matches!(classes.0, Class::Shared | Class::Frame)
+                    && !classes.1.is_in_packet() =>
+            {
                 self.untraced(classes.0)
             }
             _ => self.untraced(Class::Unknown),

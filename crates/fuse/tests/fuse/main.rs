@@ -3,6 +3,9 @@
 mod hooks;
 mod limits;
 mod merging;
+mod names;
+mod neighbours;
+mod passes;
 mod random;
 mod rules;
 mod speculation;

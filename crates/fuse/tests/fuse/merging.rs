@@ -110,15 +110,26 @@ fn a_map_that_is_pinned_by_name_becomes_one() {
 fn stock_a_repeated_program_gets_its_own_maps_and_variables() {
     let ports = fixture("xdp_ports.o");
     let output = fuse(Chain::new([Member::new("ports.o", &ports); 2]));
-    assert_eq!(renames(&output.report, NameKind::Map), [("blocked_ports", "blocked_ports_2")]);
-    assert_eq!(renames(&output.report, NameKind::Variable), [("closed_port", "closed_port_2")]);
+    let new_names = |kind| Vec::from_iter(renames(&output.report, kind).into_iter().map(|r| r.1));
+    assert_eq!(
+        new_names(NameKind::Map),
+        ["port_filter_1_blocked_ports", "port_filter_2_blocked_ports"]
+    );
+    assert_eq!(
+        new_names(NameKind::Variable),
+        ["port_filter_1_closed_port", "port_filter_2_closed_port"]
+    );
     if testing::has_kernel() {
-        let options = ebpf_opt_verify::Options::new().set("closed_port_2", 80);
+        let options = ebpf_opt_verify::Options::new().set("port_filter_2_closed_port", 80);
         let loaded = ebpf_opt_verify::load(&output.bytes, &options).unwrap();
-        loaded.map("blocked_ports_2").unwrap().update(&443u16.to_ne_bytes(), &[0; 14]).unwrap();
+        loaded
+            .map("port_filter_2_blocked_ports")
+            .unwrap()
+            .update(&443u16.to_ne_bytes(), &[0; 14])
+            .unwrap();
         let verdicts = [23, 80, 443, 22].map(|port| verdict(&loaded, "fused", &datagram(port)));
         assert_eq!(verdicts, [DROP, DROP, DROP, PASS]);
-        assert!(loaded.map("blocked_ports").unwrap().entries().unwrap().is_empty());
+        assert!(loaded.map("port_filter_1_blocked_ports").unwrap().entries().unwrap().is_empty());
     }
 }
 
@@ -126,7 +137,7 @@ fn stock_a_repeated_program_gets_its_own_maps_and_variables() {
 fn a_variable_is_not_frozen_with_the_optimizer_off() {
     let ports = fixture("xdp_ports.o");
     let options = Options::new().level(Level::Off).set("closed_port", 80);
-    let error = chain_of_files(&[&ports, &ports]).fuse(&options).unwrap_err();
+    let error = chain_of_files(&[&ports, &ports]).share("closed_port").fuse(&options).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Usage);
     assert!(error.to_string().contains("closed_port"), "{error}");
 }
@@ -171,15 +182,15 @@ fn programs_of_one_file_go_on_sharing() {
 #[test]
 fn stock_copies_of_a_file_keep_their_data_and_functions_apart() {
     let bytes = fixture("functions.o");
-    let members = ["1.o", "2.o"].map(|name| Member::new(name, &bytes).program("by_protocol"));
+    let members = ["a.o", "b.o"].map(|name| Member::new(name, &bytes).program("by_protocol"));
     let output = fuse(Chain::new(members).continue_on("1", ["PASS", "DROP"]));
-    assert!(renames(&output.report, NameKind::Function).contains(&("score_of", "score_of_2")));
+    assert!(renames(&output.report, NameKind::Function).contains(&("score_of", "b_score_of")));
     if testing::has_kernel() {
         let loaded = load(&output.bytes);
-        loaded.set_variable("scale_2", &1000u32.to_ne_bytes()).unwrap();
+        loaded.set_variable("b_scale", &1000u32.to_ne_bytes()).unwrap();
         assert_eq!(verdict(&loaded, "fused", &datagram(1)), DROP);
         let score = |name| u64::from_ne_bytes(loaded.variable(name).unwrap().try_into().unwrap());
-        assert_eq!([score("last_score"), score("last_score_2")], [4 * 7, 4 * 1000]);
+        assert_eq!([score("a_last_score"), score("b_last_score")], [4 * 7, 4 * 1000]);
     }
 }
 
@@ -234,7 +245,8 @@ fn stock_externs_callbacks_and_objects_without_btf() {
     if testing::has_kernel() {
         let loaded = outputs.map(|output| load(&output.bytes));
         assert_eq!(verdict(&loaded[0], "fused", &datagram(1)), 0);
-        let [first, second] = ["ticks", "ticks_3"].map(|name| loaded[0].variable(name).unwrap());
+        let [first, second] =
+            ["_2_ticks", "_3_ticks"].map(|name| loaded[0].variable(name).unwrap());
         assert!(first == second && first != [0; 8]);
     }
 }
@@ -258,7 +270,10 @@ fn the_output_is_always_the_same() {
 fn names_that_loaders_and_the_kernel_go_by() {
     let [one, two] = ["chains/namesakes_1.o", "chains/namesakes_2.o"].map(fixture);
     let Output { bytes, report, .. } = fuse(chain_of_files(&[&one, &two]));
-    assert_eq!(renames(&report, NameKind::Section), [(".bss", ".data.bss.2")]);
+    assert_eq!(
+        renames(&report, NameKind::Section),
+        [(".bss", ".data._1.bss"), (".bss", ".data._2.bss")]
+    );
     assert_eq!(renames(&report, NameKind::Type), [("task_struct___mine", "task_struct___mine_2")]);
     assert_eq!(maps(&bytes), [("__bpf_usdt_specs".into(), false)]);
     if testing::has_kernel() {

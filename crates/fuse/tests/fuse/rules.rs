@@ -40,6 +40,19 @@ fn sections_choose_the_rule() {
 }
 
 #[test]
+fn a_sleepable_member_is_told_from_another_target() {
+    for (sections, cause) in [
+        (["lsm/file_open", "lsm.s/file_open"], "only one is sleepable"),
+        (["fentry.s/f", "fentry/f"], "only one is sleepable"),
+        (["lsm/file_open", "lsm.s/bprm_check_security"], "different attach targets"),
+    ] {
+        let bytes =
+            assembled(&[(sections[0], "a", "r0 = 0; exit"), (sections[1], "b", "r0 = 0; exit")]);
+        assert_refused(chain_of(&bytes, &["a", "b"]), &[cause]);
+    }
+}
+
+#[test]
 fn what_one_program_cannot_stand_for_is_refused() {
     let bytes = fixture("chains/hazards.o");
     for (members, cause) in [

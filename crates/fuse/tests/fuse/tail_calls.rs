@@ -4,7 +4,6 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use ebpf_ir::Object;
 use ebpf_opt::inline::{Inliner, Report, Slot};
-use ebpf_opt::verify::Verifier;
 use ebpf_opt::{Options, Output};
 use ebpf_opt_verify::{Loaded, testing};
 
@@ -17,9 +16,13 @@ fn call(index: usize) -> String {
 }
 
 /// `programs` are those of `jumps`, from slot 0.
-fn inline(bytes: &[u8], programs: &[&str]) -> ebpf_opt::Result<Output<Report>> {
+fn inliner<'a>(bytes: &'a [u8], programs: &[&'a str]) -> Inliner<'a> {
     let slots = programs.iter().zip(0..).map(|(name, index)| Slot::new("jumps", index, name));
-    slots.fold(Inliner::new("in.o", bytes), Inliner::slot).inline(&Options::new())
+    slots.fold(Inliner::new("in.o", bytes), Inliner::slot)
+}
+
+fn inline(bytes: &[u8], programs: &[&str]) -> ebpf_opt::Result<Output<Report>> {
+    inliner(bytes, programs).inline(&Options::new())
 }
 
 fn filled(bytes: &[u8], programs: &[&str]) -> Loaded {
@@ -45,19 +48,112 @@ fn run(loaded: &Loaded, entry: &str) -> (u32, u8) {
 #[test]
 fn stock_a_cycle_stops_after_33_calls() {
     let bytes = assembled(&[("xdp", "again", &format!("{COUNT_RUN}; {}; r0 = 1; exit", call(0)))]);
-    let output = inline(&bytes, &["again"]).unwrap();
+    let unprivileged = inline(&bytes, &["again"]).unwrap();
+    let calls = &unprivileged.report.tail_calls;
+    assert!(calls.inlined.is_empty() && calls.kept[0].reason.contains("CAP_PERFMON"));
+    let output = inliner(&bytes, &["again"]).inline(&Options::new().privileged(true)).unwrap();
     assert!(output.report.tail_calls.inlined[0].counts_calls);
     assert!(output.report.warnings[0].contains("CAP_PERFMON"));
     if testing::has_kernel() {
         assert_eq!(run(&filled(&bytes, &["again"]), "again"), (1, 34));
         assert_eq!(run(&load(&output.bytes), "again"), (1, 34));
+        assert_eq!(run(&filled(&unprivileged.bytes, &["again"]), "again"), (1, 34));
     }
-    if testing::in_guest() {
-        let options = Options::new().verify(Verifier::new().low_capabilities(true));
-        let inliner = Inliner::new("in.o", &bytes).slot(Slot::new("jumps", 0, "again"));
-        let calls = inliner.inline(&options).unwrap().report.tail_calls;
-        assert!(calls.inlined.is_empty() && calls.kept[0].reason.contains("the verifier rejects"));
+    let traces = assembled(&[("kprobe", "again", &format!("{}; r0 = 1; exit", call(0)))]);
+    assert!(inline(&traces, &["again"]).unwrap().report.tail_calls.inlined[0].counts_calls);
+}
+
+#[test]
+fn stock_a_slot_that_the_loader_fills_is_still_called() {
+    let entry =
+        "r3 = *(u32 *)(r1 + 4); r4 = *(u32 *)(r1 + 0); r3 -= r4; r3 &= 3; r2 = sym6 ll; call 12";
+    let bytes = assembled(&[
+        ("xdp", "entry", &format!("{entry}; r0 = 2; exit")),
+        ("xdp", "builtin", "r0 = 3; exit"),
+        ("xdp", "plugin", "r0 = 1; exit"),
+    ]);
+    let open = inliner(&bytes, &["builtin"]);
+    for (inliner, kept, verdicts) in
+        [(open.clone(), 1, [3, 1, 2]), (open.closed("jumps"), 0, [3, 2, 2])]
+    {
+        let output = inliner.inline(&Options::new()).unwrap();
+        assert_eq!(output.report.tail_calls.kept.len(), kept);
+        if testing::has_kernel() {
+            let loaded = filled(&output.bytes, &["plugin", "plugin"]);
+            assert_eq!(
+                [60, 61, 62].map(|n| verdict(&loaded, "entry", &datagram(1)[..n])),
+                verdicts
+            );
+        }
     }
+}
+
+/// Each run would be longer if some of its calls were jumps that the kernel does not count.
+#[test]
+fn stock_a_run_that_reaches_the_limit_is_left_to_the_kernel() {
+    let link = |index| format!("{COUNT_RUN}; {}; r0 = 1; exit", call(index));
+    let choose = |one, other| {
+        format!(
+            "r0 = *(u32 *)(r1 + 16); if r0 == 7 goto other; {}; other:; {}",
+            link(one),
+            link(other)
+        )
+    };
+    let bytes = assembled(&[
+        ("xdp", "entry", &choose(0, 1)),
+        ("xdp", "known", &link(2)),
+        ("xdp", "leaf", "r0 = 2; exit"),
+        ("xdp", "plugin", &link(0)),
+    ]);
+    let output =
+        inliner(&bytes, &["known", "leaf"]).inline(&Options::new().privileged(true)).unwrap();
+    let calls = output.report.tail_calls;
+    assert_eq!((calls.inlined.len(), &*calls.inlined[0].targets[0]), (1, "leaf"), "{calls:?}");
+    if testing::has_kernel() {
+        assert_eq!(run(&filled(&output.bytes, &["known", "leaf", "plugin"]), "entry"), (1, 34));
+    }
+}
+
+/// Linux 6.1 counts the calls that miss, and 6.12 does not.
+#[test]
+fn stock_misses_count_as_they_did() {
+    let text = format!("r6 = r1; {COUNT_RUN}; {}; r1 = r6; {}; r0 = 1; exit", call(1), call(0));
+    let bytes = assembled(&[("xdp", "again", &text)]);
+    let inliner = inliner(&bytes, &["again"]).closed("jumps");
+    let output = inliner.inline(&Options::new().privileged(true)).unwrap();
+    assert!(output.report.tail_calls.inlined.is_empty());
+    if testing::has_kernel() {
+        let [before, after] = [&bytes, &output.bytes].map(|bytes| filled(bytes, &["again"]));
+        assert_eq!(run(&after, "again"), run(&before, "again"));
+    }
+}
+
+#[test]
+fn members_share_a_budget_only_if_it_lasts_or_the_user_says_so() {
+    let bytes = fixture("tail_calls.o");
+    let twice = chain_of(&bytes, &["dispatch"; 2]).share("handlers");
+    assert_refused(twice.clone(), &["33 tail calls", "dispatch calls a slot"]);
+    assert!(fuse(twice.share_tail_calls(true)).report.warnings[0].contains("budget of 33"));
+
+    let many =
+        |count| chain_of(&bytes, &["dispatch"; 34][..count]).share("handlers").closed("handlers");
+    let shared = ["packets", "ipv4_packets", "ipv6_packets"];
+    let many = |count| shared.into_iter().fold(many(count), ebpf_opt::fuse::Chain::share);
+    assert_eq!(fuse(many(33)).report.warnings, [""; 0]);
+    assert_refused(many(34), &["dispatch makes up to 1"]);
+    assert_eq!(fuse(many(34).inline_tail_calls(true)).report.tail_calls.unwrap().kept, []);
+}
+
+#[test]
+fn a_constant_call_that_stays_keeps_its_three_instructions_together() {
+    let entry = format!("r6 = r1; {}; r1 = r6; {}; r0 = 1; exit", call(5), call(0));
+    let target = format!("{}; r0 = 2; exit", call(6));
+    let bytes = assembled(&[("xdp", "entry", &entry), ("xdp", "target", &target)]);
+    let object = Object::read(&inline(&bytes, &["target"]).unwrap().bytes).unwrap();
+    let slots = &object.functions[object.function_named("entry").unwrap()].code.slots;
+    let calls = slots.windows(4).filter(|four| four[3].raw.calls_helper(12));
+    let triples = calls.map(|four| (four[0].raw.is_wide(), four[2].raw.dst, four[2].raw.imm));
+    assert_eq!(Vec::from_iter(triples), [(true, 3, 5), (true, 3, 6)]);
 }
 
 #[test]
@@ -67,7 +163,7 @@ fn a_long_chain_is_cut_off_where_the_kernel_cuts_it() {
     let bytes =
         assembled(&Vec::from_iter(links.iter().map(|(name, text)| ("xdp", &**name, &**text))));
     let names = Vec::from_iter(links.iter().map(|link| &*link.0));
-    let output = inline(&bytes, &names).unwrap();
+    let output = inliner(&bytes, &names).closed("jumps").inline(&Options::new()).unwrap();
     assert_eq!(output.report.tail_calls.kept, []);
     if testing::has_kernel() {
         let (before, after) = (filled(&bytes, &names), load(&output.bytes));
@@ -125,7 +221,7 @@ fn an_array_without_known_contents_keeps_its_calls() {
     let bytes = assembled(&[("xdp", "entry", &format!("{}; r0 = 1; exit", call(0)))]);
     let calls = inline(&bytes, &[]).unwrap().report.tail_calls;
     assert!(calls.inlined.is_empty() && calls.frozen_slots.is_empty());
-    assert!(calls.kept[0].reason.contains("--slot"));
+    assert!(calls.kept[0].reason.contains("slot 0 is not known"));
 }
 
 #[test]
@@ -157,7 +253,7 @@ fn an_index_is_followed_through_the_stack_and_through_merged_calls() {
 }
 
 #[test]
-fn real_calls_beside_inlined_ones_are_warned_of() {
+fn a_program_of_another_type_is_not_inlined() {
     let bytes = assembled(&[
         ("xdp", "entry", &format!("r6 = r1; {}; r1 = r6; {}; r0 = 1; exit", call(1), call(0))),
         ("xdp", "target", "r0 = 2; exit"),
@@ -165,7 +261,7 @@ fn real_calls_beside_inlined_ones_are_warned_of() {
     ]);
     let report = inline(&bytes, &["target", "stranger"]).unwrap().report;
     assert!(report.tail_calls.kept[0].reason.contains("another type"));
-    assert!(report.warnings[0].contains("budget of 33"));
+    assert_eq!(report.tail_calls.inlined[0].targets, ["target"]);
 }
 
 #[test]
@@ -176,6 +272,8 @@ fn slots_that_cannot_be() {
         inliner.inline(&Options::new()).map(drop).unwrap_err().to_string()
     };
     assert!(error(&[Slot::new("packets", 0, "on_ipv4")]).contains("there are handlers"));
+    let closed = Inliner::new("in.o", &bytes).closed("packets").inline(&Options::new());
+    assert!(closed.unwrap_err().to_string().contains("there are handlers"));
     assert!(error(&[Slot::new("handlers", 3, "on_ipv4")]).contains("only 3 slots"));
     assert!(error(&[Slot::new("handlers", 0, "on_arp")]).contains("on_ipv4, on_ipv6, dispatch"));
     assert!(

@@ -156,7 +156,8 @@ impl Case {
             Form::Chain(continues) => {
                 let members =
                     programs.iter().zip(&files).map(|(p, file)| Member::new(&p.name, file));
-                let mut chain = maps.fold(Chain::new(members).name(PROGRAM), Chain::share);
+                let mut chain = maps
+                    .fold(Chain::new(members).name(PROGRAM).share_tail_calls(true), Chain::share);
                 for (position, verdicts) in (1..).zip(continues) {
                     if programs[0].context == Context::Xdp {
                         let verdicts = verdicts.iter().filter(|&&verdict| verdict >= 0);

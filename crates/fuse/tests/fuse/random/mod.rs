@@ -28,7 +28,7 @@ use crate::support::{describe_functions, generated};
 pub const FOLDER_VARIABLE: &str = "EBPF_OPT_SAMPLES";
 const SHARED: [&str; 8] = [".data", ".bss", ".rodata", "array", "hash", "pairs", "ring", "jumps"];
 const OUTPUT: &str = "output.o";
-const LOOPING_OUTPUT: &str = "looping.o";
+const PRIVILEGED_OUTPUT: &str = "privileged.o";
 const PACKETS: usize = 40;
 
 fn seeds(count: u64) -> Range<u64> {
@@ -98,8 +98,10 @@ struct Sample {
     /// The parts that `jumps` holds, by index.
     slots: Vec<(u32, usize)>,
     output: Vec<u8>,
-    /// Whether a cycle of tail calls became a loop, which needs `CAP_PERFMON`.
+    /// Whether a cycle of tail calls became a loop.
     loops: bool,
+    /// Whether it was made for a loader with `CAP_PERFMON`.
+    is_privileged: bool,
 }
 
 impl Sample {
@@ -149,8 +151,11 @@ impl Sample {
 
     fn save(&self, folder: &Path) {
         fs::create_dir_all(folder).unwrap();
-        fs::write(folder.join(if self.loops { LOOPING_OUTPUT } else { OUTPUT }), &self.output)
-            .unwrap();
+        fs::write(
+            folder.join(if self.is_privileged { PRIVILEGED_OUTPUT } else { OUTPUT }),
+            &self.output,
+        )
+        .unwrap();
         for part in &self.parts {
             fs::write(folder.join(format!("{}.o", part.name)), &part.bytes).unwrap();
         }
@@ -195,16 +200,30 @@ fn chain(seed: u64) -> (Sample, Hook, Vec<Option<i32>>) {
     let extras = Vec::from_iter((0..count).map(extra));
 
     let members = parts[..count].iter().map(|part| Member::new(&part.name, &part.bytes));
-    let mut chain = SHARED.into_iter().fold(Chain::new(members).hook(hook), Chain::share);
+    let mut chain = SHARED
+        .into_iter()
+        .fold(Chain::new(members).hook(hook).share_tail_calls(true), Chain::share);
     for (part, extra) in parts.iter().zip(&extras) {
         let verdicts = |extra: i32| [verdicts[0], extra].map(|verdict| verdict.to_string());
         chain = extra.iter().fold(chain, |chain, &v| chain.continue_on(&part.name, verdicts(v)));
     }
     if rng.bool() {
         chain = slots(&parts, &filled).into_iter().fold(chain.inline_tail_calls(true), Chain::slot);
+        chain = if rng.bool() { chain.closed("jumps") } else { chain };
     }
     let output = chain.fuse(&options(rng)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-    (Sample { seed, slots: filled, output: output.bytes, parts, loops: false }, hook, extras)
+    (
+        Sample {
+            seed,
+            slots: filled,
+            output: output.bytes,
+            parts,
+            loops: false,
+            is_privileged: false,
+        },
+        hook,
+        extras,
+    )
 }
 
 /// Programs that call each other at random.
@@ -225,10 +244,12 @@ fn graph(seed: u64) -> Sample {
     let inliner =
         SHARED.into_iter().fold(Inliner::new(&parts[0].name, &parts[0].bytes), Inliner::share);
     let inliner = slots(&parts, &filled).into_iter().fold(inliner, Inliner::slot);
-    let output =
-        inliner.inline(&options(rng)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    let inliner = if rng.bool() { inliner.closed("jumps") } else { inliner };
+    let is_privileged = rng.bool();
+    let options = options(rng).privileged(is_privileged);
+    let output = inliner.inline(&options).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
     let loops = output.report.warnings.iter().any(|warning| warning.contains("CAP_PERFMON"));
-    Sample { seed, slots: filled, output: output.bytes, parts, loops }
+    Sample { seed, slots: filled, output: output.bytes, parts, loops, is_privileged }
 }
 
 #[test]
@@ -304,9 +325,9 @@ fn stock_verifiers_accept_the_results() {
         // A guest that stays silent is taken to have hung.
         io::stderr().write_all(b".\n").unwrap();
         offered += 1;
-        let loops = sample.join(LOOPING_OUTPUT).exists();
-        let output = sample.join(if loops { LOOPING_OUTPUT } else { OUTPUT });
-        for low in [false, true].into_iter().filter(|&low| !(low && loops)) {
+        let is_privileged = sample.join(PRIVILEGED_OUTPUT).exists();
+        let output = sample.join(if is_privileged { PRIVILEGED_OUTPUT } else { OUTPUT });
+        for low in [false, true].into_iter().filter(|&low| !(low && is_privileged)) {
             let failure = |path: &Path| {
                 let options = verify::Options::new().low_capabilities(low);
                 let report = verify::verify(&fs::read(path).unwrap(), &options).unwrap();
