@@ -185,7 +185,8 @@ fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residu
         let is_whole = usage.exact && matches!(op, Op::Store { size: Size::B8, .. });
         residue.written |= written;
         residue.spills |= if leaves_spill(op, state, env) { written } else { 0 };
-        fears.spills |= if is_whole || !env.guards_pointer_spills() { 0 } else { written & !replaced };
+        fears.spills |=
+            if is_whole || !env.guards_pointer_spills() { 0 } else { written & !replaced };
         fears.spills |= if usage.runs_code { read | written & !replaced } else { 0 };
         fears.written |= if op.access().is_some() { read } else { 0 };
         fresh[block.index()] = (

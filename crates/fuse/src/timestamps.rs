@@ -126,8 +126,9 @@ impl Search<'_> {
         };
         // Recursion ends at this entry.
         self.known.insert((id, has_context), Timestamps::UNKNOWN);
-        let env = Environment::new(self.object, self.globals, id, self.target);
-        let (env, order) = (Environment { is_entry: has_context, ..env }, Order::new(&cfg));
+        let mut env = Environment::new(self.object, self.globals, id, self.target);
+        env.is_entry = has_context;
+        let order = Order::new(&cfg);
         let mut all = Timestamps::default();
         let (mut readers, mut users) = (HashSet::<BlockId>::new(), HashSet::new());
         Flow::walk(&cfg, &order, &env, |block, op, state| {

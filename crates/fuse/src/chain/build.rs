@@ -1,9 +1,11 @@
 //! Writes the fused program: places the members, joins them, and checks the verifier's limits.
 
 use ebpf_ir::analysis::Globals;
-use ebpf_ir::{FuncId, KernelVersion, Object};
+use ebpf_ir::series::Ability;
+use ebpf_ir::{FuncId, Object};
 
 use super::attachment::Attachment;
+use super::cost::calls_functions;
 use super::glue::{CONTEXT, Glue, Piece};
 use super::hazards::Mends;
 use super::layout::{self, Placement};
@@ -13,8 +15,7 @@ use crate::limits::{Gauge, STACK_BYTES};
 use crate::seams::{self, Rewrites, Seams};
 use crate::{Error, Result, Settings, describe, timestamps};
 
-const TRACKS_PRECISION_IN_CALLS: KernelVersion = KernelVersion::new(6, 5);
-
+#[derive(Clone, Copy)]
 pub(super) struct Builder<'a> {
     pub attachment: &'a Attachment,
     pub members: &'a [Selected<'a>],
@@ -36,13 +37,10 @@ impl Builder<'_> {
         let mut gauge = Gauge::new(&globals, target);
         let (mask, hides) = accumulator(attachment, links);
         let (hook, rule) = (attachment.hook, attachment.rule());
-        let calls = |link: &Link| {
-            object.functions[link.function].code.referenced_functions().next().is_some()
-        };
         let agrees_in_frame = rule == Rule::All
             && (mask == 1 || attachment.has_flag().is_some())
-            && target.kernel < TRACKS_PRECISION_IN_CALLS
-            && links.iter().any(calls);
+            && !target.has(Ability::PrecisionAcrossCalls)
+            && links.iter().any(|link| calls_functions(object, link));
         let mut glue = Glue { hook, rule, links, mends, mask, hides, agrees_in_frame };
         let placements = layout::place(object, &glue, (&mut gauge, &globals, target));
         // Hiding takes a slot, which an otherwise empty frame may have no room for.
@@ -55,7 +53,7 @@ impl Builder<'_> {
 
         let pieces = placements.iter().zip(members).zip(links);
         let pieces = pieces.map(|((placement, member), link)| {
-            Piece::new(placement, || layout::subprogram(object, link.function, &member.program))
+            Piece::new(placement, || layout::subprogram(object, link, &member.program))
         });
         let pieces: Vec<Piece> = pieces.collect();
         let judged = &links[..links.len() - usize::from(glue.ends_with_member())];
@@ -132,7 +130,7 @@ fn accumulator(attachment: &Attachment, links: &[Link]) -> (i32, bool) {
         Some(true) => (3, hides),
         // Whether the flag is allowed is the loader's choice, so the verifier must see that it is unset.
         None if links.iter().any(is_unknown)
-            && !links.iter().any(|link| link.misleads_verifier) =>
+            && !links.iter().any(|link| link.misleads_verifier || link.is_global) =>
         {
             (3, false)
         }

@@ -171,7 +171,8 @@ impl Glue<'_> {
 
     fn accumulate(&self, code: &mut Emitter, index: usize, next: BlockId) {
         let is_tidy = |all: &Vec<i32>| all.iter().all(|verdict| verdict & !self.mask == 0);
-        if !self.links[index].verdicts.as_ref().is_some_and(is_tidy) {
+        let link = &self.links[index];
+        if link.is_global || !link.verdicts.as_ref().is_some_and(is_tidy) {
             // The move also makes a number of a pointer, which a privileged program may return.
             code.ops([
                 Op::alu32(AluOp::Mov, VERDICT, VERDICT),
@@ -183,7 +184,7 @@ impl Glue<'_> {
         code.ops([Op::alu64(AluOp::And, AGREEMENT, VERDICT)]);
         code.ops(self.agrees_in_frame.then(|| Op::store(Size::B1, HIDDEN_BYTE, AGREEMENT)));
         if self.mends.keeps_retval || self.mends.undoes_choice == Some(index) {
-            let tested = tested_verdict(code, &self.links[index]);
+            let tested = tested_verdict(code, link);
             code.ops([Op::alu64(AluOp::And, tested, 1)]);
             code.branch(tested, Relation::Ne, 0, next);
         }
@@ -244,7 +245,7 @@ impl Glue<'_> {
 /// Linux 6.1 all numbers if a call lies on the way. Paths that it merged in the member alone would
 /// then each be walked to the end. It knows nothing of a number whose bytes were swapped, even twice.
 fn tested_verdict(code: &mut Emitter, link: &Link) -> Reg {
-    if !link.is_costly_to_test {
+    if !link.is_costly_to_test || link.is_global {
         return VERDICT;
     }
     let swap = Op::Swap { order: SwapOrder::Big, size: Size::B8, dst: Reg::R1 };

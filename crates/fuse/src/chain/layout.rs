@@ -31,6 +31,11 @@ pub(super) fn place(
         links.iter().position(|link| has_may_goto(&object.functions[link.function].code));
     let place = |(index, link): (usize, &Link)| {
         let function = &object.functions[link.function];
+        if link.is_global {
+            return Err(
+                "in line, it would multiply the verifier's work on earlier members".to_owned()
+            );
+        }
         if !(may_leave && index + 1 == links.len()) {
             if function.code.calls_helper(TAIL_CALL) {
                 return Err("it makes a tail call".to_owned());
@@ -85,14 +90,20 @@ impl Placement {
     }
 }
 
-/// A static copy of a program, for the fused one to call.
-pub(super) fn subprogram(object: &mut Object, program: FuncId, name: &str) -> FuncId {
+/// A copy of a member, for the fused one to call.
+pub(super) fn subprogram(object: &mut Object, link: &Link, name: &str) -> FuncId {
+    let program = link.function;
+    let own_prototype = describe::prototype_of(object, program).filter(|_| link.is_global);
     let name = describe::unused_name(object, &format!("{name}_member"));
     let section = describe::text_section(object);
     let copy = object.copy_function(program, &name, section);
+    if let Some(symbol) = object.functions[copy].symbol.filter(|_| link.is_global) {
+        object.symbols[symbol].binding = Binding::Global;
+    }
     // Tail calls and packet loads need BTF here, and one that promises nothing of the context.
-    let prototype = describe::prototype(object.btf.get_or_insert_default(), None);
-    describe::set_type(object, copy, prototype, false);
+    let prototype = own_prototype
+        .unwrap_or_else(|| describe::prototype(object.btf.get_or_insert_default(), None));
+    describe::set_type(object, copy, prototype, link.is_global);
     copy
 }
 

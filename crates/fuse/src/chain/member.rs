@@ -19,6 +19,7 @@ pub(super) struct Selected<'a> {
 }
 
 /// A member in the merged object.
+#[derive(Clone)]
 pub(super) struct Link {
     pub function: FuncId,
     pub continues: Continues,
@@ -28,6 +29,8 @@ pub(super) struct Link {
     pub misleads_verifier: bool,
     /// Whether a test of its verdict could make the verifier tell apart paths that it would merge.
     pub is_costly_to_test: bool,
+    /// Whether it becomes a global function, of whose verdict the verifier knows nothing.
+    pub is_global: bool,
 }
 
 impl Selected<'_> {
@@ -53,7 +56,14 @@ impl Link {
         let verdicts = cfg.as_ref().and_then(constants::verdicts);
         let is_costly_to_test =
             !misleads_verifier && !cfg.as_ref().is_some_and(constants::has_plain_verdicts);
-        Link { function, continues, verdicts, misleads_verifier, is_costly_to_test }
+        Link {
+            function,
+            continues,
+            verdicts,
+            misleads_verifier,
+            is_costly_to_test,
+            is_global: false,
+        }
     }
 
     pub fn may_stop_on(&self, verdict: i32) -> bool {

@@ -3,6 +3,7 @@
 mod attachment;
 mod budget;
 mod build;
+mod cost;
 mod glue;
 mod hazards;
 mod layout;
@@ -140,7 +141,7 @@ pub fn fuse(
         mends: &mends,
         settings,
     };
-    let placements = builder.build(&mut object, fused, &mut seams)?;
+    let placements = cost::build(builder, &tracers, (&mut object, fused), &mut seams)?;
     hazards::check_depth(&members, &tracers, &placements)?;
     functions.iter().for_each(|&member| seams.credit(member, fused));
     annotate(&mut object, name, hook, &members, &links);

@@ -135,7 +135,7 @@ impl Facts<'_> {
         }
         // Without that capability the verifier also walks on where the count has run out.
         let env = Environment::new(self.original, self.globals, frame, self.settings.target);
-        if region.has_cycle && !env.privileged {
+        if region.has_cycle && env.may_speculate() {
             return Some("a cycle would become a loop, which needs CAP_PERFMON".to_owned());
         }
         at_limit.contains_key(&frame).then(|| "real calls lead here".to_owned())

@@ -91,8 +91,9 @@ impl Surroundings<'_> {
 }
 
 pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams, rewrites: &mut Rewrites) {
-    let Some(program_type) =
-        seams.program_type.filter(|_| seams.target.has(Ability::LinkedRegisters) && rewrites.allows_any())
+    let Some(program_type) = seams
+        .program_type
+        .filter(|_| seams.target.has(Ability::LinkedRegisters) && rewrites.allows_any())
     else {
         return;
     };

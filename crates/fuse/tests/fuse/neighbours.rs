@@ -3,18 +3,24 @@
 use ebpf_ir::{Object, Op, Reloc};
 use ebpf_opt::fuse::{Chain, Layout, Member};
 use ebpf_opt::inline::{Inliner, Slot};
+use ebpf_opt::verify::{Verification, Verifier};
 use ebpf_opt::{Level, Options};
 use ebpf_opt_oracle::link::link;
 use ebpf_opt_oracle::machine::Machine;
-use ebpf_opt_verify::{self as verify, testing};
+use ebpf_opt_verify::testing;
 
 use crate::support::*;
 
-fn processed(bytes: &[u8], program: &str) -> u32 {
-    let report = verify::verify(bytes, &verify::Options::new().only(program)).unwrap();
-    let program = report.programs.iter().find(|own| own.name == program).unwrap();
-    let verify::Verdict::Accepted(cost) = &program.verdict else { panic!("{program:#?}") };
-    cost.processed
+/// For each stock kernel, what it makes of each object.
+fn on_stock_kernels(objects: &[Vec<u8>]) -> Vec<Vec<Verification>> {
+    let objects = Vec::from_iter(objects.iter().map(Vec::as_slice));
+    let ask = |image| Verifier::new().image(image).verify_all(&objects).unwrap().concat();
+    testing::stock_kernels().into_iter().map(ask).collect()
+}
+
+fn processed(answer: &Verification, program: &str) -> u32 {
+    let program = answer.programs.iter().find(|own| own.name == program).unwrap();
+    program.cost.unwrap_or_else(|| panic!("{}: {program:#?}", answer.kernel)).processed
 }
 
 fn ops(bytes: &[u8], function: &str) -> Vec<Op> {
@@ -24,13 +30,9 @@ fn ops(bytes: &[u8], function: &str) -> Vec<Op> {
 }
 
 #[test]
-#[ignore = "needs a guest"]
-fn stock_members_cost_together_what_they_cost_apart() {
-    if !testing::in_guest() {
-        return;
-    }
+fn members_cost_together_what_they_cost_apart() {
     let bytes = fixture("chains/neighbours.o");
-    for members in [
+    let chains = [
         ["spills", "reads"],
         ["spills", "lends"],
         ["xdp_asks", "xdp_last"],
@@ -41,23 +43,41 @@ fn stock_members_cost_together_what_they_cost_apart() {
         ["connect_asks", "connect_last"],
         ["tracepoint_asks", "tracepoint_last"],
         ["lsm_asks", "lsm_last"],
-    ] {
-        let apart: u32 = members.iter().map(|member| processed(&bytes, member)).sum();
-        let together = processed(&fuse(chain_of(&bytes, &members)).bytes, "fused");
-        assert!(together <= apart * 3 / 2 + 200, "{members:?}: {apart} became {together}");
+        ["tc_keeps", "tc_last"],
+        ["egress_keeps", "egress_last"],
+    ];
+    let mut objects = Vec::from(chains.map(|members| fuse(chain_of(&bytes, &members)).bytes));
+    objects.push(bytes);
+    for answers in on_stock_kernels(&objects) {
+        for (members, fused) in chains.iter().zip(&answers) {
+            let apart: u32 = members.iter().map(|own| processed(&answers[chains.len()], own)).sum();
+            let together = processed(fused, "fused");
+            assert!(together <= apart * 3 / 2 + 200, "{members:?}: {apart} became {together}");
+        }
     }
 }
 
 #[test]
-#[ignore = "needs a guest"]
-fn stock_a_target_finds_no_pointer_in_the_frame() {
+fn a_target_finds_no_pointer_in_the_frame() {
     let bytes = fixture("chains/linked_neighbours.o");
-    for target in ["reads", "lends"].into_iter().filter(|_| testing::in_guest()) {
+    let outputs = ["reads", "lends"].map(|target| {
         let inliner = Inliner::new("in.o", &bytes).slot(Slot::new("next", 0, target));
         let output = inliner.inline(&Options::new()).unwrap();
         assert_eq!(output.report.tail_calls.inlined[0].targets, [target]);
-        assert!(processed(&output.bytes, "spills") < 1000);
+        output.bytes
+    });
+    for answer in on_stock_kernels(&outputs).concat() {
+        assert!(processed(&answer, "spills") < 1000);
     }
+}
+
+/// Linux 6.1 gives no global function the context of an LSM hook.
+#[test]
+fn a_chain_that_the_verifier_cannot_afford_is_refused() {
+    let bytes = fixture("chains/neighbours.o");
+    let chain = chain_of(&bytes, &["lsm_keeps", "lsm_last"]);
+    assert_refused(chain.clone(), &["verifier", "lsm_keeps"]);
+    chain.fuse(&Options::new().kernel(ebpf_opt::KernelVersion::new(6, 12))).unwrap();
 }
 
 #[test]

@@ -107,7 +107,9 @@ fn stock_a_run_that_reaches_the_limit_is_left_to_the_kernel() {
     ]);
     let output =
         inliner(&bytes, &["known", "leaf"]).inline(&Options::new().privileged(true)).unwrap();
-    let calls = output.report.tail_calls;
+    assert!(output.report.tail_calls.inlined.is_empty());
+    // Where the cycle is known, the call that no long run makes is still inlined.
+    let calls = inline(&bytes, &["known", "leaf", "plugin"]).unwrap().report.tail_calls;
     assert_eq!((calls.inlined.len(), &*calls.inlined[0].targets[0]), (1, "leaf"), "{calls:?}");
     if testing::has_kernel() {
         assert_eq!(run(&filled(&output.bytes, &["known", "leaf", "plugin"]), "entry"), (1, 34));

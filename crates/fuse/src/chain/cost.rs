@@ -1,0 +1,82 @@
+//! Keeps Linux 6.1 from walking an earlier member many times over for a later one's sake.
+//!
+//! When that verifier cannot trace a number back through a call, it wants every number exact on the
+//! whole path so far, which now includes earlier members. One of those that keeps a number during a call
+//! then does the same on each of its paths, and none are merged. A global function is verified apart.
+
+use ebpf_ir::series::Ability;
+use ebpf_ir::{FuncId, Object, ProgramType};
+use ebpf_opt_walk::{Conditions, MAX_PROCESSED, Program, Surroundings};
+
+use super::Link;
+use super::build::Builder;
+use crate::{Error, Result, Rewrites};
+
+pub(super) fn calls_functions(object: &Object, link: &Link) -> bool {
+    object.functions[link.function].code.referenced_functions().next().is_some()
+}
+
+/// As [`Builder::build`], with later members made global functions if that spares the verifier much.
+/// Those that are marked in `keeps_depth` stay where they are.
+pub(super) fn build(
+    builder: Builder,
+    keeps_depth: &[bool],
+    (object, fused): (&mut Object, FuncId),
+    rewrites: &mut Rewrites,
+) -> Result<Vec<Option<String>>> {
+    let (links, target) = (builder.links, builder.settings.target);
+    let callers =
+        Vec::from_iter((0..links.len()).filter(|&at| calls_functions(object, &links[at])));
+    if callers.len() < 2 || target.has(Ability::PrecisionAcrossCalls) || builder.settings.is_outline
+    {
+        return builder.build(object, fused, rewrites);
+    }
+    let cost = |object: &Object, surroundings: &Surroundings, root| {
+        let conditions = Conditions { keeps_going: true, ..Conditions::new(target.kernel) };
+        Program::link(object, surroundings, root).walk(conditions).processed
+    };
+    let surroundings = Surroundings::new(object);
+    let shares =
+        Vec::from_iter(links.iter().map(|link| cost(object, &surroundings, link.function)));
+    let apart: u64 = shares.iter().sum();
+    let attempt = |links: &[Link]| -> Result<_> {
+        let (mut object, mut rewrites) = (object.clone(), rewrites.clone());
+        let placements = Builder { links, ..builder }.build(&mut object, fused, &mut rewrites)?;
+        Ok((cost(&object, &Surroundings::new(&object), fused), object, rewrites, placements))
+    };
+    let mut best = attempt(links)?;
+    if best.0 > MAX_PROCESSED.min(apart * 3 / 2 + 200) {
+        let mut links = links.to_vec();
+        for &at in callers[1..].iter().filter(|&&at| !keeps_depth[at]) {
+            let program_type = builder.attachment.program_type();
+            links[at].is_global = declares_context(object, links[at].function, program_type);
+        }
+        best = attempt(&links).ok().filter(|other| other.0 < best.0).unwrap_or(best);
+    }
+    let (together, placements);
+    (together, *object, *rewrites, placements) = best;
+    if together > MAX_PROCESSED && apart <= MAX_PROCESSED {
+        let names = builder.members.iter().map(|member| member.program.clone());
+        return Err(Error::Limit {
+            what: "or more steps of the oldest kernel's verifier",
+            needed: together as usize,
+            limit: MAX_PROCESSED as usize,
+            shares: names.zip(shares.into_iter().map(|share| share as usize)).collect(),
+        });
+    }
+    Ok(placements)
+}
+
+/// Whether a global function with the program's prototype would be given the context.
+fn declares_context(object: &Object, program: FuncId, program_type: Option<ProgramType>) -> bool {
+    let declared = || {
+        let btf = object.btf.as_ref()?;
+        let [context] = btf.signature(object.functions[program].btf?)?.1 else { return None };
+        ProgramType::with_context(&btf.name(btf.resolve(btf.pointee(context.ty)?)))
+    };
+    declared().zip(program_type).is_some_and(|(declared, actual)| match actual {
+        // The name of a probe's context depends on the CPU, and netfilter checks the last verdict.
+        ProgramType::Kprobe | ProgramType::Netfilter => false,
+        _ => declared == actual || declared.has_skb_context() && actual.has_skb_context(),
+    })
+}
