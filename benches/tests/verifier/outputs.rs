@@ -8,7 +8,7 @@ use ebpf_opt_benches::in_repository;
 use ebpf_opt_verify as kernel;
 use ebpf_opt_walk::{Conditions, Program, Surroundings};
 
-fn fixture(name: &str) -> Vec<u8> {
+pub fn fixture(name: &str) -> Vec<u8> {
     fs::read(in_repository("fixtures/promise").join(name).with_extension("o")).unwrap()
 }
 

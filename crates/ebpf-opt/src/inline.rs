@@ -16,7 +16,7 @@ pub use ebpf_opt_fuse::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls
 use ebpf_opt_fuse::{Inlined, NewName, Settings};
 use serde::Serialize;
 
-use crate::fuse::{Choices, Files, Member, Merge, convert, finish};
+use crate::fuse::{Choices, Files, Member, Merge, convert, finish, whole};
 use crate::rewrite::{Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
 
@@ -126,8 +126,9 @@ impl<'a> Inliner<'a> {
         self
     }
 
-    /// Inlines from every program, then optimizes. With [`Options::verify`], keeps just enough tail
-    /// calls for the kernels to accept the result. An error's [`input`](crate::Error::input) counts
+    /// Inlines from every program, then optimizes. It keeps just enough tail calls for our
+    /// model of the verifier, and the kernels of [`Options::verify`], to accept the result.
+    /// An error's [`input`](crate::Error::input) counts
     /// the object, then the slots that name a file.
     pub fn inline(&self, options: &Options) -> Result<Output<Report>> {
         let files = Files::read(&[self.object], &self.slots)?.with_placeholders(options);
@@ -201,8 +202,13 @@ fn attempt(
             }
         }
     }
+    let mut joined = made_of.clone();
+    joined.retain(|(name, _)| sizes.values().any(|size| size.runs_in.contains(name)));
     let origins = Origins::Derived { inputs: files.contents(), made_of };
     let finished = finish(Rewrite { object, origins }, (&merge, &seams), options, memory);
+    let finished = finished.and_then(|output| {
+        whole::check(files, &joined, &output, whole::Settings::Any, options).map(|()| output)
+    });
     let report = |optimization| Report { tail_calls, merge, warnings, optimization };
     Ok((
         sizes,

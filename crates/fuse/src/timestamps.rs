@@ -6,7 +6,6 @@
 use std::collections::{HashMap, HashSet};
 
 use ebpf_ir::analysis::{Environment, Flow, Globals, Kind, State};
-use ebpf_ir::btf;
 use ebpf_ir::{
     BlockId, Callee, CoreId, FuncId, Object, Offset, Op, Order, Place, ProgramType, Reg, Reloc,
     Size, Slot, Target, Wide,
@@ -87,12 +86,9 @@ fn field_at(offset: i16) -> Option<Field> {
 
 /// A program's own `struct __sk_buff` may have the fields anywhere.
 fn relocated_field(object: &Object, reloc: CoreId) -> Option<Field> {
-    let (btf, reloc) = (object.btf.as_ref()?, object.core_relocs[reloc]);
-    let root = btf.resolve(reloc.root);
-    let btf::Kind::Struct { members, .. } = &btf[root].kind else { return None };
-    let index: usize = btf.string(reloc.access).split(':').nth(1)?.parse().ok()?;
-    match btf.bytes(members.get(index)?.name) {
-        _ if !btf.name(root).starts_with("__sk_buff") => None,
+    let (root, field) = object.relocated_field(reloc)?;
+    match field {
+        _ if !root.starts_with(b"__sk_buff") => None,
         b"tstamp" => Some(Field::Time),
         b"tstamp_type" => Some(Field::Type),
         _ => None,

@@ -31,6 +31,45 @@ pub fn kernels(target: Target) -> Vec<KernelVersion> {
     kernels
 }
 
+/// Each way to load `program` that `target` allows, from root's load of the object as it is.
+pub(crate) fn loads(program: &Program, target: Target) -> Vec<Conditions> {
+    let is_privileged =
+        target.privileged || program.program_type().is_some_and(ProgramType::needs_perfmon);
+    let mut loads = Vec::new();
+    for any_settings in [false, true] {
+        for privileged in [true, false].into_iter().filter(|&it| it || !is_privileged) {
+            let budget = if any_settings { ANY_SETTINGS_BUDGET } else { MAX_PROCESSED };
+            // An original that fails may do so only in our model, so a privileged walk goes on. Without
+            // privilege most programs do fail, and then nothing is promised.
+            loads.extend(kernels(target).into_iter().map(|kernel| Conditions {
+                privileged,
+                any_settings,
+                keeps_going: privileged,
+                budget,
+                ..Conditions::new(kernel)
+            }));
+        }
+    }
+    loads
+}
+
+/// How far to follow an original that costs root about `plain_cost`.
+pub(crate) fn growth_budget(plain_cost: u64, conditions: Conditions) -> u64 {
+    match conditions.is_plain() {
+        true => conditions.budget,
+        false => conditions.budget.min(plain_cost * GROWTH_FOLLOWED),
+    }
+}
+
+/// Whether an original does not load, so that nothing is promised.
+pub(crate) fn was_stopped(walk: &Walk, conditions: Conditions) -> bool {
+    walk.failures.iter().any(|failure| match failure.fault {
+        // Code for newer kernels may lie behind a test of the version.
+        Fault::TooNew => !failure.is_doubtful,
+        fault => fault.ends_walk() || !conditions.keeps_going,
+    })
+}
+
 /// How a rewritten program fares worse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Objection {
@@ -61,26 +100,7 @@ fn allowance(before: u64, conditions: Conditions) -> u64 {
 impl<'a> Original<'a> {
     /// Prepares to judge rewrites of `program` for every load that `target` allows.
     pub fn new(program: Program<'a>, target: Target) -> Original<'a> {
-        let is_privileged =
-            target.privileged || program.program_type().is_some_and(ProgramType::needs_perfmon);
-        let mut loads = Vec::new();
-        for any_settings in [false, true] {
-            for privileged in
-                [true, false].into_iter().filter(|&privileged| privileged || !is_privileged)
-            {
-                let budget = if any_settings { ANY_SETTINGS_BUDGET } else { MAX_PROCESSED };
-                // An original that fails may do so only in our model, so a privileged walk goes on. Without
-                // privilege most programs do fail, and then nothing is promised.
-                let load = |kernel| Conditions {
-                    privileged,
-                    any_settings,
-                    keeps_going: privileged,
-                    budget,
-                    ..Conditions::new(kernel)
-                };
-                loads.extend(kernels(target).into_iter().map(|kernel| (load(kernel), None)));
-            }
-        }
+        let loads = loads(&program, target).into_iter().map(|load| (load, None)).collect();
         Original { program, plain_cost: 0, loads }
     }
 
@@ -111,15 +131,11 @@ impl<'a> Original<'a> {
                 }
             }
             let before = before.get_or_insert_with(|| {
-                let is_plain = conditions.privileged && !conditions.any_settings;
-                let budget = match is_plain {
-                    true => MAX_PROCESSED,
-                    false => conditions
-                        .budget
-                        .min(self.plain_cost.max(self.program.slots()) * GROWTH_FOLLOWED),
-                };
+                let budget = growth_budget(self.plain_cost.max(self.program.slots()), conditions);
                 let walk = self.program.walk(Conditions { budget, ..conditions });
-                self.plain_cost = self.plain_cost.max(if is_plain { walk.processed } else { 0 });
+                if conditions.is_plain() {
+                    self.plain_cost = self.plain_cost.max(walk.processed);
+                }
                 walk
             });
             note(before);
@@ -133,12 +149,7 @@ impl<'a> Original<'a> {
 }
 
 fn compare(before: &Walk, output: &Program, conditions: Conditions) -> Option<Objection> {
-    let was_stopped = |failure: &Failure| match failure.fault {
-        // Code for newer kernels may lie behind a test of the version.
-        Fault::TooNew => !failure.is_doubtful,
-        fault => fault.ends_walk() || !conditions.keeps_going,
-    };
-    if before.failures.iter().any(was_stopped) {
+    if was_stopped(before, conditions) {
         return None;
     }
     let budget = allowance(before.processed, conditions);

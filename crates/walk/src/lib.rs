@@ -13,6 +13,7 @@
 mod comparison;
 mod failure;
 mod frames;
+mod joined;
 mod outcome;
 mod path;
 mod profile;
@@ -29,6 +30,7 @@ mod walker;
 
 pub use comparison::{Objection, Original, kernels};
 pub use failure::Fault;
+pub use joined::{Excess, excess};
 pub use outcome::{Conditions, Failure, MAX_PROCESSED, Site, Walk};
 pub use profile::{Count, Profile, Split};
 pub use program::Program;

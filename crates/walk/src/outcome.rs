@@ -37,6 +37,11 @@ impl Conditions {
             profiles: false,
         }
     }
+
+    /// Whether root loads the object with its own settings.
+    pub(crate) fn is_plain(self) -> bool {
+        self.privileged && !self.any_settings
+    }
 }
 
 /// An instruction of an object.

@@ -14,6 +14,7 @@
 
 mod inputs;
 mod seams;
+pub(crate) mod whole;
 
 pub use ebpf_opt_fuse::report::{Layout, MemberReport, Merge, NameKind, Rename};
 use ebpf_opt_fuse::{ChainOptions, Fused, NewName, Rewrites, Settings};
@@ -223,9 +224,13 @@ impl<'a> Chain<'a> {
             ..
         } = ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, settings)
             .map_err(convert)?;
+        let mut joined = made_of.clone();
+        joined.retain(|(name, parts)| *name == program || parts.len() > 1);
         let origins = Origins::Derived { inputs: files.contents(), made_of };
-        let Output { bytes, report: optimization } =
-            finish(Rewrite { object, origins }, (&merge, &seams), options, memory)?;
+        let output = finish(Rewrite { object, origins }, (&merge, &seams), options, memory)?;
+        // A refusal has no way out, so it rests on the settings that the objects have.
+        whole::check(files, &joined, &output, whole::Settings::AsInObject, options)?;
+        let Output { bytes, report: optimization } = output;
         let rule = rule.to_owned();
         Ok(Output {
             bytes,

@@ -1,0 +1,82 @@
+//! Walks programs that were made of several, since their parts now share the verifier's limits.
+
+use ebpf_ir::series::Series;
+use ebpf_ir::{KernelVersion, Object};
+use ebpf_opt_walk::{Conditions, Excess, Program, Surroundings, excess};
+
+use super::Files;
+use crate::verify::{Verdict, Verification};
+use crate::{Error, ErrorKind, Options, Output, Result};
+
+/// A program of the output, with its parts as an input's position and a program there.
+pub(crate) type MadeOf = (String, Vec<(usize, String)>);
+
+/// Whether to fail for what only some values of the read-only variables would lead to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Settings {
+    AsInObject,
+    Any,
+}
+
+/// Fails if a verifier would reject one of `joined`, and take each of its parts.
+pub(crate) fn check(
+    files: &Files,
+    joined: &[MadeOf],
+    output: &Output,
+    settings: Settings,
+    options: &Options,
+) -> Result<()> {
+    if joined.is_empty() {
+        return Ok(());
+    }
+    let object =
+        Object::read(&output.bytes).map_err(|cause| Error::new(ErrorKind::Input, cause))?;
+    let surroundings = Surroundings::new(&object);
+    let inputs = files.inputs();
+    let around = Vec::from_iter(inputs.files.iter().map(|file| Surroundings::new(file.object)));
+    let link_part = |(input, name): &(usize, String)| {
+        let file = inputs.selections[*input].file;
+        let object = inputs.files[file].object;
+        Some(Program::link(object, &around[file], object.function_named(name)?))
+    };
+
+    let (mut reasons, mut rejected) = (Vec::new(), Vec::new());
+    for (name, parts) in joined {
+        let programs: Option<Vec<Program>> = parts.iter().map(link_part).collect();
+        let Some((id, programs)) = object.function_named(name).zip(programs) else { continue };
+        let is_wanted = |conditions: Conditions| {
+            let settles = |answer| has_accepted(answer, name, conditions);
+            (settings == Settings::Any || !conditions.any_settings)
+                && !output.report.verification.iter().any(settles)
+        };
+        let whole = Program::link(&object, &surroundings, id);
+        if let Some(excess) = excess(&programs, &whole, options.target(), is_wanted) {
+            reasons.push(describe(name, parts, &excess));
+            rejected.push(name.clone());
+        }
+    }
+    if rejected.is_empty() { Ok(()) } else { Err(Error::rejection(&reasons.join("\n"), rejected)) }
+}
+
+/// The walk is an estimate, so a real kernel of the same series has the last word.
+fn has_accepted(answer: &Verification, program: &str, conditions: Conditions) -> bool {
+    let is_alike = |kernel: KernelVersion| Series::new(kernel) == Series::new(conditions.kernel);
+    let mut verdicts = answer.programs.iter();
+    answer.kernel.parse().is_ok_and(is_alike)
+        && (answer.low_capabilities || conditions.privileged)
+        && !conditions.any_settings
+        && verdicts.any(|it| it.name == program && it.verdict == Verdict::Accepted)
+}
+
+fn describe(program: &str, parts: &[(usize, String)], excess: &Excess) -> String {
+    let Excess { conditions, failure, shares } = excess;
+    let loader = if conditions.privileged { "" } else { " from a loader without CAP_PERFMON" };
+    let shares = parts.iter().zip(shares).map(|((_, name), share)| format!("{name} {share}"));
+    format!(
+        "Linux {} would reject {program}{loader}, so nothing was written: {}. \
+         Split the chain. Each member's share of the instructions processed, as estimated: {}",
+        conditions.kernel,
+        failure.fault,
+        Vec::from_iter(shares).join(", ")
+    )
+}
