@@ -7,6 +7,10 @@ use pcap_file::pcapng::{Block, PcapNgReader};
 use super::packets::{IPV4, IPV6};
 
 const PCAPNG_MAGIC: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
+/// A loopback capture puts the address family before each packet, in numbers that differ by system.
+const FAMILY_BYTES: usize = 4;
+/// The numbers that Linux and OpenBSD give raw IP, and that some programs write to files unchanged.
+const NATIVE_RAW: [u32; 2] = [12, 14];
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum CaptureError {
@@ -17,7 +21,7 @@ pub(super) enum CaptureError {
     #[error("the capture holds no packets")]
     Empty,
     #[error(
-        "the capture's link type is {0:?}; only Ethernet, raw IP and Linux cooked captures can be run"
+        "the capture's link type is {0:?}; only Ethernet, loopback, raw IP and Linux cooked captures can be run"
     )]
     LinkType(DataLink),
 }
@@ -53,11 +57,16 @@ pub(super) fn frames(file: &[u8]) -> Result<Vec<Vec<u8>>, CaptureError> {
 
 /// A packet without an Ethernet header gets one with no addresses.
 fn frame(link: DataLink, data: &[u8]) -> Result<Vec<u8>, CaptureError> {
-    let by_version =
-        if data.first().is_some_and(|first| first >> 4 == 6) { IPV6 } else { IPV4 }.to_be_bytes();
+    let bare = |start: usize| {
+        let packet = data.get(start..).unwrap_or_default();
+        let is_ipv6 = packet.first().is_some_and(|first| first >> 4 == 6);
+        Ok([&[0; 12][..], &if is_ipv6 { IPV6 } else { IPV4 }.to_be_bytes(), packet].concat())
+    };
     let (protocol, payload) = match link {
         DataLink::ETHERNET => return Ok(data.to_vec()),
-        DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => (Some(&by_version[..]), Some(data)),
+        DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => return bare(0),
+        _ if NATIVE_RAW.contains(&link.into()) => return bare(0),
+        DataLink::NULL | DataLink::LOOP => return bare(FAMILY_BYTES),
         DataLink::LINUX_SLL => (data.get(14..16), data.get(16..)),
         DataLink::LINUX_SLL2 => (data.get(..2), data.get(20..)),
         other => return Err(CaptureError::LinkType(other)),
