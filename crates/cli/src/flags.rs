@@ -53,14 +53,14 @@ impl FiguresFlags {
 
 #[derive(Args)]
 pub struct ConstantFlags {
-    /// Verify with this load-time value of a global variable
+    /// Verify with this load-time value of a global variable, or of an element or field of one
     #[arg(long, value_name = "VAR=VALUE", value_parser = assignment, help_heading = "Verifier")]
-    set: Vec<(String, i128)>,
+    set: Vec<(String, String)>,
 }
 
 impl ConstantFlags {
     pub fn supply(&self, verifier: Verifier) -> Verifier {
-        self.set.iter().fold(verifier, |verifier, (name, value)| verifier.set(name, *value))
+        self.set.iter().fold(verifier, |verifier, (name, value)| verifier.set(name, value))
     }
 }
 
@@ -116,9 +116,9 @@ pub struct RewriteFlags {
     /// Leave out these passes
     #[arg(long, value_name = "A,B", value_delimiter = ',', help_heading = "Optimizer")]
     skip: Vec<String>,
-    /// Freeze a read-only variable and remove the code that this makes dead
+    /// Freeze a read-only variable, or an element or field of one, and remove the code that this makes dead
     #[arg(long, value_name = "VAR=VALUE", value_parser = assignment, help_heading = "Optimizer")]
-    set: Vec<(String, i128)>,
+    set: Vec<(String, String)>,
     /// Stop after this many rewrites, to find a wrong one by bisection
     #[arg(long, value_name = "N", help_heading = "Optimizer")]
     max_rewrites: Option<usize>,
@@ -141,7 +141,7 @@ impl RewriteFlags {
         options = self.keep.iter().fold(options, Options::keep);
         options = self.passes.iter().fold(options, Options::passes);
         options = self.skip.iter().fold(options, Options::skip);
-        options = self.set.iter().fold(options, |options, (name, value)| options.set(name, *value));
+        options = self.set.iter().fold(options, |options, (name, value)| options.set(name, value));
         self.verify.verifier().into_iter().fold(options, Options::verify)
     }
 }
@@ -206,16 +206,10 @@ impl KernelFlags {
     }
 }
 
-/// Parses `VAR=VALUE`.
-pub fn assignment(text: &str) -> Result<(String, i128), &'static str> {
+/// Splits `VAR=VALUE`. Only the variable's type can say what the value means.
+pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as VAR=VALUE")?;
-    let value = match value.trim().to_lowercase().as_str() {
-        "true" => Some(1),
-        "false" => Some(0),
-        number => integer(number),
-    };
-    let value = value.ok_or("the value is an integer such as 80 or 0x50, true or false")?;
-    Ok((name.trim().to_owned(), value))
+    Ok((name.trim().to_owned(), value.trim().to_owned()))
 }
 
 fn placeholder(text: &str) -> Result<u64, &'static str> {

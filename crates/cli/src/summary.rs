@@ -71,6 +71,7 @@ pub fn warn_with(prefix: &str, report: &Report) {
             report.inlined_functions.join(", ")
         )));
     }
+    verdicts::warn_unread(prefix, &report.unread_variables);
     if report.dropped_dwarf {
         console::note(format_args!(
             "{prefix}DWARF was dropped, as moved code makes it wrong; the BTF of `-g` keeps the source lines"

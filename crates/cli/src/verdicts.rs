@@ -77,12 +77,20 @@ pub fn warn(prefix: &str, answers: &[Verification]) {
             )));
         }
     }
-    for (kernel, ProgramVerdict { name, verdict, failure, .. }) in each(answers) {
-        if let (Verdict::Unverifiable, Some(failure)) = (verdict, failure) {
+    if let Some(answer) = answers.first() {
+        warn_unread(prefix, &answer.unread_variables);
+    }
+    for (kernel, ProgramVerdict { name, verdict, failure, original_fails, .. }) in each(answers) {
+        if let Some(failure) = failure
+            && (*verdict == Verdict::Unverifiable || *original_fails)
+        {
             console::warn(printable(&format!(
-                "{prefix}{name} is unverifiable on {kernel}: {failure}"
+                "{prefix}{name} is {verdict} on {kernel}: {failure}"
             )));
         }
+    }
+    for cause in answers.iter().flat_map(|answer| &answer.unfinished) {
+        console::error(format_args!("{prefix}{cause}\n--guest-timeout gives a guest more time"));
     }
     // Every kernel's answer tells of the same retries.
     for program in answers.iter().take(1).flat_map(|answer| &answer.programs) {
@@ -99,10 +107,25 @@ pub fn warn(prefix: &str, answers: &[Verification]) {
     }
 }
 
-/// Fails on a rejection, and when no kernel could judge any program: that is no pass.
+/// Tells of the variables that `--set` names in vain. `prefix` names the file.
+pub fn warn_unread(prefix: &str, variables: &[String]) {
+    for name in variables {
+        console::warn(printable(&format!(
+            "{prefix}no code reads {name}, so setting it changes nothing; \
+             a constant must be `const volatile`, or the compiler uses its initial value"
+        )));
+    }
+}
+
+/// Fails on a rejection, and when a guest did not finish or no kernel could judge any program: that
+/// is no pass.
 pub fn status<'a>(all: impl IntoIterator<Item = &'a Vec<Verification>>) -> Status {
-    let verdicts: Vec<_> =
-        all.into_iter().flat_map(|answers| each(answers)).map(|(_, p)| p.verdict).collect();
+    let answers = Vec::from_iter(all.into_iter().flatten());
+    if answers.iter().any(|answer| answer.unfinished.is_some()) {
+        return Status::NoKernel;
+    }
+    let programs = answers.iter().flat_map(|answer| &answer.programs);
+    let verdicts = Vec::from_iter(programs.map(|program| program.verdict));
     if !verdicts.is_empty() && verdicts.iter().all(|&verdict| verdict == Verdict::Unverifiable) {
         console::error(
             "no program could be judged; ask a kernel that can load them, with --kernel-image",

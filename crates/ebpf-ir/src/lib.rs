@@ -30,6 +30,7 @@ mod program_type;
 pub mod quirks;
 mod reg;
 pub mod series;
+pub mod setting;
 mod slot;
 mod target;
 pub mod text;

@@ -1,6 +1,6 @@
 //! Reading objects, and finding programs in them.
 
-use ebpf_ir::{FuncId, Object, Place, SymbolKind};
+use ebpf_ir::{FuncId, Object};
 
 use crate::{Error, ErrorKind, ProgramType, Result};
 
@@ -30,23 +30,6 @@ pub(crate) fn function(object: &Object, name: &str) -> Result<FuncId> {
         let programs = list(object.programs().map(|id| object.function_name(id)));
         Error::new(ErrorKind::Usage, format!("no program is called {name:?}; it has {programs}"))
     })
-}
-
-/// Whether a loader could give `name` a value: it is no function, map or extern.
-pub(crate) fn has_variable(object: &Object, name: &str) -> bool {
-    object.symbols.values().any(|symbol| {
-        let Place::Section { section, .. } = symbol.place else { return false };
-        symbol.name == name
-            && symbol.kind == SymbolKind::Object
-            && object.sections[section].holds_variables()
-    })
-}
-
-pub(crate) fn no_variable(name: &str) -> Error {
-    Error::new(
-        ErrorKind::Usage,
-        format!("there is no variable {name:?} to set; check its spelling"),
-    )
 }
 
 /// Names for a message.

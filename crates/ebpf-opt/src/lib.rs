@@ -40,6 +40,7 @@ mod options;
 mod report;
 mod rewrite;
 pub mod seccomp;
+mod settings;
 mod stats;
 pub mod verify;
 
@@ -50,4 +51,5 @@ pub use input::MAX_INPUT_BYTES;
 pub use optimize::{Pass, optimize, optimize_all, optimize_raw, passes};
 pub use options::{KernelVersion, Level, Options, ProgramType};
 pub use report::{BackOff, KeptFunction, Output, PassReport, ProgramReport, Report};
+pub use settings::Value;
 pub use stats::{ProgramStats, Stats, stats, stats_all};

@@ -4,9 +4,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use ebpf_ir::Target;
+use ebpf_ir::setting::Setting;
 
 use crate::verify::Verifier;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Value, settings};
 
 /// What the optimizer aims for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -115,7 +116,7 @@ pub struct Options {
     pub(crate) keep: Vec<String>,
     pub(crate) passes: Option<Vec<String>>,
     pub(crate) skip: Vec<String>,
-    pub(crate) values: Vec<(String, i128)>,
+    pub(crate) values: Vec<Setting>,
     pub(crate) fuel: Option<usize>,
     pub(crate) verifier: Option<Verifier>,
 }
@@ -171,10 +172,11 @@ impl Options {
         self
     }
 
-    /// Freezes a read-only variable at `value`, and removes the code that this makes dead. A loader
-    /// can no longer change it. With [`Level::Off`] this is an error.
-    pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Options {
-        self.values.push((variable.into(), value.into()));
+    /// Freezes a read-only variable, or an element or field of one such as `ports[1]` or
+    /// `range.low`, and removes the code that this makes dead. A loader can no longer change it. A
+    /// [`Value`] that does not fit is an error, and so is any with [`Level::Off`].
+    pub fn set(mut self, variable: impl Into<String>, value: impl Into<Value>) -> Options {
+        self.values.push(settings::new(variable, value));
         self
     }
 

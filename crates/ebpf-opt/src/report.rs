@@ -37,6 +37,9 @@ pub struct Report {
     pub inlined_functions: Vec<String>,
     /// What the object uses, and the kernel that the options name lacks.
     pub missing_features: Vec<MissingFeature>,
+    /// The variables that were given a value, although no code read them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread_variables: Vec<String>,
     /// Whether the input had DWARF that the output lacks. BTF keeps the source lines.
     pub dropped_dwarf: bool,
     /// What each kernel that was asked made of the output.

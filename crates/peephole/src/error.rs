@@ -1,5 +1,6 @@
 //! How optimizing can go wrong.
 
+use ebpf_ir::setting::SettingError;
 use thiserror::Error;
 
 /// Why an object was not optimized.
@@ -11,16 +12,12 @@ pub enum Error {
     UnknownPass { name: String },
     #[error("there is no function {0:?} to keep; `ebpf-opt dump` lists the functions")]
     UnknownFunction(String),
-    #[error("there is no variable {0:?}; only a `const volatile` global can be set")]
-    UnknownVariable(String),
+    #[error(transparent)]
+    Setting(#[from] SettingError),
     #[error(
         "the variable {0:?} is not read-only, so it cannot be frozen; declare it `const volatile`"
     )]
     WritableVariable(String),
-    #[error(
-        "{value} does not fit the variable {name:?}, whose size is {size}; only numbers of 1, 2, 4 or 8 bytes can be set"
-    )]
-    ValueDoesNotFit { name: String, value: i128, size: u64 },
     #[error(
         "internal error, please report it: {passes} broke {function:?}: {fault}; use --skip to go on without"
     )]

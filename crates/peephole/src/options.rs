@@ -1,6 +1,7 @@
 //! What the caller chooses.
 
 use ebpf_ir::Target;
+use ebpf_ir::setting::Setting;
 
 /// What to favour.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +29,7 @@ pub struct Options {
     /// Functions that are not rewritten at all.
     pub leave: Vec<String>,
     /// Read-only variables to freeze, with their values.
-    pub set: Vec<(String, i128)>,
+    pub set: Vec<Setting>,
     /// Numbers that a loader finds by their value, and replaces.
     pub placeholders: Vec<u64>,
     /// Stops after this many rewrites. Halving it finds a bad rewrite.

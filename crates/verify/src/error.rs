@@ -2,7 +2,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Failure;
+use crate::{Failure, ProgramReport};
 
 /// Why a question could not be put to a kernel.
 #[derive(Debug, thiserror::Error)]
@@ -34,15 +34,33 @@ pub enum Error {
         reason: String,
     },
     /// The guest ended before its work did.
-    #[error("the guest stopped before it finished; its last words:\n{0}")]
+    #[error("the guest stopped before it finished{}", quoted(.0))]
     GuestStopped(String),
     /// The guest went silent.
-    #[error("the guest was silent for {} s and was stopped; its last words:\n{console}", limit.as_secs())]
+    #[error("the guest was silent for {} s and was stopped{}", limit.as_secs(), quoted(console))]
     GuestTimeout {
         /// How long it was given.
         limit: Duration,
         /// The end of its console.
         console: String,
+    },
+    /// The guest hung or ended before it could be asked anything.
+    #[error("{}: did not boot (it may be cut short, or lack a serial console): {cause}", path.display())]
+    NoBoot {
+        /// The kernel image.
+        path: PathBuf,
+        /// What became of the guest.
+        cause: Box<Error>,
+    },
+    /// The guest hung or ended while it was verifying an object.
+    #[error("Linux {kernel} did not finish verifying it: {cause}")]
+    Unfinished {
+        /// The kernel's release.
+        kernel: String,
+        /// The programs that it had judged by then.
+        judged: Vec<ProgramReport>,
+        /// What became of the guest.
+        cause: Box<Error>,
     },
     /// The bytes are not something that a loader could read.
     #[error("{0}")]
@@ -81,6 +99,13 @@ pub enum Error {
     },
 }
 
+fn quoted(console: &str) -> String {
+    match console.trim() {
+        "" => String::new(),
+        words => format!("; its last words:\n{words}"),
+    }
+}
+
 impl Error {
     /// Whether there was no kernel to ask, as opposed to something wrong with the input.
     pub fn is_no_kernel(&self) -> bool {
@@ -92,6 +117,8 @@ impl Error {
                 | Self::NoQemu
                 | Self::GuestStopped(_)
                 | Self::GuestTimeout { .. }
+                | Self::NoBoot { .. }
+                | Self::Unfinished { .. }
         )
     }
 

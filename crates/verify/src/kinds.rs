@@ -87,7 +87,7 @@ impl MapType {
 
     /// Whether the map holds plain bytes under keys, rather than programs, sockets or events.
     pub fn holds_data(self) -> bool {
-        self.is_hash() || [Self::ARRAY, Self::PERCPU_ARRAY, Self::LPM_TRIE].contains(&self)
+        self.is_hash() || self.is_array() || self == Self::LPM_TRIE
     }
 
     pub(crate) fn is_hash(self) -> bool {
@@ -97,6 +97,22 @@ impl MapType {
                 | sys::BPF_MAP_TYPE_PERCPU_HASH
                 | sys::BPF_MAP_TYPE_LRU_HASH
                 | sys::BPF_MAP_TYPE_LRU_PERCPU_HASH
+        )
+    }
+
+    /// Whether the keys are the numbers below the capacity, each with plain bytes.
+    pub fn is_array(self) -> bool {
+        [Self::ARRAY, Self::PERCPU_ARRAY].contains(&self)
+    }
+
+    /// Whether the first program that uses the map reserves it for programs of its own type.
+    pub(crate) fn holds_programs(self) -> bool {
+        matches!(
+            self.0,
+            sys::BPF_MAP_TYPE_PROG_ARRAY
+                | sys::BPF_MAP_TYPE_DEVMAP
+                | sys::BPF_MAP_TYPE_DEVMAP_HASH
+                | sys::BPF_MAP_TYPE_CPUMAP
         )
     }
 

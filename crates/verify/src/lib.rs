@@ -23,6 +23,7 @@ mod adapt;
 #[cfg(feature = "testing")]
 pub mod attach;
 mod capabilities;
+mod device;
 mod error;
 mod guest;
 mod isolation;

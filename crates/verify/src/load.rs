@@ -31,7 +31,7 @@ pub fn load(object: &[u8], options: &Options) -> Result<Loaded, Error> {
 
 /// As [`load`], using each of `shared` in place of the object's own map of that name.
 pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result<Loaded, Error> {
-    let purpose = Purpose::Running(options.hash_capacity);
+    let purpose = Purpose::Running(options);
     let adapted = adapt(object, options, purpose, shared)?;
     check_kernel()?;
     if let Some(name) = adapted.unset.unknown.into_iter().next() {
@@ -71,7 +71,10 @@ pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result
         Loaded { programs: Vec::new(), maps: adapted.legacy_maps, variables: adapted.variables };
     loaded.take_from(&prepared)?;
     for (name, value) in &adapted.unset.zeroed {
-        loaded.set_variable(name, value)?;
+        let mut bytes = loaded.variable(name)?;
+        let misfit = Error::Size { what: format!("variable {name}"), size: bytes.len() };
+        value.write(&mut bytes).ok_or(misfit)?;
+        loaded.set_variable(name, &bytes)?;
     }
     Ok(loaded)
 }

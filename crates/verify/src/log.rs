@@ -96,7 +96,8 @@ pub(crate) unsafe fn ask(load: impl Fn(&mut sys::bpf_prog_load_opts) -> c_int) -
     let missing_map = poison
         .filter(|call| POISONED_BY_MAP.contains(call))
         .map(|call| (call - POISONED_BY_MAP.start) as usize);
-    let failure = Failure { reason, log: tail(log), source: None };
+    let error_number = error.raw_os_error().filter(|_| processed(&totals) > 0);
+    let failure = Failure { reason, log: tail(log), source: None, error_number };
     let verdict = if is_about_attachment(&totals) {
         Verdict::Unverifiable(failure)
     } else {

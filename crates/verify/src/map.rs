@@ -1,6 +1,7 @@
 //! Maps in the kernel.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, ptr};
 
@@ -169,6 +170,33 @@ impl Map {
         }
     }
 
+    /// The values of an array at these indices, one after the other.
+    pub fn values(&self, indices: Range<u32>) -> Result<Vec<u8>, Error> {
+        self.check_key(&indices.start.to_ne_bytes())?;
+        let mut values = vec![0u8; indices.len() * self.value_size()?];
+        let (mut keys, mut count) = (vec![0u32; indices.len()], indices.len() as u32);
+        let (mut previous, mut last) = (indices.start.checked_sub(1), 0u32);
+        // SAFETY: keys have four bytes, and both buffers have room for `count` of this map's.
+        let status = unsafe {
+            sys::bpf_map_lookup_batch(
+                self.fd.as_raw_fd(),
+                previous.as_mut().map_or(ptr::null_mut(), |key| ptr::from_mut(key).cast()),
+                ptr::from_mut(&mut last).cast(),
+                keys.as_mut_ptr().cast(),
+                values.as_mut_ptr().cast(),
+                &mut count,
+                ptr::null(),
+            )
+        };
+        if status == 0 && count as usize == indices.len() {
+            return Ok(values);
+        }
+        // Before Linux 5.13, per-CPU arrays have no batches.
+        let values =
+            indices.map(|index| Ok(self.lookup(&index.to_ne_bytes())?.unwrap_or_default()));
+        Ok(values.collect::<Result<Vec<_>, Error>>()?.concat())
+    }
+
     /// Maps the values of an array that was declared with `BPF_F_MMAPABLE` into this process.
     pub fn mmap(&self) -> Result<Mapping, Error> {
         self.mmap_at(0)
@@ -181,7 +209,8 @@ impl Map {
             .map_err(Error::during(format!("map {} into memory", self.name)))
     }
 
-    fn value_size(&self) -> Result<usize, Error> {
+    /// The bytes that [`Map::lookup`] gives.
+    pub fn value_size(&self) -> Result<usize, Error> {
         let size = self.shape.value_size as usize;
         match (self.shape.map_type.is_per_cpu(), possible_cpus()) {
             (false, _) => Ok(size),

@@ -2,15 +2,15 @@
 
 use libbpf_sys as sys;
 
-use crate::MapShape;
+use crate::{MapShape, MapType, Options};
 
 /// What the maps are for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+#[derive(Clone, Copy)]
+pub(crate) enum Purpose<'a> {
     /// Only the verifier will see them, so capacity that it ignores need not be allocated.
     Verifying,
-    /// Programs will use them. Hash maps have at most this many entries.
-    Running(Option<u32>),
+    /// Programs will use them. The options may shrink them, or make them mappable.
+    Running(&'a Options),
 }
 
 const ASSUMED_ENTRIES: u32 = 256;
@@ -24,7 +24,7 @@ const STACK_TRACE_BYTES: u32 = 127 * 8;
 pub(crate) fn complete(
     name: &str,
     declared: MapShape,
-    purpose: Purpose,
+    purpose: Purpose<'_>,
     assumptions: &mut Vec<String>,
 ) -> MapShape {
     let mut shape = declared;
@@ -57,16 +57,20 @@ pub(crate) fn complete(
         shape.max_entries = if is_ring { RING_BYTES } else { entries };
         assumptions.push(format!("map {name} has {} entries", shape.max_entries));
     }
-    if purpose == Purpose::Verifying {
-        if is_ring {
-            shape.max_entries = shape.max_entries.min(RING_BYTES);
-        } else if kind.is_hash() || is_stack_trace {
+    match purpose {
+        Purpose::Verifying if is_ring => shape.max_entries = shape.max_entries.min(RING_BYTES),
+        Purpose::Verifying if kind.is_hash() || is_stack_trace => {
             shape.max_entries = shape.max_entries.min(ASSUMED_ENTRIES);
         }
-    } else if let Purpose::Running(Some(capacity)) = purpose
-        && kind.is_hash()
-    {
-        shape.max_entries = shape.max_entries.min(capacity);
+        Purpose::Running(Options { hash_capacity: Some(capacity), .. }) if kind.is_hash() => {
+            shape.max_entries = shape.max_entries.min(*capacity);
+        }
+        Purpose::Running(Options { mappable, .. })
+            if kind == MapType::ARRAY && mappable.iter().any(|array| array == name) =>
+        {
+            shape.flags |= sys::BPF_F_MMAPABLE;
+        }
+        _ => {}
     }
     shape
 }

@@ -37,6 +37,19 @@ impl Mapping {
         unsafe { slice::from_raw_parts(self.start.cast(), self.size / 8) }
     }
 
+    /// The first offset within both at which they differ. No program should be running meanwhile.
+    pub fn first_difference(&self, other: &Self) -> Option<usize> {
+        const STRETCH: usize = 1 << 16;
+        let size = self.size.min(other.size);
+        // SAFETY: the stretch lies within both mappings.
+        let start = (0..size).step_by(STRETCH).find(|&start| unsafe {
+            let (ours, theirs) = (self.start.byte_add(start), other.start.byte_add(start));
+            libc::memcmp(ours, theirs, STRETCH.min(size - start)) != 0
+        })?;
+        let byte = |of: &Self, offset: usize| of.bytes()[offset].load(Ordering::Relaxed);
+        (start..size).find(|&offset| byte(self, offset) != byte(other, offset))
+    }
+
     /// Copies `size` bytes from `offset`, unless they reach past the end.
     pub fn read(&self, offset: usize, size: usize) -> Option<Vec<u8>> {
         let source = self.bytes().get(offset..)?.get(..size)?;

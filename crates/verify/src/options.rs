@@ -12,6 +12,8 @@ pub struct Options {
     pub(crate) stub_undefined_functions: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) hash_capacity: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) mappable: Vec<String>,
     pub(crate) only: Vec<String>,
     pub(crate) program_type: Option<ProgramType>,
     pub(crate) attach_targets: Vec<(String, String)>,
@@ -21,7 +23,7 @@ pub struct Options {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Value {
     Integer(i128),
-    Bytes(Vec<u8>),
+    Bits { offset: usize, bytes: Vec<u8>, mask: Vec<u8> },
 }
 
 impl Options {
@@ -44,10 +46,16 @@ impl Options {
         self
     }
 
-    /// As [`set`](Self::set), for an array or a structure. Bytes left over become zero.
+    /// As [`set`](Self::set), for the bits that `mask` selects of the bytes from `offset` on.
     #[must_use]
-    pub fn set_bytes(mut self, variable: impl Into<String>, value: impl Into<Vec<u8>>) -> Self {
-        self.values.push((variable.into(), Value::Bytes(value.into())));
+    pub fn set_bits(
+        mut self,
+        variable: &str,
+        offset: usize,
+        bytes: Vec<u8>,
+        mask: Vec<u8>,
+    ) -> Self {
+        self.values.push((variable.to_owned(), Value::Bits { offset, bytes, mask }));
         self
     }
 
@@ -94,31 +102,40 @@ impl Options {
         self
     }
 
+    /// Creates this array with `BPF_F_MMAPABLE`, so that [`Map::mmap`](crate::Map::mmap) works.
+    #[must_use]
+    pub fn mappable(mut self, array: impl Into<String>) -> Self {
+        self.mappable.push(array.into());
+        self
+    }
+
     pub(crate) fn selects(&self, program: &str) -> bool {
         self.only.is_empty() || self.only.iter().any(|name| name == program)
     }
 }
 
 impl Value {
-    /// The value as `size` bytes in this machine's order, if it fits.
-    pub(crate) fn encode(&self, size: usize) -> Option<Vec<u8>> {
+    /// Writes the value into a variable's bytes, in this machine's order, if it fits.
+    pub(crate) fn write(&self, variable: &mut [u8]) -> Option<()> {
         match self {
-            Self::Bytes(bytes) => (bytes.len() <= size).then(|| {
-                let mut padded = bytes.clone();
-                padded.resize(size, 0);
-                padded
-            }),
+            Self::Bits { offset, bytes, mask } => {
+                let place = variable.get_mut(*offset..)?.get_mut(..bytes.len())?;
+                for ((place, byte), mask) in place.iter_mut().zip(bytes).zip(mask) {
+                    *place = *place & !mask | byte;
+                }
+            }
             Self::Integer(value) => {
+                let size = variable.len();
                 let fits = match size {
                     1..=8 => (-(1 << (size * 8 - 1))..1 << (size * 8)).contains(value),
                     _ => size == 16,
                 };
-                let mut bytes = fits.then(|| value.to_le_bytes()[..size].to_vec())?;
+                variable.copy_from_slice(fits.then_some(value.to_le_bytes())?.get(..size)?);
                 if cfg!(target_endian = "big") {
-                    bytes.reverse();
+                    variable.reverse();
                 }
-                Some(bytes)
             }
         }
+        Some(())
     }
 }

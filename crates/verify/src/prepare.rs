@@ -17,6 +17,8 @@ const LIKELY_TYPES: [ProgramType; 4] =
     [ProgramType::SCHED_CLS, ProgramType::XDP, ProgramType::SOCKET_FILTER, ProgramType::KPROBE];
 /// Longer than any section name that libbpf knows.
 const LONGEST_PREFIX: usize = 32;
+const NO_CONFIG: &str = "cannot tell whether it loads: the object reads CONFIG_* options, and the \
+    kernel's config was not found; it belongs beside vmlinuz-X, as config-X";
 
 pub(crate) struct Prepared {
     pub(crate) object: Object,
@@ -25,6 +27,7 @@ pub(crate) struct Prepared {
     pub(crate) assumptions: Vec<String>,
     left_out: LeftOut,
     inner_maps: Vec<OwnedFd>,
+    device: Option<u32>,
 }
 
 /// The programs and maps that stopped libbpf, each with the reason.
@@ -58,6 +61,9 @@ impl LeftOut {
 }
 
 pub(crate) fn summary(warnings: &[String]) -> String {
+    if warnings.iter().any(|warning| warning.contains("failed to open system Kconfig")) {
+        return NO_CONFIG.to_owned();
+    }
     format!("libbpf: {}", warnings[..warnings.len().min(2)].join("; "))
 }
 
@@ -67,7 +73,7 @@ impl Prepared {
     pub(crate) fn new(
         elf: &[u8],
         options: &Options,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
         shared: &[&Map],
     ) -> Result<Self, String> {
         let mut left_out = LeftOut::default();
@@ -80,6 +86,7 @@ impl Prepared {
                 assumptions: Vec::new(),
                 left_out: left_out.clone(),
                 inner_maps: Vec::new(),
+                device: None,
             };
             quietly(|| {
                 this.configure_maps(purpose, shared)?;
@@ -96,7 +103,7 @@ impl Prepared {
         }
     }
 
-    fn configure_maps(&mut self, purpose: Purpose, shared: &[&Map]) -> Result<(), String> {
+    fn configure_maps(&mut self, purpose: Purpose<'_>, shared: &[&Map]) -> Result<(), String> {
         for (name, map) in self.object.maps() {
             // SAFETY: the map and its inner map belong to an object that is open and not prepared.
             unsafe {
@@ -117,6 +124,7 @@ impl Prepared {
                         sys::bpf_map__set_key_size(map, shape.key_size);
                         sys::bpf_map__set_value_size(map, shape.value_size);
                         sys::bpf_map__set_max_entries(map, shape.max_entries);
+                        sys::bpf_map__set_map_flags(map, shape.flags);
                     }
                     // libbpf's setters crash on an inner map, so one without a size is replaced.
                     let inner = sys::bpf_map__inner_map(map);
@@ -138,7 +146,7 @@ impl Prepared {
         Ok(())
     }
 
-    fn configure_programs(&mut self, options: &Options, purpose: Purpose) {
+    fn configure_programs(&mut self, options: &Options, purpose: Purpose<'_>) {
         for (name, program) in self.object.programs() {
             // SAFETY: the program belongs to an object that is open and not prepared.
             unsafe {
@@ -152,7 +160,7 @@ impl Prepared {
                 }
                 // A section named `?...` is optional: it is verified, but only run when asked for.
                 let is_wanted = sys::bpf_program__autoload(program)
-                    || purpose == Purpose::Verifying
+                    || matches!(purpose, Purpose::Verifying)
                     || !options.only.is_empty();
                 let is_possible = !self.left_out.programs.contains_key(&name);
                 sys::bpf_program__set_autoload(
@@ -161,6 +169,16 @@ impl Prepared {
                 );
             }
         }
+    }
+
+    /// Binds each XDP program to the network device with this index, as its metadata kfuncs need.
+    pub(crate) fn bind_to_device(&mut self, index: u32) {
+        self.device = Some(index);
+    }
+
+    pub(crate) fn has_map_of_programs(&self) -> bool {
+        // SAFETY: the maps belong to an open object.
+        self.object.maps().any(|(_, map)| unsafe { shape_of(map) }.map_type.holds_programs())
     }
 
     pub(crate) fn is_left_out(&self, program: &str) -> bool {
@@ -221,7 +239,17 @@ impl Prepared {
     /// `program` belongs to `self.object`.
     unsafe fn offer(&self, program: *mut sys::bpf_program) -> Verdict {
         // SAFETY: the object is prepared, and a clone's descriptor is new.
-        let answer = unsafe { log::ask(|options| sys::bpf_program__clone(program, options)) };
+        let answer = unsafe {
+            let is_xdp = sys::bpf_program__type(program) == sys::BPF_PROG_TYPE_XDP;
+            log::ask(|options| {
+                if let Some(device) = self.device.filter(|_| is_xdp) {
+                    options.prog_ifindex = device;
+                    options.prog_flags =
+                        sys::bpf_program__flags(program) | sys::BPF_F_XDP_DEV_BOUND_ONLY;
+                }
+                sys::bpf_program__clone(program, options)
+            })
+        };
         let missing = answer.missing_map.and_then(|index| self.object.maps().nth(index));
         if let Some(reason) = missing.and_then(|(name, _)| self.left_out.maps.get(&name)) {
             return Verdict::unverifiable(reason);

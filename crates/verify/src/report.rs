@@ -131,11 +131,14 @@ pub struct Failure {
     pub log: String,
     /// Where the verifier stopped, if the object has line information.
     pub source: Option<SourceLine>,
+    /// What the kernel returned, if the verifier had read the code by then.
+    #[serde(default)]
+    pub(crate) error_number: Option<i32>,
 }
 
 impl Failure {
     pub(crate) fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), log: String::new(), source: None }
+        Self { reason: reason.into(), log: String::new(), source: None, error_number: None }
     }
 }
 

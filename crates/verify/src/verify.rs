@@ -6,6 +6,7 @@ use libbpf_sys as sys;
 
 use crate::adapt::{Entry, adapt};
 use crate::capabilities::Lowered;
+use crate::device::with_device;
 use crate::libbpf::{own, quietly, text};
 use crate::map_sizes::Purpose;
 use crate::prepare::Prepared;
@@ -15,26 +16,134 @@ use crate::{Error, Options, ProgramReport, ProgramType, Report, Verdict, program
 ///
 /// A program that fails does not hide the others, and is not an error: see [`Verdict`].
 pub fn verify(object: &[u8], options: &Options) -> Result<Report, Error> {
-    let adapted = adapt(object, options, Purpose::Verifying, &[])?;
-    check_kernel()?;
-    let mut prepared =
-        adapted.elf.and_then(|elf| Prepared::new(&elf, options, Purpose::Verifying, &[]));
-    let mut programs = Vec::new();
-    for Entry { name, section } in adapted.programs {
-        let (program_type, verdict) = match &mut prepared {
-            Ok(prepared) => prepared.judge(&name, options)?,
-            Err(reason) => (None, Verdict::unverifiable(&*reason)),
-        };
-        programs.push(ProgramReport { name, section, program_type, verdict });
+    verify_telling(object, options, &|_| {})
+}
+
+/// Hears of each program as soon as its verdict is final.
+type Listener<'a> = &'a (dyn Fn(&ProgramReport) + Sync);
+
+/// As [`verify`]. What failed for want of something that a loader supplies is asked about again.
+pub(crate) fn verify_telling(
+    object: &[u8],
+    options: &Options,
+    tell: Listener<'_>,
+) -> Result<Report, Error> {
+    let mut round = Round::run(object, options, None, tell)?;
+    round.retry_with_device(object, options, tell);
+    round.retry_with_fresh_maps(object, options, tell)?;
+    Ok(round.report)
+}
+
+/// One load of an object, and the verdicts on it.
+struct Round {
+    report: Report,
+    /// The programs that call XDP's metadata kfuncs, and were bound to no device.
+    unbound: Vec<String>,
+    /// Those that may only have failed because a program of another type took a map first.
+    crowded_out: Vec<String>,
+}
+
+impl Round {
+    fn run(
+        object: &[u8],
+        options: &Options,
+        device: Option<u32>,
+        tell: Listener<'_>,
+    ) -> Result<Self, Error> {
+        let adapted = adapt(object, options, Purpose::Verifying, &[])?;
+        check_kernel()?;
+        let mut prepared =
+            adapted.elf.and_then(|elf| Prepared::new(&elf, options, Purpose::Verifying, &[]));
+        if let (Ok(prepared), Some(device)) = (&mut prepared, device) {
+            prepared.bind_to_device(device);
+        }
+        let has_map_of_programs = prepared.as_ref().is_ok_and(Prepared::has_map_of_programs)
+            || adapted.legacy_maps.iter().any(|map| map.shape().map_type.holds_programs());
+        let (mut programs, mut unbound, mut crowded_out) = (Vec::new(), Vec::new(), Vec::new());
+        let mut may_be_taken = false;
+        for Entry { name, section } in adapted.programs {
+            let (program_type, verdict) = match &mut prepared {
+                Ok(prepared) => prepared.judge(&name, options)?,
+                Err(reason) => (None, Verdict::unverifiable(&*reason)),
+            };
+            may_be_taken |= has_map_of_programs && verdict.is_accepted();
+            let program = ProgramReport { name, section, program_type, verdict };
+            match program.verdict.failure() {
+                Some(failure) if device.is_none() && failure.reason.contains("device-bound") => {
+                    unbound.push(program.name.clone());
+                }
+                // The kernel checks this after the verifier, and logs nothing.
+                Some(failure) if may_be_taken && failure.error_number == Some(libc::EINVAL) => {
+                    crowded_out.push(program.name.clone());
+                }
+                _ => tell(&program),
+            }
+            programs.push(program);
+        }
+        let mut assumptions = adapted.assumptions;
+        assumptions.extend(prepared.map(|prepared| prepared.assumptions).unwrap_or_default());
+        let unknown_variables = adapted.unset.unknown;
+        let report = Report { kernel: kernel_release(), programs, assumptions, unknown_variables };
+        Ok(Self { report, unbound, crowded_out })
     }
-    let mut assumptions = adapted.assumptions;
-    assumptions.extend(prepared.map(|prepared| prepared.assumptions).unwrap_or_default());
-    Ok(Report {
-        kernel: kernel_release(),
-        programs,
-        assumptions,
-        unknown_variables: adapted.unset.unknown,
-    })
+
+    fn retry_with_device(&mut self, object: &[u8], options: &Options, tell: Listener<'_>) {
+        // One by one, so that none takes a map from another.
+        for name in std::mem::take(&mut self.unbound) {
+            let options = Options { only: vec![name.clone()], ..options.clone() };
+            match with_device(|device| Self::run(object, &options, Some(device), tell)).flatten() {
+                Ok(bound) => {
+                    self.adopt(bound.report);
+                    self.report.assumptions.push(format!("the loader binds {name} to a device"));
+                }
+                Err(cause) => {
+                    for program in self.report.programs.iter_mut().filter(|one| one.name == name) {
+                        program.verdict = Verdict::unverifiable(format!(
+                            "it reads XDP metadata, so it must be bound to a device: {cause}"
+                        ));
+                        tell(program);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Each round settles at least its first program, which finds every map free.
+    fn retry_with_fresh_maps(
+        &mut self,
+        object: &[u8],
+        options: &Options,
+        tell: Listener<'_>,
+    ) -> Result<(), Error> {
+        while !self.crowded_out.is_empty() {
+            let only = std::mem::take(&mut self.crowded_out);
+            let fresh = Self::run(object, &Options { only, ..options.clone() }, None, tell)?;
+            let loads = fresh.report.programs.iter().filter(|one| one.verdict.is_accepted());
+            let names = Vec::from_iter(loads.map(|program| &*program.name)).join(", ");
+            if !names.is_empty() {
+                self.report.assumptions.push(format!(
+                    "the loader gives each type of program a program array of its own; \
+                     {names} cannot share one with the programs before"
+                ));
+            }
+            self.crowded_out = fresh.crowded_out;
+            self.adopt(fresh.report);
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, later: Report) {
+        for program in &mut self.report.programs {
+            if let Some(newer) = later.program(&program.name) {
+                program.clone_from(newer);
+            }
+        }
+        for assumption in later.assumptions {
+            if !self.report.assumptions.contains(&assumption) {
+                self.report.assumptions.push(assumption);
+            }
+        }
+    }
 }
 
 /// Asks the running kernel's verifier about bare bytecode, reported as one program called `raw`.

@@ -1,6 +1,10 @@
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use ebpf_opt::compare::{self, Comparison, Difference, Options};
+use ebpf_opt::compare::{self, Comparison, Difference, Options, Progress, Stage};
+use ebpf_opt::printable;
 
 use super::fuse::{self, RuleFlags};
 use crate::console::{self, BAD, DOUBTFUL, GOOD};
@@ -8,6 +12,7 @@ use crate::failure::{Failure, Outcome, Status};
 use crate::files::Input;
 use crate::flags::{Format, FormatFlag};
 use crate::table::{Cell, Table};
+use crate::verdicts;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -16,6 +21,11 @@ Examples:
 
 const BYTES_PER_LINE: usize = 16;
 const SHOWN_LINES: usize = 8;
+/// A quick comparison shows no progress. A slow one counts in place on a terminal, and by lines in a log.
+const QUIET_TIME: Duration = Duration::from_secs(1);
+const TERMINAL_PAUSE: Duration = Duration::from_millis(200);
+const LOG_PAUSE: Duration = Duration::from_secs(5);
+const ERASE_LINE: &str = "\r\x1b[K";
 
 /// Run originals and a new object on the same packets, and compare verdicts, packets and maps
 #[derive(clap::Args)]
@@ -33,12 +43,12 @@ pub struct Args {
     /// How many packets to generate
     #[arg(long, value_name = "N", default_value_t = 1000)]
     packets: usize,
-    /// Choose other packets, and other contents for the maps
+    /// Choose other packets, times and random numbers, and other contents for the maps
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// Give a global variable its load-time value
+    /// Give a global variable, or an element or field of one, its load-time value
     #[arg(long, value_name = "VAR=VALUE", value_parser = crate::flags::assignment)]
-    set: Vec<(String, i128)>,
+    set: Vec<(String, String)>,
     #[command(flatten)]
     rule: RuleFlags,
     #[command(flatten)]
@@ -49,7 +59,7 @@ pub fn run(args: Args) -> Outcome {
     let selections = args.old.iter().chain([&args.with]).map(|path| Input::read_selection(path));
     let inputs = selections.collect::<Result<Vec<_>, _>>()?;
     let mut paths: Vec<_> = inputs.iter().map(|input| &input.path).collect();
-    let mut options = Options::new().packets(args.packets).seed(args.seed);
+    let mut options = Options::new().packets(args.packets).seed(args.seed).on_progress(progress());
     if let Some(path) = &args.pcap {
         options = options.capture(Input::read(path)?.bytes);
         paths.push(path);
@@ -65,27 +75,56 @@ pub fn run(args: Args) -> Outcome {
     } else {
         compare::compare(inputs[0].member(&names[0]), new, &options)
     };
+    if io::stderr().is_terminal() {
+        let _ = write!(io::stderr(), "{ERASE_LINE}");
+    }
     let report = report.map_err(Failure::among(&paths))?;
 
     report.programs.iter().for_each(warn);
-    for skipped in &report.skipped {
-        console::warn(format_args!("{} was not compared: {}", skipped.name, skipped.reason));
+    verdicts::warn_unread("", &report.unread_variables);
+    for compare::Skipped { name, reason, missing, .. } in &report.skipped {
+        match missing {
+            true => console::error(format_args!(
+                "{name} was not compared: {reason}; FILE:PROG compares only one program"
+            )),
+            false => console::warn(format_args!("{name} was not compared: {reason}")),
+        }
     }
     match args.format.format {
         Format::Json => console::json(&report)?,
         Format::Table => print(&report.programs)?,
     }
-    Ok(Status::of_check(
-        report.programs.iter().all(|program| program.outcome != compare::Outcome::Different),
-    ))
+    Ok(Status::of_check(report.passed()))
+}
+
+fn progress() -> impl Fn(Progress<'_>) + Send + Sync {
+    let (due, is_terminal) = (Mutex::new(Instant::now() + QUIET_TIME), io::stderr().is_terminal());
+    move |Progress { program, stage, done, total, .. }| {
+        let Some(mut due) = due.lock().ok().filter(|due| **due <= Instant::now()) else { return };
+        *due = Instant::now() + if is_terminal { TERMINAL_PAUSE } else { LOG_PAUSE };
+        let step = match stage {
+            Stage::Running => "run",
+            Stage::Locating => "a map differs; replay",
+            _ => "timing, load",
+        };
+        let line = format!("{}: {step} {} of {total}", printable(program), total.min(done + 1));
+        let _ = match is_terminal {
+            true => write!(io::stderr(), "{ERASE_LINE}{line}"),
+            false => writeln!(io::stderr(), "{line}"),
+        };
+    }
 }
 
 fn warn(program: &Comparison) {
     let name = &program.name;
-    if !program.nondeterministic_helpers.is_empty() {
+    if program.outcome == compare::Outcome::Nondeterministic {
+        console::error(format_args!(
+            "{name}: inconclusive, since two loads of the original do not agree with each other"
+        ));
+    } else if !program.nondeterministic_helpers.is_empty() {
         let helpers = program.nondeterministic_helpers.join(", ");
-        console::warn(format_args!(
-            "{name} reads clocks or random numbers ({helpers}), so two runs of it need not agree"
+        console::note(format_args!(
+            "{name}: both sides got the same made-up answers from {helpers}"
         ));
     }
     if program.verdicts.len() == 1 && program.difference.is_none() {
@@ -125,8 +164,7 @@ fn print(programs: &[Comparison]) -> Result<(), Failure> {
         table.row([Cell::text(&program.name), outcome].into_iter().chain(counts).chain(times));
     }
     console::print(table)?;
-    for program in programs.iter().filter(|program| program.outcome == compare::Outcome::Different)
-    {
+    for program in programs {
         program.difference.iter().try_for_each(|difference| explain(&program.name, difference))?;
     }
     Ok(())

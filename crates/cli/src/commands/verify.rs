@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Outcome {
     let inputs = Input::read_all(&args.inputs)?;
     let verifier = args.constants.supply(args.kernels.verifier());
     let all = match args.raw.program_type {
-        None => verifier.verify_all(&files::contents(&inputs)).map_err(Failure::among(&inputs))?,
+        None => verifier.verify_each(&files::contents(&inputs)).map_err(Failure::among(&inputs))?,
         Some(program_type) => (inputs.iter())
             .map(|input| {
                 verifier.verify_raw(&input.bytes, program_type).map_err(Failure::among(&[input]))

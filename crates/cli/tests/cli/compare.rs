@@ -112,6 +112,9 @@ fn the_first_differing_packet_of_a_capture_is_named() {
         pcap(1, &frames),
         pcapng(&frames),
         pcap(101, &with_header(&[])),
+        pcap(12, &with_header(&[])),
+        pcap(0, &with_header(&[2, 0, 0, 0])),
+        pcap(108, &with_header(&[0, 0, 0, 2])),
         pcap(276, &with_header(&cooked)),
     ] {
         folder.write("traffic", capture);
@@ -122,14 +125,64 @@ fn the_first_differing_packet_of_a_capture_is_named() {
 }
 
 #[test]
-fn random_numbers_excuse_only_an_original_that_reads_them() {
+fn both_sides_read_the_same_clocks_and_random_numbers() {
     if !has_kernel() {
         return;
     }
-    let folder = Folder::with(&["verify/planted.o"]);
-    let run = folder.run("compare planted.o:sampling --with planted.o:sampling");
-    run.exits(0).prints(&["nondeterministic"]).says(&["bpf_get_prandom_u32"]);
-    against(&folder, "sampling", "").exits(1).prints(&["different"]);
+    let folder = Folder::with(&["verify/clocks.o"]);
+    let compare = |old: &str, new: &str| {
+        folder.run(&format!("compare clocks.o:{old} --with clocks.o:{new} --format json"))
+    };
+    for program in ["verdict", "clock", "burst", "silence", "rare", "draws", "cookie"] {
+        compare(program, program).exits(0);
+        let run = compare(program, &format!("{program}_wrong")).exits(1);
+        assert_eq!(first(&run)["outcome"], "different", "{program}");
+    }
+    let chain = "clocks.o:draws clocks.o:burst clocks.o:draws";
+    folder.run(&format!("fuse {chain} -o out.o")).exits(0);
+    folder.run(&format!("compare {chain} --with out.o")).exits(0);
+}
+
+#[test]
+fn timers_are_held_and_what_cannot_be_is_no_pass() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/unsteady.o"]);
+    let compare = |name| folder.run(&format!("compare unsteady.o:{name} --with unsteady.o:{name}"));
+    compare("timed").exits(0).says(&["not compared: timers"]);
+    compare("by_address").exits(1).prints(&["nondeterministic"]).says(&["inconclusive"]);
+}
+
+#[test]
+fn one_stray_write_to_a_huge_map_is_found() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/large_maps.o"]);
+    let compare = |new| {
+        folder.run(&format!("compare large_maps.o:right --with large_maps.o:{new} --packets 4"))
+    };
+    compare("right").exits(0);
+    compare("wrong_ring").exits(1).prints(&["packet 1 ", "map ring, key 7fc3c901"]);
+    compare("wrong_counters").exits(1).prints(&["packet 1 ", "map counters, key 3f0d0300"]);
+    compare("wrong_flows").exits(1).prints(&["packet 1 ", "map flows, key 7fc3c901"]);
+}
+
+#[test]
+fn a_program_that_the_new_object_lacks_is_no_pass() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["functions.o"]);
+    folder.copy("functions.o", "new.o");
+    folder.edit("new.o", |object| {
+        let symbol = object.symbol_named("by_port").unwrap();
+        object.symbols[symbol].name = "other".to_owned();
+    });
+    let compare = |new| folder.run(&format!("compare functions.o --with {new} --packets 10"));
+    compare("new.o").exits(1).prints(&["same"]).says(&["error: by_port was not compared"]);
+    compare("new.o:by_protocol").exits(0);
 }
 
 #[test]

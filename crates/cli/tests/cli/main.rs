@@ -13,6 +13,7 @@ mod manners;
 mod optimize;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod seccomp;
+mod settings;
 mod support;
 #[cfg(feature = "verify")]
 mod verify;

@@ -83,7 +83,8 @@ fn an_original_that_does_not_load_is_no_regression() {
     let folder = Folder::with(&["verify/mixed_verdicts.o"]);
     let run = folder.run("optimize mixed_verdicts.o -o out.o --verify --format json").exits(0);
     let programs = verdicts(&run.says(&["the original unchecked does not load here"]), 0);
-    assert_eq!([&programs[0]["verdict"], &programs[1]["verdict"]], ["unverifiable", "accepted"]);
+    assert_eq!([&programs[0]["verdict"], &programs[1]["verdict"]], ["rejected", "accepted"]);
+    assert_eq!(programs[3]["verdict"], "unverifiable");
 }
 
 #[test]
@@ -230,6 +231,17 @@ fn a_program_that_an_older_kernel_rejects_is_retried() {
     assert!(folder.read("out.o") != folder.read("unchecked.o"));
 }
 
+#[test]
+fn an_image_is_asked_with_its_config_or_cannot_tell() {
+    let Some(image) = stock_kernels().pop() else { return };
+    let folder = Folder::with(&["verify/behind_option.o"]);
+    std::os::unix::fs::symlink(fs::canonicalize(&image).unwrap(), folder.path("vmlinuz")).unwrap();
+    fs::copy(image, folder.path("alone")).unwrap();
+    let verify = |image| folder.run(&format!("verify behind_option.o --kernel-image {image}"));
+    verify("vmlinuz").exits(1).prints(&["invalid access to packet"]);
+    verify("alone").exits(3).prints(&["unverifiable"]).says(&["cannot tell", "config-X"]);
+}
+
 /// A file that passes for a kernel image, and a `bin/` to look for QEMU in.
 fn with_image() -> (Folder, impl Fn(&Folder) -> Run) {
     let folder = Folder::with(&["packed.o"]);
@@ -274,6 +286,40 @@ fn a_guest_that_hangs_is_stopped() {
     run(&folder).exits(3).says(&["silent for 1 s"]);
     let pid = String::from_utf8(folder.read("pid")).unwrap();
     assert!(!Path::new("/proc").join(pid.trim()).exists());
+}
+
+#[test]
+fn a_guest_that_hangs_over_an_object_loses_no_verdict() {
+    let (folder, optimize) = with_image();
+    folder.copy("functions.o", "slow.o");
+    let program = |name: &str| {
+        let cost =
+            r#""processed":1,"total_states":1,"peak_states":1,"jit_bytes":1,"stack_depth":1"#;
+        format!(r#"{{"name":"{name}","section":"xdp","verdict":{{"accepted":{{{cost}}}}}}}"#)
+    };
+    let report = format!(
+        r#"{{"kernel":"6.1.0","programs":[{}],"assumptions":[],"unknown_variables":[]}}"#,
+        program("reflect")
+    );
+    // At each boot, this guest gets through one object and one program of the next.
+    let answers =
+        [("Started", r#""6.1.0""#), ("Report", &report), ("Program", &program("by_protocol"))];
+    let lines = answers.map(|(kind, body)| format!("answer: {{\"{kind}\":{body}}}\n"));
+    folder.write("answers", lines.concat());
+    let write = r#"printf '#!/bin/sh\ncat answers; exec /bin/sleep 600\n' >bin/qemu-system-x86_64"#;
+    folder.shell(&format!("{write}; chmod +x bin/qemu-system-x86_64")).exits(0);
+
+    let line = "verify packed.o slow.o packed.o --kernel-image vmlinuz --guest-timeout 2";
+    let run = folder.shell(&format!(r#"PATH=$PWD/bin "$0" {line} --format json"#)).exits(3);
+    let objects = run.says(&["error: slow.o: ", "silent for 2 s"]).json()["objects"].take();
+    let verdict = |object: usize, program: usize| {
+        objects[object]["verification"][0]["programs"][program]["verdict"].clone()
+    };
+    assert_eq!(
+        [verdict(0, 0), verdict(1, 0), verdict(1, 1), verdict(2, 0)],
+        ["accepted", "accepted", "unverifiable", "accepted"]
+    );
+    optimize(&folder).exits(3).says(&["error: packed.o: the output: ", "silent for 1 s"]);
 }
 
 #[test]

@@ -57,7 +57,7 @@ impl Fields {
     }
 
     fn keys(&self, shape: MapShape, rng: &mut Rng) -> Vec<Vec<u8>> {
-        let is_array = [MapType::ARRAY, MapType::PERCPU_ARRAY].contains(&shape.map_type);
+        let is_array = shape.map_type.is_array();
         let prefix = if shape.map_type == MapType::LPM_TRIE { PREFIX_BYTES } else { 0 };
         let room = (shape.key_size as usize).saturating_sub(prefix);
 

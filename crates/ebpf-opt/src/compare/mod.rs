@@ -2,16 +2,16 @@
 //!
 //! Both are loaded into the running kernel, in a network namespace of their own, which takes root.
 //! Nothing is attached. Every packet is run with the maps as they were loaded, and then again after
-//! each of three ways of filling them.
+//! each of three ways of filling them. Both sides read the same clocks and random numbers.
 //!
 //! ```no_run
-//! use ebpf_opt::compare::{Options, Outcome, compare};
+//! use ebpf_opt::compare::{Options, compare};
 //! use ebpf_opt::fuse::Member;
 //!
 //! let old = std::fs::read("filter.o")?;
 //! let new = ebpf_opt::optimize(&old, &Default::default())?.bytes;
 //! let report = compare(Member::new("old", &old), Member::new("new", &new), &Options::new())?;
-//! assert!(report.programs.iter().all(|program| program.outcome == Outcome::Same));
+//! assert!(report.passed());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -22,14 +22,21 @@ mod packets;
 mod plan;
 mod report;
 mod session;
+mod stores;
 mod timing;
+mod world;
+
+use std::fmt;
+use std::sync::Arc;
+
+use ebpf_ir::setting::Setting;
 
 pub use self::report::{Comparison, Difference, Outcome, Report, Skipped, Timing};
 
 use self::plan::{Input, Plan};
 use crate::fuse::{Chain, Member};
 use crate::verify::kernel_error;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Value, settings};
 
 /// The most packets that are generated.
 const MAX_PACKETS: usize = 1_000_000;
@@ -41,13 +48,56 @@ pub struct Options {
     packets: usize,
     seed: u64,
     capture: Option<Vec<u8>>,
-    values: Vec<(String, i128)>,
+    values: Vec<Setting>,
     timed_loads: usize,
+    listener: Option<Listener>,
+}
+
+/// How far the comparison of one program has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The new program's name.
+    pub program: &'a str,
+    /// What is being done.
+    pub stage: Stage,
+    /// The steps of that which are done.
+    pub done: usize,
+    /// The steps that it takes at most.
+    pub total: usize,
+}
+
+/// A part of a comparison.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Running the packets.
+    Running,
+    /// Looking, on fresh loads, for the packet that made a map differ.
+    Locating,
+    /// Timing fresh loads.
+    Timing,
+}
+
+#[derive(Clone)]
+struct Listener(Arc<dyn Fn(Progress<'_>) + Send + Sync>);
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Listener")
+    }
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { packets: 1000, seed: 0, capture: None, values: Vec::new(), timed_loads: 10 }
+        Options {
+            packets: 1000,
+            seed: 0,
+            capture: None,
+            values: Vec::new(),
+            timed_loads: 10,
+            listener: None,
+        }
     }
 }
 
@@ -62,7 +112,7 @@ impl Options {
         Options { packets, ..self }
     }
 
-    /// Chooses other packets and other contents for the maps.
+    /// Chooses other packets, times and random numbers, and other contents for the maps.
     pub fn seed(self, seed: u64) -> Options {
         Options { seed, ..self }
     }
@@ -73,15 +123,28 @@ impl Options {
         Options { capture: Some(file.into()), ..self }
     }
 
-    /// Gives a global variable its load-time value, in each object that has it.
-    pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Options {
-        self.values.push((variable.into(), value.into()));
+    /// Gives a global variable, or an element or field of one, its load-time [`Value`], in each
+    /// object that has it.
+    pub fn set(mut self, variable: impl Into<String>, value: impl Into<Value>) -> Options {
+        self.values.push(settings::new(variable, value));
         self
     }
 
-    /// The number of fresh loads whose median time is reported. With 0, nothing is timed.
+    /// The number of fresh loads whose median time is reported. With 0, nothing is timed. With
+    /// very large maps, at most three are made.
     pub fn timed_loads(self, timed_loads: usize) -> Options {
         Options { timed_loads, ..self }
+    }
+
+    /// Calls `listener` after every step, which may be a million times a second.
+    pub fn on_progress(self, listener: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Options {
+        Options { listener: Some(Listener(Arc::new(listener))), ..self }
+    }
+
+    fn tell(&self, plan: &Plan<'_>, stage: Stage, done: usize, total: usize) {
+        if let Some(listener) = &self.listener {
+            listener.0(Progress { program: plan.name(), stage, done, total });
+        }
     }
 }
 
@@ -90,14 +153,14 @@ impl Options {
 pub fn compare(old: Member<'_>, new: Member<'_>, options: &Options) -> Result<Report> {
     let inputs = read(&[old], new, options)?;
     let (plans, skipped) = plan::by_name(&inputs[0], &inputs[1], options)?;
-    run(&plans, skipped, inputs.len(), options)
+    run(&plans, skipped, &inputs, options)
 }
 
 /// As [`compare`], running the members of `old` one by one, by their hook's rule. Errors count
 /// `new` as the input after the members.
 pub fn compare_chain(old: &Chain<'_>, new: Member<'_>, options: &Options) -> Result<Report> {
     let inputs = read(&old.members, new, options)?;
-    run(&[plan::for_chain(old, &inputs, options)?], Vec::new(), inputs.len(), options)
+    run(&[plan::for_chain(old, &inputs, options)?], Vec::new(), &inputs, options)
 }
 
 fn read<'a>(old: &[Member<'a>], new: Member<'a>, options: &Options) -> Result<Vec<Input<'a>>> {
@@ -119,7 +182,7 @@ fn read<'a>(old: &[Member<'a>], new: Member<'a>, options: &Options) -> Result<Ve
 fn run(
     plans: &[Plan<'_>],
     mut skipped: Vec<Skipped>,
-    objects: usize,
+    inputs: &[Input<'_>],
     options: &Options,
 ) -> Result<Report> {
     let captured = options
@@ -127,7 +190,7 @@ fn run(
         .as_deref()
         .map(capture::frames)
         .transpose()
-        .map_err(Error::in_input(objects))?;
+        .map_err(Error::in_input(inputs.len()))?;
     let work = || {
         let mut programs = Vec::new();
         let mut first_error = None;
@@ -136,8 +199,8 @@ fn run(
                 Ok(comparison) => programs.push(comparison),
                 // One original that cannot be run says nothing about the others.
                 Err(error) if error.kind() == ErrorKind::Input => {
-                    skipped
-                        .push(Skipped { name: plan.name().to_owned(), reason: error.to_string() });
+                    let (name, reason) = (plan.name().to_owned(), error.to_string());
+                    skipped.push(Skipped { name, reason, missing: false });
                     first_error.get_or_insert(error);
                 }
                 Err(error) => return Err(error),
@@ -146,7 +209,9 @@ fn run(
         first_error.filter(|_| programs.is_empty()).map_or(Ok(programs), Err)
     };
     let programs = ebpf_opt_verify::isolated(work).map_err(|cause| kernel_error(cause, None))??;
-    Ok(Report { programs, skipped })
+    let originals = inputs[..inputs.len() - 1].iter();
+    let unread = originals.flat_map(|input| settings::unread(&input.object, &options.values));
+    Ok(Report { programs, skipped, unread_variables: unread.collect() })
 }
 
 fn compare_one(
@@ -162,7 +227,7 @@ fn compare_one(
             &generated
         }
     };
-    let mut comparison = lockstep::run(plan, packets, options.seed)?;
+    let mut comparison = lockstep::run(plan, packets, options)?;
     comparison.time = timing::measure(plan, packets, options)?;
     Ok(comparison)
 }

@@ -2,41 +2,58 @@
 
 use std::collections::BTreeSet;
 
-use ebpf_ir::helpers::{Helper, TAIL_CALL};
-use ebpf_ir::{FuncId, Object, Slot};
+use ebpf_ir::helpers::TAIL_CALL;
+use ebpf_ir::setting::Setting;
+use ebpf_ir::{DataTarget, FuncId, MapDefinition, Object, Slot};
 use ebpf_opt_fuse::Fused;
 use ebpf_opt_verify as kernel;
 
-use super::{Options, Skipped};
+use super::stores::MAPPED_BYTES;
+use super::{Options, Skipped, world};
 use crate::fuse::{Chain, Member, NameKind};
-use crate::{Error, ErrorKind, Result, input};
-
-/// Helpers whose answer changes between two runs on one packet. Each test run has a new socket.
-const NONDETERMINISTIC: [&str; 8] = [
-    "ktime_get_ns",
-    "ktime_get_boot_ns",
-    "ktime_get_coarse_ns",
-    "ktime_get_tai_ns",
-    "jiffies64",
-    "timer_start",
-    "get_prandom_u32",
-    "get_socket_cookie",
-];
+use crate::{Error, ErrorKind, Result, input, settings};
 
 /// Hash maps are no larger than the packets can fill: Cilium's take seconds to create and list.
 const ENTRIES_PER_PACKET: usize = 8;
 const SPARE_ENTRIES: usize = 1024;
+
+/// Which form of the objects to load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Code {
+    AsGiven,
+    /// Reading the [`world`]'s clocks and random numbers.
+    WithStubs,
+}
 
 /// An object that was read.
 pub(super) struct Input<'a> {
     pub member: Member<'a>,
     pub position: usize,
     pub object: Object,
+    with_stubs: Option<Vec<u8>>,
 }
 
 impl<'a> Input<'a> {
     pub(super) fn read(member: Member<'a>, position: usize) -> Result<Input<'a>> {
-        Ok(Input { member, position, object: input::read(member.bytes, position)? })
+        let object = input::read(member.bytes, position)?;
+        Ok(Input { member, position, with_stubs: world::with_stubs(&object), object })
+    }
+
+    pub(super) fn bytes(&self, code: Code) -> &[u8] {
+        self.with_stubs.as_deref().filter(|_| code == Code::WithStubs).unwrap_or(self.member.bytes)
+    }
+
+    /// The maps worth mapping into memory. An inner map must keep the flags of its pattern.
+    fn large_maps(&self) -> Vec<&str> {
+        let maps = self.object.maps();
+        let is_inner = |map: &MapDefinition| {
+            let mut inner = maps.iter().flat_map(|outer| &outer.initial_values);
+            inner.any(|&(_, target)| target == DataTarget::Symbol(map.symbol))
+        };
+        let large = maps.iter().filter(|map| {
+            u64::from(map.value_size) * u64::from(map.max_entries) >= MAPPED_BYTES && !is_inner(map)
+        });
+        large.map(|map| self.object.symbol_name(map.symbol)).collect()
     }
 
     fn is_same_file(&self, other: &Input<'_>) -> bool {
@@ -116,7 +133,7 @@ pub(super) struct Plan<'a> {
     pub old: Vec<Subject<'a>>,
     pub new: Subject<'a>,
     pub chain: Option<Fused>,
-    values: &'a [(String, i128)],
+    values: &'a [Setting],
 }
 
 impl Plan<'_> {
@@ -152,26 +169,31 @@ impl Plan<'_> {
         &self,
         subjects: &[&Subject<'_>],
         packets: usize,
-    ) -> kernel::Options {
+    ) -> Result<kernel::Options> {
         let Input { object, position, .. } = subjects[0].input;
         let targets =
             subjects[0].tail_call_targets().map(|id| object.function_name(id).into_owned());
         let programs = subjects.iter().map(|subject| subject.name.clone()).chain(targets);
         let capacity =
             u32::try_from(SPARE_ENTRIES + packets * ENTRIES_PER_PACKET).unwrap_or(u32::MAX);
-        let mut options =
+        let options =
             programs.fold(kernel::Options::new().hash_capacity(capacity), kernel::Options::only);
-        for (name, value) in self.values {
-            let is_new = *position == self.new.input.position;
-            let renames =
-                (0..self.loads()).filter(|_| is_new).map(|load| self.new_name(load, name));
-            for name in
-                renames.chain([name.as_str()]).filter(|name| input::has_variable(object, name))
-            {
-                options = options.set(name, *value);
-            }
+        let options =
+            subjects[0].input.large_maps().into_iter().fold(options, kernel::Options::mappable);
+        let mut values = Vec::new();
+        for setting in self.values {
+            let originals = self.old.iter().filter(|_| *position == self.new.input.position);
+            values.extend(originals.filter_map(|old| self.renamed(old, setting)));
+            values.push(setting.clone());
         }
-        options
+        settings::supply(options, object, &values).map_err(|error| error.at(*position))
+    }
+
+    /// A setting for a variable of `old`, in the new object's names.
+    fn renamed(&self, old: &Subject<'_>, setting: &Setting) -> Option<Setting> {
+        let name = setting.variable(&old.input.object)?.name;
+        let path = [self.new_name(old.load, name), &setting.path[name.len()..]].concat();
+        Some(Setting::new(path, &setting.value))
     }
 
     /// The numbers that the originals compare things to, or are given.
@@ -179,27 +201,30 @@ impl Plan<'_> {
         let slots = self.old.iter().flat_map(Subject::slots);
         let compared =
             slots.filter(|slot| slot.raw.jump_distance().is_some()).map(|slot| slot.raw.imm as u32);
-        let given = self.values.iter().map(|&(_, value)| value as u32);
+        let given = self.values.iter().flat_map(Setting::numbers).map(|value| value as u32);
         Vec::from_iter(compared.chain(given).collect::<BTreeSet<_>>())
     }
 
-    pub(super) fn nondeterministic_helpers(&self) -> Vec<String> {
-        let calls = self
-            .old
-            .iter()
-            .flat_map(Subject::slots)
-            .filter(|slot| slot.raw.calls_helper(slot.raw.imm));
-        let names = calls.filter_map(|slot| Some(Helper::get(slot.raw.imm)?.name));
-        let found: BTreeSet<_> = names.filter(|name| NONDETERMINISTIC.contains(name)).collect();
-        found.into_iter().map(|name| format!("bpf_{name}")).collect()
+    /// The helpers through which the originals read clocks or random numbers.
+    pub(super) fn varying_helpers(&self) -> BTreeSet<&'static str> {
+        self.old.iter().flat_map(Subject::slots).filter_map(world::varying_helper).collect()
+    }
+
+    pub(super) fn needs_stubs(&self) -> bool {
+        let mut slots = self.old.iter().chain([&self.new]).flat_map(Subject::slots);
+        slots.any(|slot| world::varying_helper(slot).is_some())
     }
 }
 
-/// Refuses a value that no object has a variable for.
+/// Refuses a value that no object has a variable for, or that does not fit one.
 pub(super) fn check_values(inputs: &[Input<'_>], options: &Options) -> Result<()> {
-    let is_known = |name| inputs.iter().any(|one| input::has_variable(&one.object, name));
-    let unknown = options.values.iter().find(|(name, _)| !is_known(name));
-    unknown.map_or(Ok(()), |(name, _)| Err(input::no_variable(name)))
+    settings::check_names(inputs.iter().map(|input| &input.object), &options.values)?;
+    for Input { object, position, .. } in inputs {
+        for setting in settings::of(object, &options.values) {
+            setting.resolve(object).map_err(|cause| settings::misfit(cause).at(*position))?;
+        }
+    }
+    Ok(())
 }
 
 /// `chain` against the last input. Fusing it afresh gives its order, its rule and its renames.
@@ -250,8 +275,8 @@ pub(super) fn by_name<'a>(
             counterpart,
             kind.filter(|kind| !kernel::ProgramType(kind.number()).takes_packets()),
         ) {
-            (_, Some(kind)) => format!("{} programs cannot be run on packets", kind.name()),
             (None, _) => "the new object has no program of this name".to_owned(),
+            (_, Some(kind)) => format!("{} programs cannot be run on packets", kind.name()),
             (Some(&counterpart), _) => {
                 plans.push(Plan {
                     old: vec![original],
@@ -262,7 +287,11 @@ pub(super) fn by_name<'a>(
                 continue;
             }
         };
-        skipped.push(Skipped { name: original.name, reason });
+        // What a tail call reaches is run through its caller, so it may have been inlined.
+        let missing = counterpart.is_none()
+            && new.member.program.is_none()
+            && original.tail_call_targets().all(|target| target != function);
+        skipped.push(Skipped { name: original.name, reason, missing });
     }
     if plans.is_empty() {
         let why = skipped.first().map_or("it has no programs".to_owned(), |first| {

@@ -12,6 +12,17 @@ pub struct Report {
     pub programs: Vec<Comparison>,
     /// Those that could not be.
     pub skipped: Vec<Skipped>,
+    /// The variables that were given a value, although no code of the originals reads them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread_variables: Vec<String>,
+}
+
+impl Report {
+    /// Whether each program that was run is the [same](Outcome::Same), and none is missing.
+    pub fn passed(&self) -> bool {
+        self.programs.iter().all(|program| program.outcome == Outcome::Same)
+            && !self.skipped.iter().any(|skipped| skipped.missing)
+    }
 }
 
 /// One new program, against its original or its chain.
@@ -30,7 +41,8 @@ pub struct Comparison {
     pub verdicts: BTreeMap<i32, usize>,
     /// The first difference.
     pub difference: Option<Difference>,
-    /// The helpers through which the original reads clocks or random numbers.
+    /// The helpers through which the original reads clocks or random numbers. Both sides get the
+    /// same answers from them.
     pub nondeterministic_helpers: Vec<String>,
     /// The original's maps and variables that were not compared, because they hold events, sockets
     /// or programs, or because the new object lacks them.
@@ -48,7 +60,7 @@ pub enum Outcome {
     Same,
     /// One did.
     Different,
-    /// One did, but the original reads clocks or random numbers, so that proves nothing.
+    /// One did, but two loads of the original disagree as well, so that proves nothing either way.
     Nondeterministic,
 }
 
@@ -89,6 +101,8 @@ pub struct Skipped {
     pub name: String,
     /// Why not.
     pub reason: String,
+    /// Whether that is because the new object should have it, and does not.
+    pub missing: bool,
 }
 
 pub(super) fn hex(bytes: &[u8]) -> String {

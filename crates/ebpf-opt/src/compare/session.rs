@@ -1,12 +1,13 @@
 //! Both sides of a comparison, loaded.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ebpf_opt_verify::{self as kernel, Loaded, Map, Program, ProgramType};
 
 use super::fill::{Fields, Filling};
-use super::plan::Plan;
+use super::plan::{Code, Plan};
+use super::stores::{Finding, compare_maps, compare_variables};
+use super::world;
 use crate::verify::kernel_error;
 use crate::{Error, ErrorKind, Result};
 
@@ -36,20 +37,18 @@ struct Link {
     is_variable: bool,
 }
 
-pub(super) type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
-
 pub(super) struct Session<'a> {
     plan: &'a Plan<'a>,
     loads: Vec<Loaded>,
     new: Loaded,
     links: Vec<Link>,
-    pub not_compared: Vec<String>,
+    not_compared: Vec<String>,
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn load(plan: &'a Plan<'a>, packets: usize) -> Result<Session<'a>> {
-        let loads = load_old(plan, packets)?;
-        Session::of(plan, loads, load_new(plan, packets)?)
+    pub(super) fn load(plan: &'a Plan<'a>, packets: usize, code: Code) -> Result<Session<'a>> {
+        let loads = load_old(plan, packets, code)?;
+        Session::of(plan, loads, load_new(plan, packets, code)?)
     }
 
     pub(super) fn of(plan: &'a Plan<'a>, loads: Vec<Loaded>, new: Loaded) -> Result<Session<'a>> {
@@ -70,6 +69,7 @@ impl<'a> Session<'a> {
         let is_covered = |map: &Map| {
             loaded.variables().any(|(_, section)| section == map.name())
                 || map.name().starts_with('.') && !map.is_writable()
+                || map.name() == world::SECTION
         };
         let maps =
             loaded.maps().iter().filter(|map| !is_covered(map)).map(|map| (map.name(), false));
@@ -167,33 +167,64 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// Gives both sides what their stubs read.
+    pub(super) fn set_world(&self, contents: &[u8]) -> Result<()> {
+        let sides = self.loads.iter().chain([&self.new]);
+        let mut maps = sides.flat_map(|side| side.map(world::SECTION));
+        maps.try_for_each(|map| map.update(&[0; 4], contents))
+            .map_err(|cause| kernel_error(cause, None))
+    }
+
+    /// How many bytes the new object's maps of data can hold.
+    pub(super) fn map_bytes(&self) -> usize {
+        let maps = self.new.maps().iter().filter(|map| map.shape().map_type.holds_data());
+        maps.map(|map| map.value_size().unwrap_or(0).max(8) * map.shape().max_entries as usize)
+            .sum()
+    }
+
+    pub(super) fn into_not_compared(self) -> Vec<String> {
+        self.not_compared
+    }
+
     /// How many maps and variables are compared.
     pub(super) fn stores(&self) -> usize {
         self.links.len()
     }
 
-    /// What one of them is called, and holds on either side. A variable has one empty key.
-    pub(super) fn contents(&self, store: usize) -> Result<(String, Contents, Contents)> {
+    /// Compares one of them between the two sides.
+    pub(super) fn compare_store(&self, store: usize) -> Result<Finding> {
         let link = &self.links[store];
-        let read = |side: &Loaded, name| {
-            let contents = match link.is_variable {
-                true => side.variable(name).map(|value| Contents::from([(Vec::new(), value)])),
-                false => side.map(name).and_then(Map::entries),
-            };
-            contents.map_err(|cause| kernel_error(cause, None))
-        };
-        let subject = format!("{} {}", if link.is_variable { "variable" } else { "map" }, link.new);
-        Ok((subject, read(&self.loads[link.load], &link.old)?, read(&self.new, &link.new)?))
+        link.compare(&self.loads[link.load], &self.new, &link.new)
+    }
+
+    /// Whether the originals hold the same here as in another load.
+    pub(super) fn originals_agree(&self, other: &Session<'_>) -> Result<bool> {
+        for link in &self.links {
+            if link.compare(&self.loads[link.load], &other.loads[link.load], &link.old)?.0.is_some()
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
-pub(super) fn load_old(plan: &Plan<'_>, packets: usize) -> Result<Vec<Loaded>> {
+impl Link {
+    fn compare(&self, old: &Loaded, other: &Loaded, name_in_other: &str) -> Result<Finding> {
+        let compare = if self.is_variable { compare_variables } else { compare_maps };
+        compare((old, &self.old), (other, name_in_other)).map_err(|cause| kernel_error(cause, None))
+    }
+}
+
+pub(super) fn load_old(plan: &Plan<'_>, packets: usize, code: Code) -> Result<Vec<Loaded>> {
     let mut loads: Vec<Loaded> = Vec::new();
     for load in 0..plan.loads() {
-        // Maps that became one in the new object were one in the chain: pinned, or shared.
+        // Maps that became one in the new object were one in the chain: pinned, or shared. And
+        // a member draws the random numbers that follow those of the member before.
         let is_joined = |earlier: usize, map: &Map| {
-            !map.name().starts_with('.')
-                && plan.new_name(earlier, map.name()) == plan.new_name(load, map.name())
+            map.name() == world::SECTION
+                || !map.name().starts_with('.')
+                    && plan.new_name(earlier, map.name()) == plan.new_name(load, map.name())
         };
         let earlier = loads.iter().enumerate();
         let shared = earlier.flat_map(|(earlier, loaded)| {
@@ -202,8 +233,8 @@ pub(super) fn load_old(plan: &Plan<'_>, packets: usize) -> Result<Vec<Loaded>> {
         let subjects: Vec<_> = plan.old.iter().filter(|subject| subject.load == load).collect();
         let input = subjects[0].input;
         let loaded = kernel::load_sharing(
-            input.member.bytes,
-            &plan.load_options(&subjects, packets),
+            input.bytes(code),
+            &plan.load_options(&subjects, packets)?,
             &shared.collect::<Vec<_>>(),
         );
         loads.push(loaded.map_err(|cause| kernel_error(cause, Some(input.position)))?);
@@ -212,9 +243,9 @@ pub(super) fn load_old(plan: &Plan<'_>, packets: usize) -> Result<Vec<Loaded>> {
 }
 
 /// If the original loads and this does not, that is a finding and not an unusable input.
-pub(super) fn load_new(plan: &Plan<'_>, packets: usize) -> Result<Loaded> {
+pub(super) fn load_new(plan: &Plan<'_>, packets: usize, code: Code) -> Result<Loaded> {
     let input = plan.new.input;
-    kernel::load(input.member.bytes, &plan.load_options(&[&plan.new], packets))
+    kernel::load(input.bytes(code), &plan.load_options(&[&plan.new], packets)?)
         .map_err(|cause| Error::new(ErrorKind::Rejected, cause).at(input.position))
 }
 

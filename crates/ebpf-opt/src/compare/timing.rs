@@ -7,9 +7,9 @@ use ebpf_opt_verify::{self as kernel, Program, ProgramType};
 use fastrand::Rng;
 
 use super::fill::{Fields, Filling};
-use super::plan::Plan;
+use super::plan::{Code, Plan};
 use super::session::{Effect, Session, load_new, load_old};
-use super::{Options, Timing};
+use super::{Options, Stage, Timing};
 use crate::Result;
 use crate::verify::kernel_error;
 
@@ -19,6 +19,9 @@ const RUNS_PER_PACKET: usize = 48;
 const RUNS_KEPT: usize = 36;
 /// The longest program that is loaded only to move the next one, in slots.
 const LONGEST_SPACER: usize = 2000;
+/// Maps of this many bytes take a good part of a second to create, so there are fewer loads.
+const LARGE_MAP_BYTES: usize = 1 << 24;
+const LOADS_OF_LARGE_MAPS: usize = 3;
 
 /// Where the JIT puts a program changes its time severalfold, hence the median over fresh loads.
 pub(super) fn measure(
@@ -32,17 +35,25 @@ pub(super) fn measure(
     let mut spacers = Vec::new();
     let mut space = || spacers.extend(idle_program(ProgramType::XDP, rng.usize(1..LONGEST_SPACER)));
     let (mut old, mut change) = (Vec::new(), Vec::new());
-    for turn in 0..options.timed_loads {
+    let mut loads = options.timed_loads;
+    for turn in 0.. {
+        if turn >= loads {
+            break;
+        }
+        options.tell(plan, Stage::Timing, turn, loads);
         space();
         let session = if turn.is_multiple_of(2) {
-            let old = load_old(plan, packets.len())?;
+            let old = load_old(plan, packets.len(), Code::AsGiven)?;
             space();
-            Session::of(plan, old, load_new(plan, packets.len())?)?
+            Session::of(plan, old, load_new(plan, packets.len(), Code::AsGiven)?)?
         } else {
-            let new = load_new(plan, packets.len())?;
+            let new = load_new(plan, packets.len(), Code::AsGiven)?;
             space();
-            Session::of(plan, load_old(plan, packets.len())?, new)?
+            Session::of(plan, load_old(plan, packets.len(), Code::AsGiven)?, new)?
         };
+        if session.map_bytes() >= LARGE_MAP_BYTES {
+            loads = loads.min(LOADS_OF_LARGE_MAPS);
+        }
         session.fill(&fields, Filling::Flags, options.seed);
         space();
         let empty = idle_program(session.new_program()?.program_type(), 1)?;

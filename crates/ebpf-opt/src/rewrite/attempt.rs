@@ -53,6 +53,7 @@ pub(super) fn run(
         _ => object.write().map_err(|cause| Error::new(ErrorKind::Input, cause))?,
     };
     report.missing_features = crate::features::missing(&object, options);
+    report.unread_variables = crate::settings::unread(&rewrite.object, &options.values);
     report.dropped_dwarf = report.changed && object.had_dwarf;
     (report.slots_before, report.slots_after) = (rewrite.object.slots(), object.slots());
     report.programs = programs(&before, &object)?;
@@ -114,13 +115,7 @@ fn settings(object: &Object, options: &Options) -> peephole::Options {
             .filter(|name| object.function_named(name).is_some())
             .cloned()
             .collect(),
-        set: options
-            .values
-            .iter()
-            .filter(|(name, _)| object.symbol_named(name).is_some())
-            .cloned()
-            .collect(),
-        placeholders: options.placeholders.clone(),
+        set: crate::settings::of(object, &options.values).cloned().collect(),
         fuel: options.fuel,
         ..peephole::Options::default()
     }

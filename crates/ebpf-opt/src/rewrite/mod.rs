@@ -10,7 +10,7 @@ use ebpf_ir::Object;
 
 pub(crate) use self::memory::Memory;
 use crate::verify::Question;
-use crate::{Error, ErrorKind, Options, Output, ProgramType, Result, input};
+use crate::{Error, ErrorKind, Options, Output, ProgramType, Result, settings};
 
 /// An object that is ready for the passes.
 pub(crate) struct Rewrite<'a> {
@@ -47,7 +47,7 @@ impl<'a> Origins<'a> {
     /// Asks about bytes in the same form as the origins.
     fn question<'b>(&self, bytes: &'b [u8], input: Option<usize>) -> Question<'b> {
         let raw = if let Origins::Raw(_, program_type) = *self { Some(program_type) } else { None };
-        Question { bytes, input, raw, only: &[] }
+        Question { bytes, input, output_of: None, raw, only: &[] }
     }
 
     /// Asks about the origins of the rewrite at `position`.
@@ -119,13 +119,9 @@ fn check_names(rewrites: &[Rewrite<'_>], options: &Options) -> Result<()> {
             ));
         }
     }
-    for (name, _) in &options.values {
-        if objects().all(|object| object.symbol_named(name).is_none()) {
-            return Err(input::no_variable(name));
-        }
-        if options.level == crate::Level::Off {
-            return refuse(format!("{name:?} cannot be frozen with the optimizer off"));
-        }
+    settings::check_names(objects(), &options.values)?;
+    if let (Some(setting), crate::Level::Off) = (options.values.first(), options.level) {
+        return refuse(format!("{:?} cannot be frozen with the optimizer off", setting.path));
     }
     Ok(())
 }

@@ -22,7 +22,9 @@ pub(super) fn settle_all(
         let originals = origins.questions(position);
         counts.push(originals.len());
         questions.extend(originals);
-        questions.extend(output.report.changed.then(|| origins.question(&output.bytes, None)));
+        let output_of = (counts[position] <= 1).then_some(position);
+        let own = Question { output_of, ..origins.question(&output.bytes, None) };
+        questions.extend(output.report.changed.then_some(own));
     }
     let mut answers = ask(&questions)?.into_iter();
     let settle = |(position, mut output): (usize, Output)| {
@@ -175,7 +177,8 @@ impl Trial<'_> {
                 if self.rewrite.origins.same_as().is_some() {
                     program.cost_before = parts.first().and_then(|original| original.cost);
                 }
-                let culprit = parts.iter().find_map(|part| Some((part, part.failure.as_ref()?)));
+                let failed = parts.iter().filter_map(|part| Some((part, part.failure.as_ref()?)));
+                let culprit = failed.min_by_key(|(part, _)| part.verdict != Verdict::Rejected);
                 if let Some((part, failure)) =
                     culprit.filter(|_| program.verdict != Verdict::Accepted)
                 {
@@ -184,7 +187,7 @@ impl Trial<'_> {
                         part.name, failure.reason
                     );
                     program.failure = Some(Failure { reason, ..failure.clone() });
-                    program.verdict = Verdict::Unverifiable;
+                    (program.verdict, program.original_fails) = (part.verdict, true);
                 }
                 let concession =
                     concessions.iter().find(|concession| concession.program == program.name);

@@ -25,24 +25,12 @@ fn settle(
     let answer = |question: &Question<'_>| {
         let program = |program: crate::ProgramStats| {
             let failure = rejects(question.bytes, &program.name).then(|| Failure::new("no"));
-            ProgramVerdict {
-                name: program.name,
-                program_type: None,
-                verdict: if failure.is_some() { Verdict::Rejected } else { Verdict::Accepted },
-                cost: None,
-                failure,
-                cost_before: None,
-                retry: None,
-            }
+            let verdict = if failure.is_some() { Verdict::Rejected } else { Verdict::Accepted };
+            ProgramVerdict { failure, ..ProgramVerdict::new(&program.name, verdict) }
         };
         let programs =
             crate::stats(question.bytes).unwrap().programs.into_iter().map(program).collect();
-        vec![Verification {
-            kernel: "6.1".into(),
-            low_capabilities: false,
-            programs,
-            assumptions: Vec::new(),
-        }]
+        vec![Verification { kernel: "6.1".into(), programs, ..Verification::default() }]
     };
     let (rewrite, options) =
         (Rewrite { object: Object::read(input).unwrap(), origins }, Options::new());
@@ -115,7 +103,8 @@ fn a_derived_program_that_never_loads_is_an_error_only_if_its_parts_do() {
     );
 
     let output = settle(&input, origins(), |_, _| true).unwrap();
-    assert_eq!(output.report.verification[0].programs[0].verdict, Verdict::Unverifiable);
+    let program = &output.report.verification[0].programs[0];
+    assert_eq!((program.verdict, program.original_fails), (Verdict::Rejected, true));
     assert_eq!(
         settle(&input, Origins::Repaired, |_, _| true).unwrap_err().kind(),
         ErrorKind::Rejected
@@ -130,13 +119,7 @@ fn an_input_is_verified_once_however_often_it_is_asked_about() {
         let names = questions.iter().map(|question| String::from_utf8_lossy(question.bytes));
         batches.borrow_mut().push(String::from_iter(names.clone()));
         let answer = |name: std::borrow::Cow<str>| {
-            let (programs, assumptions) = Default::default();
-            vec![Verification {
-                kernel: name.into(),
-                low_capabilities: false,
-                programs,
-                assumptions,
-            }]
+            vec![Verification { kernel: name.into(), ..Verification::default() }]
         };
         Ok(names.map(answer).collect())
     };
@@ -144,7 +127,7 @@ fn an_input_is_verified_once_however_often_it_is_asked_about() {
     for text in ["aba1a", "b2ca1", "cab"] {
         let questions = text.as_bytes().chunks(1).map(|bytes| {
             let input = bytes[0].is_ascii_alphabetic().then_some(0);
-            Question { bytes, input, raw: None, only: &[] }
+            Question { input, ..Question::about(bytes, 0) }
         });
         let answers = memory.ask(&Vec::from_iter(questions), &kernel).unwrap();
         assert_eq!(String::from_iter(answers.iter().map(|answer| &*answer[0].kernel)), text);

@@ -1,9 +1,9 @@
 //! Stands in for `kernel.rs` in a build without the `verify` feature.
 
-use super::{Question, Verification, Verifier};
+use super::{OnHang, Question, Verification, Verifier};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) fn ask(_: &Verifier, _: &[Question<'_>]) -> Result<Vec<Vec<Verification>>> {
+pub(super) fn ask(_: &Verifier, _: &[Question<'_>], _: OnHang) -> Result<Vec<Vec<Verification>>> {
     let message = "this build cannot ask a kernel; build it again with the `verify` feature";
     Err(Error::new(ErrorKind::NoKernel, message))
 }

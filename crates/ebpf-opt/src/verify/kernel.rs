@@ -2,74 +2,165 @@
 
 use std::path::Path;
 
+use ebpf_ir::Object;
 use ebpf_opt_verify as kernel;
 
-use super::{Cost, Failure, ProgramVerdict, Progress, Question, Verdict, Verification, Verifier};
-use crate::{Error, ErrorKind, Result};
+use super::{
+    Cost, Failure, OnHang, ProgramVerdict, Progress, Question, Verdict, Verification, Verifier,
+};
+use crate::{Error, ErrorKind, Result, settings};
 
 type Job<'a> = (&'a [u8], &'a kernel::Options);
-type Answers = Vec<std::result::Result<kernel::Report, kernel::Error>>;
+type Answer = std::result::Result<kernel::Report, kernel::Error>;
 
 pub(super) fn ask(
     verifier: &Verifier,
     questions: &[Question<'_>],
+    on_hang: OnHang,
 ) -> Result<Vec<Vec<Verification>>> {
-    let common = verifier.values.iter().fold(
-        kernel::Options::new().low_capabilities(verifier.low_capabilities),
-        |options, (name, value)| options.set(name, *value),
-    );
-    let options =
-        |question: &Question<'_>| question.only.iter().fold(common.clone(), kernel::Options::only);
-    let options: Vec<_> = questions.iter().map(options).collect();
+    let options = questions.iter().map(|question| options(verifier, question));
+    let options = options.collect::<Result<Vec<_>>>()?;
     let jobs: Vec<_> = questions.iter().map(|question| question.bytes).zip(&options).collect();
     let raw = questions.first().and_then(|question| question.raw);
     let raw = raw.map(|program_type| kernel::ProgramType(program_type.0.number()));
-    let by_kernel = if verifier.images.is_empty() {
-        let here = |&(bytes, options): &Job<'_>| match raw {
-            Some(program_type) => kernel::verify_raw(bytes, program_type, options),
-            None => kernel::verify(bytes, options),
-        };
-        vec![jobs.iter().map(here).collect()]
-    } else {
-        // A mistyped last image should not cost the boots before it.
-        for image in &verifier.images {
-            kernel::Guest::new(image).check_image().map_err(|cause| error(cause, None))?;
-        }
-        verifier
-            .images
-            .iter()
-            .map(|image| boot(verifier, image, &jobs, raw))
-            .collect::<Result<_>>()?
-    };
+    let survey = Survey { verifier, questions, jobs: &jobs, raw, on_hang };
+
+    // A mistyped last image should not cost the boots before it.
+    for image in &verifier.images {
+        kernel::Guest::new(image).check_image().map_err(|cause| error(cause, None))?;
+    }
+    let mut by_kernel = Vec::new();
+    if verifier.images.is_empty() {
+        by_kernel.push(survey.here()?);
+    }
+    for image in &verifier.images {
+        by_kernel.push(survey.in_guest(image)?);
+    }
     let mut answers = vec![Vec::new(); questions.len()];
-    for reports in by_kernel {
-        for ((report, question), answers) in reports.into_iter().zip(questions).zip(&mut answers) {
-            let report = report.map_err(|cause| error(cause, question.input))?;
-            answers.push(verification(report, verifier.low_capabilities));
-        }
+    for of_kernel in by_kernel {
+        answers.iter_mut().zip(of_kernel).for_each(|(answers, answer)| answers.push(answer));
     }
     Ok(answers)
 }
 
-fn boot(
-    verifier: &Verifier,
-    image: &Path,
-    jobs: &[Job<'_>],
+fn options(verifier: &Verifier, question: &Question<'_>) -> Result<kernel::Options> {
+    let options = kernel::Options::new().low_capabilities(verifier.low_capabilities);
+    let options = question.only.iter().fold(options, kernel::Options::only);
+    if verifier.values.is_empty() || question.raw.is_some() {
+        return Ok(options);
+    }
+    let object = Object::read(question.bytes).map_err(|cause| Error::new(ErrorKind::Input, cause));
+    let options = object.and_then(|object| settings::supply(options, &object, &verifier.values));
+    options.map_err(|error| question.input.into_iter().fold(error, Error::at))
+}
+
+/// The questions, ready for any kernel.
+struct Survey<'a> {
+    verifier: &'a Verifier,
+    questions: &'a [Question<'a>],
+    jobs: &'a [Job<'a>],
     raw: Option<kernel::ProgramType>,
-) -> Result<Answers> {
-    let tell = |done| {
-        if let Some(listener) = &verifier.listener {
-            listener.0(Progress { image, done, total: jobs.len() });
+    on_hang: OnHang,
+}
+
+impl Survey<'_> {
+    fn here(&self) -> Result<Vec<Verification>> {
+        let ask = |&(bytes, options): &Job<'_>| match self.raw {
+            Some(program_type) => kernel::verify_raw(bytes, program_type, options),
+            None => kernel::verify(bytes, options),
+        };
+        let answers = self.jobs.iter().map(ask).zip(self.questions);
+        answers.map(|(answer, question)| self.convert(answer, question)).collect()
+    }
+
+    /// Boots once, and once more after each object that the guest does not get through.
+    fn in_guest(&self, image: &Path) -> Result<Vec<Verification>> {
+        let guest = kernel::Guest::new(image).kvm(self.verifier.kvm);
+        let guest = self.verifier.timeout.into_iter().fold(guest, kernel::Guest::timeout);
+        let mut answers = Vec::new();
+        while answers.len() < self.jobs.len() {
+            let start = answers.len();
+            let (jobs, questions) = (&self.jobs[start..], &self.questions[start..]);
+            let tell = |done| {
+                if let Some(listener) = &self.verifier.listener {
+                    listener.0(Progress { image, done, total: self.jobs.len() });
+                }
+            };
+            tell(None);
+            let progress = |done| tell(Some(start + done));
+            let booted = match self.raw {
+                Some(program_type) => guest.verify_raw(jobs, program_type, progress),
+                None => guest.verify(jobs, progress),
+            };
+            let others_count = start > 0 || self.verifier.images.len() > 1;
+            match booted {
+                Ok(given) => {
+                    for (answer, question) in given.into_iter().zip(questions) {
+                        answers.push(self.convert(answer, question)?);
+                    }
+                }
+                Err(kernel::Error::NoBoot { cause, .. })
+                    if self.on_hang == OnHang::GoOn && others_count =>
+                {
+                    let kernel = image.display().to_string();
+                    let cause = format!("{kernel} did not boot: {cause}");
+                    let unasked = |question| self.unfinished(question, &kernel, &[], &cause);
+                    answers.extend(questions.iter().map(unasked));
+                }
+                Err(cause) => return Err(error(cause, None)),
+            }
         }
-    };
-    let guest = kernel::Guest::new(image).kvm(verifier.kvm);
-    let guest = verifier.timeout.into_iter().fold(guest, kernel::Guest::timeout);
-    tell(None);
-    let answers = match raw {
-        Some(program_type) => guest.verify_raw(jobs, program_type, |done| tell(Some(done))),
-        None => guest.verify(jobs, |done| tell(Some(done))),
-    };
-    answers.map_err(|cause| error(cause, None))
+        Ok(answers)
+    }
+
+    fn convert(&self, answer: Answer, question: &Question<'_>) -> Result<Verification> {
+        match answer {
+            Ok(report) => Ok(Verification {
+                kernel: report.kernel,
+                low_capabilities: self.verifier.low_capabilities,
+                programs: report.programs.iter().map(verdict).collect(),
+                assumptions: report.assumptions,
+                ..Verification::default()
+            }),
+            Err(ref cause @ kernel::Error::Unfinished { ref kernel, ref judged, .. }) => {
+                let cause = match question.input {
+                    Some(_) => cause.to_string(),
+                    None => format!("the output: {cause}"),
+                };
+                if self.on_hang == OnHang::GoOn {
+                    return Ok(self.unfinished(question, kernel, judged, &cause));
+                }
+                let error = Error::new(ErrorKind::NoKernel, cause);
+                Err(question.input.or(question.output_of).into_iter().fold(error, Error::at))
+            }
+            Err(cause) => Err(error(cause, question.input)),
+        }
+    }
+
+    fn unfinished(
+        &self,
+        question: &Question<'_>,
+        kernel: &str,
+        judged: &[kernel::ProgramReport],
+        cause: &str,
+    ) -> Verification {
+        let object = Object::read(question.bytes).unwrap_or_default();
+        let program = |id| {
+            let name = object.function_name(id);
+            let unjudged = || ProgramVerdict {
+                failure: Some(Failure::new("the guest stopped before it gave a verdict")),
+                ..ProgramVerdict::new(&name, Verdict::Unverifiable)
+            };
+            judged.iter().find(|program| program.name == name).map_or_else(unjudged, verdict)
+        };
+        Verification {
+            kernel: kernel.to_owned(),
+            low_capabilities: self.verifier.low_capabilities,
+            programs: object.programs().map(program).collect(),
+            unfinished: Some(cause.to_owned()),
+            ..Verification::default()
+        }
+    }
 }
 
 /// A missing kernel is no input's fault.
@@ -81,15 +172,14 @@ pub(crate) fn error(cause: kernel::Error, input: Option<usize>) -> Error {
     }
 }
 
-fn verification(report: kernel::Report, low_capabilities: bool) -> Verification {
-    let program = |program: kernel::ProgramReport| ProgramVerdict {
-        name: program.name,
+fn verdict(program: &kernel::ProgramReport) -> ProgramVerdict {
+    let verdict = match program.verdict {
+        kernel::Verdict::Accepted(_) => Verdict::Accepted,
+        kernel::Verdict::Rejected(_) => Verdict::Rejected,
+        kernel::Verdict::Unverifiable(_) => Verdict::Unverifiable,
+    };
+    ProgramVerdict {
         program_type: program.program_type.map(|program_type| program_type.to_string()),
-        verdict: match program.verdict {
-            kernel::Verdict::Accepted(_) => Verdict::Accepted,
-            kernel::Verdict::Rejected(_) => Verdict::Rejected,
-            kernel::Verdict::Unverifiable(_) => Verdict::Unverifiable,
-        },
         cost: program.verdict.cost().map(|cost| Cost {
             processed: cost.processed,
             total_states: cost.total_states,
@@ -102,13 +192,6 @@ fn verification(report: kernel::Report, low_capabilities: bool) -> Verification 
             source: failure.source.as_ref().map(ToString::to_string),
             log: failure.log.clone(),
         }),
-        cost_before: None,
-        retry: None,
-    };
-    Verification {
-        kernel: report.kernel,
-        low_capabilities,
-        programs: report.programs.into_iter().map(program).collect(),
-        assumptions: report.assumptions,
+        ..ProgramVerdict::new(&program.name, verdict)
     }
 }

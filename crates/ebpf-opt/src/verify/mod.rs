@@ -23,10 +23,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ebpf_ir::setting::Setting;
+
 #[cfg(feature = "verify")]
 pub(crate) use self::kernel::error as kernel_error;
 pub use self::report::{Cost, Failure, ProgramVerdict, Retry, Verdict, Verification};
-use crate::{ProgramType, Result, input};
+use crate::{ProgramType, Result, Value, input, settings};
 
 /// Which kernels to ask, and what a loader would tell them.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +39,7 @@ pub struct Verifier {
     kvm: bool,
     timeout: Option<Duration>,
     low_capabilities: bool,
-    values: Vec<(String, i128)>,
+    values: Vec<Setting>,
     listener: Option<Listener>,
 }
 
@@ -69,10 +71,26 @@ pub(crate) struct Question<'a> {
     pub bytes: &'a [u8],
     /// The input to blame if the bytes cannot be read.
     pub input: Option<usize>,
+    /// The input that the bytes were made from, if they are an output.
+    pub output_of: Option<usize>,
     /// The type of bare bytecode.
     pub raw: Option<ProgramType>,
     /// The programs to ask about; all if empty.
     pub only: &'a [String],
+}
+
+impl<'a> Question<'a> {
+    /// About every program of the ELF object that is the input at `position`.
+    pub(crate) fn about(bytes: &'a [u8], position: usize) -> Question<'a> {
+        Question { bytes, input: Some(position), output_of: None, raw: None, only: &[] }
+    }
+}
+
+/// What to do when a guest hangs or dies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnHang {
+    Fail,
+    GoOn,
 }
 
 impl Verifier {
@@ -116,9 +134,10 @@ impl Verifier {
         Verifier { low_capabilities, ..self }
     }
 
-    /// Gives a global variable its load-time value. The object is not changed.
-    pub fn set(mut self, variable: impl Into<String>, value: impl Into<i128>) -> Verifier {
-        self.values.push((variable.into(), value.into()));
+    /// Gives a global variable, or an element or field of one, its load-time [`Value`]. The object
+    /// is not changed.
+    pub fn set(mut self, variable: impl Into<String>, value: impl Into<Value>) -> Verifier {
+        self.values.push(settings::new(variable, value));
         self
     }
 
@@ -134,36 +153,54 @@ impl Verifier {
 
     /// As [`verify`](Self::verify) for each object, with one boot of each image for all of them.
     pub fn verify_all(&self, objects: &[&[u8]]) -> Result<Vec<Vec<Verification>>> {
-        let mut unknown: Vec<_> = self.values.iter().map(|(name, _)| name).collect();
-        let mut questions = Vec::new();
+        self.verify_objects(objects, OnHang::Fail)
+    }
+
+    /// As [`verify_all`](Self::verify_all), but a guest that hangs or dies loses no verdict. The
+    /// object that it was at is [unfinished](Verification::unfinished), and a new guest takes the rest.
+    pub fn verify_each(&self, objects: &[&[u8]]) -> Result<Vec<Vec<Verification>>> {
+        self.verify_objects(objects, OnHang::GoOn)
+    }
+
+    fn verify_objects(&self, objects: &[&[u8]], on_hang: OnHang) -> Result<Vec<Vec<Verification>>> {
+        let mut unknown = Vec::from_iter(&self.values);
+        let (mut questions, mut unread) = (Vec::new(), Vec::new());
         for (position, &bytes) in objects.iter().enumerate() {
             let object = input::read(bytes, position)?;
-            unknown.retain(|name| !input::has_variable(&object, name));
-            questions.push(Question { bytes, input: Some(position), raw: None, only: &[] });
+            unknown.retain(|setting| setting.variable(&object).is_none());
+            unread.push(settings::unread(&object, &self.values));
+            questions.push(Question::about(bytes, position));
         }
-        unknown.first().map_or_else(|| self.ask(&questions), |name| Err(input::no_variable(name)))
+        if let Some(setting) = unknown.first() {
+            return Err(settings::no_variable(setting));
+        }
+        let mut all = kernel::ask(self, &questions, on_hang)?;
+        for (answers, unread) in all.iter_mut().zip(unread) {
+            answers.iter_mut().for_each(|answer| answer.unread_variables.clone_from(&unread));
+        }
+        Ok(all)
     }
 
     /// As [`verify`](Self::verify), for bare bytecode. Code that uses maps or callbacks is
     /// unverifiable, as it does not describe them.
     pub fn verify_raw(&self, code: &[u8], program_type: ProgramType) -> Result<Vec<Verification>> {
         input::read_raw(code, program_type)?;
-        if let Some((name, _)) = self.values.first() {
-            return Err(input::no_variable(name));
+        if let Some(setting) = self.values.first() {
+            return Err(settings::no_variable(setting));
         }
-        let question = Question { bytes: code, input: Some(0), raw: Some(program_type), only: &[] };
+        let question = Question { raw: Some(program_type), ..Question::about(code, 0) };
         Ok(self.ask(&[question])?.remove(0))
     }
 
     /// Adds values that were checked elsewhere.
-    pub(crate) fn assuming(mut self, values: &[(String, i128)]) -> Verifier {
+    pub(crate) fn assuming(mut self, values: &[Setting]) -> Verifier {
         self.values.extend_from_slice(values);
         self
     }
 
     /// For each question, the answer of each kernel. All are about ELF, or all about bytecode.
     pub(crate) fn ask(&self, questions: &[Question<'_>]) -> Result<Vec<Vec<Verification>>> {
-        kernel::ask(self, questions)
+        kernel::ask(self, questions, OnHang::Fail)
     }
 }
 

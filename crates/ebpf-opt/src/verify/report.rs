@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// One kernel's verdicts on one object.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Verification {
     /// The kernel's release, as `uname -r` prints it.
@@ -16,6 +16,13 @@ pub struct Verification {
     pub programs: Vec<ProgramVerdict>,
     /// What the object leaves to its loader, and what was chosen in that loader's stead.
     pub assumptions: Vec<String>,
+    /// The variables that were given a value, although no code reads them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread_variables: Vec<String>,
+    /// Why the guest did not get through the object. The programs that it had not judged are
+    /// unverifiable. Only [`Verifier::verify_each`](super::Verifier::verify_each) goes on after that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unfinished: Option<String>,
 }
 
 /// One kernel's verdict on one program.
@@ -33,12 +40,31 @@ pub struct ProgramVerdict {
     pub cost: Option<Cost>,
     /// Why it was not accepted.
     pub failure: Option<Failure>,
+    /// After a rewrite: whether the original does not load either. The verdict is then the original's.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub original_fails: bool,
     /// After optimizing: what the original cost.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost_before: Option<Cost>,
     /// After a rewrite: what was given up, because a kernel rejected the first attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
+}
+
+#[cfg(any(test, feature = "verify"))]
+impl ProgramVerdict {
+    pub(crate) fn new(name: &str, verdict: Verdict) -> ProgramVerdict {
+        ProgramVerdict {
+            name: name.to_owned(),
+            program_type: None,
+            verdict,
+            cost: None,
+            failure: None,
+            original_fails: false,
+            cost_before: None,
+            retry: None,
+        }
+    }
 }
 
 /// Whether a program loads.
@@ -50,8 +76,8 @@ pub enum Verdict {
     Accepted,
     /// The verifier read it and refused it.
     Rejected,
-    /// Its code could not be judged here, for want of its type, its attach target or a map. After a
-    /// rewrite, also: the original does not load here either.
+    /// Its code could not be judged here, for want of its type, its attach target, a map or the
+    /// kernel's configuration.
     Unverifiable,
 }
 

@@ -21,6 +21,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use ebpf_ir::setting::Setting;
 use ebpf_ir::{
     Binding, CoreReloc, Endian, Object, Place, Section, Symbol, SymbolKind, TypeId, text,
 };
@@ -92,7 +93,7 @@ fn set(options: &mut Options, flag: &str) {
         ("big-endian" | "settings", _) => {}
         (_, Some(("placeholder", number))) => options.placeholders.push(number.parse().unwrap()),
         (_, Some(("keep", name))) => options.keep.push(name.to_owned()),
-        (_, Some((name, value))) => options.set.push((name.to_owned(), value.parse().unwrap())),
+        (_, Some((name, value))) => options.set.push(Setting::new(name, value)),
         _ => options.target.kernel = flag.parse().unwrap(),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ebpf_ir::setting::Setting;
 use ebpf_ir::{Binding, Object, Section, Target, text};
 use ebpf_opt_peephole::{Error, Level, Options, optimize, passes};
 
@@ -96,7 +97,10 @@ fn fuel_is_counted_by_the_rewrite() {
 fn misspelled_names_are_errors() {
     let error = |options| optimize(&mut fixture("xdp_ports.o"), &options).unwrap_err();
     let name = || vec!["nothing".to_owned()];
-    let set = |name: &str, value| Options { set: vec![(name.into(), value)], ..Options::default() };
+    let set = |name: &str, value: i64| Options {
+        set: vec![Setting::new(name, value)],
+        ..Options::default()
+    };
     assert!(matches!(
         error(Options { skip: name(), ..Options::default() }),
         Error::UnknownPass { .. }
@@ -105,8 +109,8 @@ fn misspelled_names_are_errors() {
         error(Options { keep: name(), ..Options::default() }),
         Error::UnknownFunction(_)
     ));
-    assert!(matches!(error(set("nothing", 1)), Error::UnknownVariable(_)));
-    assert!(matches!(error(set("closed_port", 1 << 40)), Error::ValueDoesNotFit { .. }));
+    assert!(matches!(error(set("nothing", 1)), Error::Setting(_)));
+    assert!(matches!(error(set("closed_port", 1 << 40)), Error::Setting(_)));
 }
 
 #[test]

@@ -48,7 +48,7 @@ impl Definition {
 
 pub(super) fn create(
     elf: &mut Elf,
-    purpose: Purpose,
+    purpose: Purpose<'_>,
     shared: &[&Map],
     assumptions: &mut Vec<String>,
 ) -> Result<(Vec<Map>, Descriptors), String> {

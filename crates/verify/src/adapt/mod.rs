@@ -16,6 +16,7 @@ use self::elf::Elf;
 use self::types::Types;
 use crate::log::POISONED_BY_LINKER;
 use crate::map_sizes::Purpose;
+use crate::options::Value;
 use crate::{Error, Map, Options};
 
 /// An object, ready for libbpf.
@@ -34,7 +35,7 @@ pub(crate) struct Adapted {
 #[derive(Default)]
 pub(crate) struct Unset {
     /// Those of variables in `.bss`, to set once it is a map. The verifier assumes nothing of them.
-    pub(crate) zeroed: Vec<(String, Vec<u8>)>,
+    pub(crate) zeroed: Vec<(String, Value)>,
     /// The names that are no variable.
     pub(crate) unknown: Vec<String>,
 }
@@ -58,7 +59,7 @@ pub(crate) struct Variable {
 pub(crate) fn adapt(
     bytes: &[u8],
     options: &Options,
-    purpose: Purpose,
+    purpose: Purpose<'_>,
     shared: &[&Map],
 ) -> Result<Adapted, Error> {
     let mut elf = Elf::parse(bytes)?;
@@ -204,10 +205,9 @@ fn set_values(
             continue;
         };
         let misfit = || Error::Size { what: format!("variable {name}"), size };
-        let bytes = value.encode(size).ok_or_else(misfit)?;
         match elf.data_mut(index, offset as u64, size) {
-            Some(place) => place.copy_from_slice(&bytes),
-            None => unset.zeroed.push((name.clone(), bytes)),
+            Some(place) => value.write(place).ok_or_else(misfit)?,
+            None => unset.zeroed.push((name.clone(), value.clone())),
         }
     }
     Ok(unset)

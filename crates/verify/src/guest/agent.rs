@@ -2,12 +2,13 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fs, process};
+use std::{convert, env, fs, process};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Guest, GuestCommand, last_words};
-use crate::{Error, Options, ProgramType, Report, verify, verify_raw};
+use crate::verify::verify_telling;
+use crate::{Error, Options, ProgramReport, ProgramType, Report, kernel_release, verify_raw};
 
 /// Set in the guest, to the folder that holds the jobs.
 const JOBS_VARIABLE: &str = "EBPF_OPT_GUEST_JOBS";
@@ -24,6 +25,10 @@ struct Job {
 
 #[derive(Serialize, Deserialize)]
 enum Answer {
+    /// The guest is up, and has this release.
+    Started(String),
+    /// One verdict, ahead of the report that it is part of.
+    Program(ProgramReport),
     Report(Report),
     BadObject(String),
     NoKernel(String),
@@ -32,6 +37,8 @@ enum Answer {
 impl Guest {
     /// As [`verify`], for many objects in one boot. The results are in the order given, and
     /// `progress` hears how many are done, starting with 0 once the guest is up.
+    ///
+    /// If the guest hangs or dies over an object, the results end there, with [`Error::Unfinished`].
     ///
     /// The guest runs the current executable, whose `main` must begin with [`serve_guest`].
     pub fn verify(
@@ -73,25 +80,42 @@ impl Guest {
             .map_err(|error| Error::during("list the objects")(error.into()))?;
         command.files.push((folder.join(JOB_LIST), list));
 
-        let mut answers: Vec<Answer> = Vec::new();
+        let (mut kernel, mut judged, mut results) = (None, Vec::new(), Vec::new());
+        let mut refusal = None;
         let ended = self.run(&command, |line| {
-            if let Some(answer) = line.strip_prefix(ANSWER_LABEL.trim_end()) {
-                answers.extend(serde_json::from_str(answer));
-                progress(answers.len());
+            let Some(Ok(answer)) = line.strip_prefix(ANSWER_LABEL).map(serde_json::from_str) else {
+                return;
+            };
+            match answer {
+                Answer::Started(release) => kernel = Some(release),
+                Answer::Program(program) => return judged.push(program),
+                Answer::Report(report) => results.push(Ok(report)),
+                Answer::BadObject(message) => results.push(Err(Error::Object(message))),
+                Answer::NoKernel(message) => return refusal = Some(message),
             }
-        })?;
-        if answers.len() != inputs.len() {
+            judged.clear();
+            progress(results.len());
+        });
+        if let Some(message) = refusal {
+            return Err(Error::GuestStopped(message));
+        } else if kernel.is_some() && results.len() == inputs.len() {
+            return Ok(results);
+        }
+        let cause = ended.map_or_else(convert::identity, |ended| {
             let other: Vec<_> =
                 ended.output.lines().filter(|line| !line.starts_with(ANSWER_LABEL)).collect();
             let words = last_words(&other.join("\n"));
-            return Err(Error::GuestStopped(format!("{words}\n(exit status {})", ended.status)));
-        }
-        let results = answers.into_iter().map(|answer| match answer {
-            Answer::Report(report) => Ok(Ok(report)),
-            Answer::BadObject(message) => Ok(Err(Error::Object(message))),
-            Answer::NoKernel(message) => Err(Error::GuestStopped(message)),
+            Error::GuestStopped(format!("{words}\n(exit status {})", ended.status))
         });
-        results.collect()
+        if !matches!(cause, Error::GuestStopped(_) | Error::GuestTimeout { .. }) {
+            return Err(cause);
+        }
+        let cause = Box::new(cause);
+        let Some(kernel) = kernel else {
+            return Err(Error::NoBoot { path: self.image.clone(), cause });
+        };
+        results.push(Err(Error::Unfinished { kernel, judged, cause }));
+        Ok(results)
     }
 }
 
@@ -105,21 +129,26 @@ pub fn serve_guest() {
 
 fn serve(folder: &Path) -> io::Result<()> {
     let jobs: Vec<Job> = serde_json::from_slice(&fs::read(folder.join(JOB_LIST))?)?;
-    let mut output = io::stdout().lock();
-    // An empty answer says that the guest is up.
-    writeln!(output, "{ANSWER_LABEL}")?;
+    send(&Answer::Started(kernel_release()))?;
     for (position, Job { options, raw }) in jobs.into_iter().enumerate() {
         let bytes = fs::read(folder.join(position.to_string()))?;
         let result = match raw {
             Some(program_type) => verify_raw(&bytes, program_type, &options),
-            None => verify(&bytes, &options),
+            // If the line is broken, sending the report fails too.
+            None => {
+                verify_telling(&bytes, &options, &|one| _ = send(&Answer::Program(one.clone())))
+            }
         };
         let answer = match result {
             Ok(report) => Answer::Report(report),
             Err(error) if error.is_no_kernel() => Answer::NoKernel(error.to_string()),
             Err(error) => Answer::BadObject(error.to_string()),
         };
-        writeln!(output, "{ANSWER_LABEL}{}", serde_json::to_string(&answer)?)?;
+        send(&answer)?;
     }
     Ok(())
+}
+
+fn send(answer: &Answer) -> io::Result<()> {
+    writeln!(io::stdout(), "{ANSWER_LABEL}{}", serde_json::to_string(answer)?)
 }

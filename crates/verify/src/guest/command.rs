@@ -22,7 +22,7 @@ mount -t sysfs sys /sys
 mount -t bpf bpf /sys/fs/bpf
 mount -t cgroup2 cgroup /sys/fs/cgroup
 mount -t tracefs tracefs /sys/kernel/tracing
-cat /boot/config >"/boot/config-$(uname -r)"
+[ -e /proc/config.gz ] || [ ! -e /boot/config ] || cat /boot/config >"/boot/config-$(uname -r)"
 stty -F /dev/ttyS1 raw -echo
 ulimit -n 65536
 "#;
@@ -82,7 +82,7 @@ impl GuestCommand {
     }
 
     /// The initramfs and its size. `config` is the kernel's configuration, which libbpf may read.
-    pub(super) fn pack(&self, config: &[u8]) -> Result<(File, usize), Error> {
+    pub(super) fn pack(&self, config: Option<&[u8]>) -> Result<(File, usize), Error> {
         let packing = || Error::during("pack the guest's files");
         let copying = |path: &Path| Error::during(format!("copy {} to the guest", path.display()));
         let mut archive = Archive::new().map_err(packing())?;
@@ -109,7 +109,10 @@ impl GuestCommand {
             for (path, contents) in &self.files {
                 archive.add_file(path, contents)?;
             }
-            archive.add_file(Path::new("/boot/config"), config)?;
+            // To libbpf, an empty file would say that every option is off.
+            if let Some(config) = config {
+                archive.add_file(Path::new("/boot/config"), config)?;
+            }
             archive.add_file(Path::new("/init"), &self.script(&folder))?;
             // The loader finds libraries without the host's cache only if it is told where.
             let search_path = env::join_paths(libraries).map_err(io::Error::other)?;

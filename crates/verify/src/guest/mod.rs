@@ -3,8 +3,9 @@
 mod agent;
 mod archive;
 mod command;
+mod config;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
@@ -46,8 +47,8 @@ pub struct GuestOutput {
 impl Guest {
     /// Boots `image` under software emulation.
     ///
-    /// If it is called `vmlinuz-X` and has a `config-X` beside it, as in `/boot`, that file
-    /// supplies the values of `CONFIG_*` externs.
+    /// The values of `CONFIG_*` externs come from the kernel itself if it has `/proc/config.gz`,
+    /// and otherwise from the file that goes with the image, such as `config-X` beside `vmlinuz-X`.
     pub fn new(image: impl Into<PathBuf>) -> Self {
         Self { image: image.into(), kvm: false, timeout: DEFAULT_TIMEOUT }
     }
@@ -77,7 +78,7 @@ impl Guest {
     ) -> Result<GuestOutput, Error> {
         self.check_image()?;
         let qemu = find_on_path("qemu-system-x86_64").ok_or(Error::NoQemu)?;
-        let (archive, size) = command.pack(&self.config())?;
+        let (archive, size) = command.pack(config::find(&self.image).as_deref())?;
         let mut console = tempfile::tempfile().map_err(Error::during("create a temporary file"))?;
         let mut qemu =
             self.start(&qemu, archive, size, &console).map_err(Error::during("start QEMU"))?;
@@ -118,13 +119,6 @@ impl Guest {
             return Ok(());
         }
         Err(refuse("not an x86-64 kernel image: give a file such as /boot/vmlinuz-*".to_owned()))
-    }
-
-    fn config(&self) -> Vec<u8> {
-        let version =
-            self.image.file_name().and_then(|name| name.to_str()?.strip_prefix("vmlinuz-"));
-        let path = version.map(|version| self.image.with_file_name(format!("config-{version}")));
-        path.and_then(|path| fs::read(path).ok()).unwrap_or_default()
     }
 
     /// QEMU reads the files from its standard input, and writes the command's output to its
@@ -204,9 +198,6 @@ fn read_lines(
 
 /// The end of the console, up to the line that announces a panic: its dump says little.
 fn last_words(console: &str) -> String {
-    if console.trim().is_empty() {
-        return "(none: the image may be cut short, or lack a serial console)".to_owned();
-    }
     let lines: Vec<_> = console.lines().collect();
     let end = lines
         .iter()

@@ -1,7 +1,7 @@
 use std::fs;
 
 use ebpf_opt_verify::testing::has_kernel;
-use ebpf_opt_verify::{Options, ProgramType, Report, Verdict, verify, verify_raw};
+use ebpf_opt_verify::{Failure, Options, ProgramType, Report, Verdict, verify, verify_raw};
 
 use crate::fixture;
 
@@ -81,6 +81,39 @@ fn objects_for_other_loaders_verify() {
         assert!(only.verdict.is_accepted(), "{report:#?}");
         assert_eq!(only.program_type, Some(program_type));
         assert!(!report.assumptions.is_empty());
+    }
+}
+
+#[test]
+fn programs_of_several_types_may_name_one_program_array() {
+    if !has_kernel() {
+        return;
+    }
+    let report = verify(&fixture("verify/two_types.o"), &Options::new()).unwrap();
+    for program in &report.programs {
+        assert_eq!(program.verdict.is_accepted(), program.name != "bad_result", "{report:#?}");
+    }
+    assert!(report.assumptions[0].contains("on_sample, on_other_sample"), "{report:#?}");
+    assert!(verdict(&report, "bad_result").to_string().contains("R0"), "{report:#?}");
+}
+
+#[test]
+fn a_program_that_reads_xdp_metadata_is_bound_to_a_device() {
+    if !has_kernel() {
+        return;
+    }
+    let report = verify(&fixture("verify/device_bound.o"), &Options::new()).unwrap();
+    match verdict(&report, "hints") {
+        Verdict::Accepted(_) => {
+            let unchecked = verdict(&report, "unchecked").to_string();
+            assert!(unchecked.starts_with("rejected: invalid access to packet"), "{unchecked}");
+            assert!(report.assumptions[0].contains("binds hints"), "{report:#?}");
+        }
+        // A guest has no veth module, and a kernel before 6.3 no such kfunc.
+        Verdict::Unverifiable(Failure { reason, .. }) => {
+            assert!(reason.contains("veth") || reason.contains("rx_hash"), "{reason}");
+        }
+        Verdict::Rejected(failure) => panic!("{failure}"),
     }
 }
 
