@@ -8,17 +8,17 @@ use ebpf_ir::{
 
 use crate::constants;
 
-/// A set of the 64 slots of a frame. The highest bit is the slot next to `r10`.
-type Slots = u64;
+/// A set of the 64 stack words of a frame. The highest bit is the word next to `r10`.
+type StackWords = u64;
 
-/// The slots that earlier code has used, as far as the verifier minds.
+/// The stack words that earlier code has used, as far as the verifier minds.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Residue {
     /// Those with a pointer, an object of the verifier's, or a number that it guards. It refuses to
     /// read part of a pointer, and without `CAP_PERFMON` to write part of any of them.
-    spills: Slots,
+    spills: StackWords,
     /// Those with anything. The verifier tells paths apart by a number that is read again.
-    written: Slots,
+    written: StackWords,
 }
 
 impl std::ops::BitOr for Residue {
@@ -30,7 +30,7 @@ impl std::ops::BitOr for Residue {
 }
 
 impl Residue {
-    fn map(self, change: impl Fn(Slots) -> Slots) -> Residue {
+    fn map(self, change: impl Fn(StackWords) -> StackWords) -> Residue {
         Residue { spills: change(self.spills), written: change(self.written) }
     }
 }
@@ -45,10 +45,10 @@ pub(crate) struct Body {
     /// Whether it can be rejected if the verifier knows more of its numbers than it would alone.
     /// Without `CAP_PERFMON` the verifier also walks the edge of a branch that it has ruled out, and
     /// forgets there the bounds of what was compared.
-    pub is_wary: bool,
+    pub speculates: bool,
     /// What it must not find in the frame, which it takes for unwritten.
-    fears: Residue,
-    /// The registers that must outlive it and that it needs for itself, each with the slot that
+    must_be_clean: Residue,
+    /// The registers that must outlive it and that it needs for itself, each with the stack word that
     /// holds the value meanwhile.
     parked: Vec<(Reg, i16)>,
 }
@@ -56,26 +56,26 @@ pub(crate) struct Body {
 impl Body {
     pub fn new(cfg: Cfg, env: &Environment) -> Body {
         let (depth, order) = (stack_depth(&cfg, env), Order::new(&cfg));
-        let (residue, fears) =
+        let (residue, must_be_clean) =
             if depth > 0 { use_of_frame(&cfg, &order, env) } else { Default::default() };
-        let frame = !Slots::MAX.checked_shr(depth.div_ceil(8) as u32).unwrap_or(0);
+        let frame = !StackWords::MAX.checked_shr(depth.div_ceil(8) as u32).unwrap_or(0);
         Body {
-            is_wary: relies_on_bounds(&cfg, &order, env),
+            speculates: relies_on_bounds(&cfg, &order, env),
             cfg,
             depth,
-            residue: residue.map(|slots| slots & frame),
-            fears: fears.map(|slots| slots & frame),
+            residue: residue.map(|words| words & frame),
+            must_be_clean: must_be_clean.map(|words| words & frame),
             parked: Vec::new(),
         }
     }
 
-    /// Leaves the top slot of the frame to others. Fails if the frame cannot be moved down.
-    pub fn below_top_slot(mut self) -> Option<Body> {
+    /// Leaves the top stack word of the frame to others. Fails if the frame cannot be moved down.
+    pub fn below_top_word(mut self) -> Option<Body> {
         self.cfg.move_frame(8)?;
         self.depth = self.depth.next_multiple_of(8) + 8;
-        self.parked.iter_mut().for_each(|(_, slot)| *slot -= 8);
-        self.residue = self.residue.map(|slots| slots >> 1);
-        self.fears = self.fears.map(|slots| slots >> 1);
+        self.parked.iter_mut().for_each(|(_, word)| *word -= 8);
+        self.residue = self.residue.map(|words| words >> 1);
+        self.must_be_clean = self.must_be_clean.map(|words| words >> 1);
         Some(self)
     }
 
@@ -100,8 +100,8 @@ impl Body {
         if count > 0 {
             self.cfg.move_frame(8 * count as i16)?;
             self.depth = self.depth.next_multiple_of(8) + 8 * count;
-            self.residue = self.residue.map(|slots| !(!slots >> count));
-            self.fears = self.fears.map(|slots| slots >> count);
+            self.residue = self.residue.map(|words| !(!words >> count));
+            self.must_be_clean = self.must_be_clean.map(|words| words >> count);
         }
         Some(self)
     }
@@ -145,31 +145,33 @@ impl Body {
         let parks = self
             .parked
             .iter()
-            .map(|&(reg, slot)| Op::store(Size::B8, Address::new(Reg::R10, slot), reg));
-        parks.chain(scrub(found.spills & self.fears.spills | found.written & self.fears.written))
+            .map(|&(reg, word)| Op::store(Size::B8, Address::new(Reg::R10, word), reg));
+        parks.chain(scrub(
+            found.spills & self.must_be_clean.spills | found.written & self.must_be_clean.written,
+        ))
     }
 
     /// What brings the carried registers back, once the body is done with them.
     pub fn epilogue(&self) -> impl Iterator<Item = Op> {
-        self.parked.iter().map(|&(reg, slot)| Op::load(Size::B8, reg, Address::new(Reg::R10, slot)))
+        self.parked.iter().map(|&(reg, word)| Op::load(Size::B8, reg, Address::new(Reg::R10, word)))
     }
 
     /// Reads a carried register while the body is still running.
     pub fn read_carried(&self, dst: Reg, carried: Reg) -> Op {
-        let slot = self.parked.iter().find(|parked| parked.0 == carried);
-        slot.map_or(Op::mov(dst, carried), |&(_, slot)| {
-            Op::load(Size::B8, dst, Address::new(Reg::R10, slot))
+        let word = self.parked.iter().find(|parked| parked.0 == carried);
+        word.map_or(Op::mov(dst, carried), |&(_, word)| {
+            Op::load(Size::B8, dst, Address::new(Reg::R10, word))
         })
     }
 }
 
-/// What a function leaves in its frame, and what it fears to find there.
+/// What a function leaves in its frame, and what it must_be_clean to find there.
 ///
-/// With `CAP_PERFMON` it may read a slot that it has not written, as on a path that no run takes.
+/// With `CAP_PERFMON` it may read a stack word that it has not written, as on a path that no run takes.
 fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residue) {
-    let (mut residue, mut fears) = (Residue::default(), Residue::default());
-    // The slots that every path has stored whole, and those of which it has written any part.
-    let mut fresh = vec![(Slots::MAX, Slots::MAX); cfg.block_bound()];
+    let (mut residue, mut must_be_clean) = (Residue::default(), Residue::default());
+    // The stack words that every path has stored whole, and those of which it has written any part.
+    let mut fresh = vec![(StackWords::MAX, StackWords::MAX); cfg.block_bound()];
     fresh[cfg.entry().index()] = (0, 0);
     Flow::walk(cfg, order, env, |block, op, state| {
         let (replaced, touched) = fresh[block.index()];
@@ -185,16 +187,16 @@ fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residu
         let is_whole = usage.exact && matches!(op, Op::Store { size: Size::B8, .. });
         residue.written |= written;
         residue.spills |= if leaves_spill(op, state, env) { written } else { 0 };
-        fears.spills |=
+        must_be_clean.spills |=
             if is_whole || !env.guards_pointer_spills() { 0 } else { written & !replaced };
-        fears.spills |= if usage.runs_code { read | written & !replaced } else { 0 };
-        fears.written |= if op.access().is_some() { read } else { 0 };
+        must_be_clean.spills |= if usage.runs_code { read | written & !replaced } else { 0 };
+        must_be_clean.written |= if op.access().is_some() { read } else { 0 };
         fresh[block.index()] = (
             replaced | if is_whole { written } else { 0 },
             touched | if usage.exact { written } else { 0 },
         );
     });
-    (residue, fears)
+    (residue, must_be_clean)
 }
 
 fn leaves_spill(op: &Op, state: &State, env: &Environment) -> bool {
@@ -225,10 +227,10 @@ fn relies_on_bounds(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     env.may_speculate() && (cfg.insns().any(calls_function) || speculates(cfg, order, &env))
 }
 
-/// Stores that make the verifier forget what these slots held.
-fn scrub(slots: Slots) -> impl Iterator<Item = Op> {
+/// Stores that make the verifier forget what these stack words held.
+fn scrub(words: StackWords) -> impl Iterator<Item = Op> {
     let offsets = (0..64)
-        .filter(move |slot| slots >> slot & 1 == 1)
-        .map(|slot: i16| 8 * slot - FRAME_BYTES as i16);
+        .filter(move |word| words >> word & 1 == 1)
+        .map(|word: i16| 8 * word - FRAME_BYTES as i16);
     offsets.map(|offset| Op::store(Size::B8, Address::new(Reg::R10, offset), 0))
 }

@@ -33,15 +33,15 @@ pub(crate) struct Need {
 }
 
 /// Measures functions, and remembers those that it has seen.
-pub(crate) struct Gauge<'a> {
+pub(crate) struct ResourceUse<'a> {
     globals: &'a Globals,
     target: Target,
     stacks: HashMap<FuncId, Stack>,
 }
 
-impl<'a> Gauge<'a> {
-    pub fn new(globals: &'a Globals, target: Target) -> Gauge<'a> {
-        Gauge { globals, target, stacks: HashMap::new() }
+impl<'a> ResourceUse<'a> {
+    pub fn new(globals: &'a Globals, target: Target) -> ResourceUse<'a> {
+        ResourceUse { globals, target, stacks: HashMap::new() }
     }
 
     /// The bytes that the kernel counts for a frame.

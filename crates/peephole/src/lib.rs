@@ -5,7 +5,7 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | The driver | `driver`, `back_off`, `rounds`, `function`, `pipeline` |
+//! | The driver | `driver`, `back_off`, `choices`, `rounds`, `function`, `pipeline` |
 //! | The table | `passes/mod` |
 //! | The passes | `passes/*` |
 //! | What passes use | `forward`, `backward`, `memory`, `unit`, `webs`, `handovers`, `options`, `fuel`, `tally` |

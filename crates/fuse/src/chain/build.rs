@@ -11,7 +11,7 @@ use super::hazards::Mends;
 use super::layout::{self, Placement};
 use super::{Link, Selected};
 use crate::hook::{Hook, Rule};
-use crate::limits::{Gauge, STACK_BYTES};
+use crate::limits::{ResourceUse, STACK_BYTES};
 use crate::seams::{self, Rewrites, Seams};
 use crate::{Error, Result, Settings, describe, timestamps};
 
@@ -34,7 +34,7 @@ impl Builder<'_> {
     ) -> Result<Vec<Option<String>>> {
         let Builder { attachment, members, links, mends, settings } = *self;
         let (target, globals) = (settings.target, Globals::new(object));
-        let mut gauge = Gauge::new(&globals, target);
+        let mut resources = ResourceUse::new(&globals, target);
         let (mask, hides) = accumulator(attachment, links);
         let (hook, rule) = (attachment.hook, attachment.rule());
         let agrees_in_frame = rule == Rule::All
@@ -42,13 +42,13 @@ impl Builder<'_> {
             && !target.has(Ability::PrecisionAcrossCalls)
             && links.iter().any(|link| calls_functions(object, link));
         let mut glue = Glue { hook, rule, links, mends, mask, hides, agrees_in_frame };
-        let placements = layout::place(object, &glue, (&mut gauge, &globals, target));
+        let placements = layout::place(object, &glue, (&mut resources, &globals, target));
         // Hiding takes a slot, which an otherwise empty frame may have no room for.
-        let smallest_frame = gauge.round(8);
+        let smallest_frame = resources.round(8);
         glue.hides &= placements.iter().any(|placement| placement.depth() > 0)
             || links
                 .iter()
-                .map(|link| gauge.stack(object, link.function))
+                .map(|link| resources.stack(object, link.function))
                 .all(|s| smallest_frame + s.frame + s.callees <= STACK_BYTES);
 
         let pieces = placements.iter().zip(members).zip(links);
@@ -66,16 +66,16 @@ impl Builder<'_> {
         // The seams take the frame for dead between members, and a read of the type for one that may go.
         let reads_type = |link: &Link| timestamps::may_read_type(object, link.function);
         if !agrees_in_frame && !links.iter().any(reads_type) {
-            let is_wary = |piece: &Piece| match piece {
-                Piece::Flat(body) => body.is_wary,
+            let speculates = |piece: &Piece| match piece {
+                Piece::Flat(body) => body.speculates,
                 Piece::Call(_) => false,
             };
-            let wary = pieces.iter().zip(&starts).filter(|(piece, _)| is_wary(piece));
+            let speculating = pieces.iter().zip(&starts).filter(|(piece, _)| speculates(piece));
             let seams = Seams {
                 function: fused,
                 globals: &globals,
                 starts: &starts,
-                wary: &Vec::from_iter(wary.map(|(_, &start)| start)),
+                speculating: &Vec::from_iter(speculating.map(|(_, &start)| start)),
                 context: CONTEXT,
                 program_type: attachment.program_type(),
                 arrays: &[],
@@ -89,16 +89,21 @@ impl Builder<'_> {
         {
             describe::set_type(object, fused, prototype, true);
         }
-        self.check_limits(object, fused, &mut gauge)?;
+        self.check_limits(object, fused, &mut resources)?;
         let reason =
             |placement| if let Placement::Called(reason) = placement { Some(reason) } else { None };
         Ok(placements.into_iter().map(reason).collect())
     }
 
-    fn check_limits(&self, object: &Object, fused: FuncId, gauge: &mut Gauge) -> Result<()> {
+    fn check_limits(
+        &self,
+        object: &Object,
+        fused: FuncId,
+        resources: &mut ResourceUse,
+    ) -> Result<()> {
         let alone =
-            Vec::from_iter(self.links.iter().map(|link| gauge.needs(object, link.function)));
-        for (kind, need) in gauge.needs(object, fused).into_iter().enumerate() {
+            Vec::from_iter(self.links.iter().map(|link| resources.needs(object, link.function)));
+        for (kind, need) in resources.needs(object, fused).into_iter().enumerate() {
             let shares = || alone.iter().map(|needs| needs[kind].amount);
             // A member that is past a limit by itself must be meant for a kernel that allows more.
             if need.amount > shares().fold(need.limit, usize::max) {

@@ -11,7 +11,7 @@ use super::Link;
 use super::glue::{CONTEXT, Glue};
 use crate::body::Body;
 use crate::describe;
-use crate::limits::{Gauge, STACK_BYTES, Stack, TAIL_CALLER_BYTES};
+use crate::limits::{ResourceUse, STACK_BYTES, Stack, TAIL_CALLER_BYTES};
 use crate::survey::{has_may_goto, is_packet_load};
 
 pub(super) enum Placement {
@@ -23,7 +23,7 @@ pub(super) enum Placement {
 pub(super) fn place(
     object: &Object,
     glue: &Glue,
-    (gauge, globals, target): (&mut Gauge, &Globals, Target),
+    (resources, globals, target): (&mut ResourceUse, &Globals, Target),
 ) -> Vec<Placement> {
     // A last member whose verdict needs no handling may end the program in any way.
     let (links, may_leave) = (glue.links, glue.ends_with_member());
@@ -50,17 +50,18 @@ pub(super) fn place(
         let cfg = function.lift().map_err(|why| why.to_string())?;
         let body = Body::new(cfg, &Environment::new(object, globals, link.function, target));
         body.carrying(glue.carried(index), Some(CONTEXT))
-            .and_then(|body| if glue.agrees_in_frame { body.below_top_slot() } else { Some(body) })
+            .and_then(|body| if glue.agrees_in_frame { body.below_top_word() } else { Some(body) })
             .ok_or_else(|| "its frame cannot be moved".to_owned())
     };
     let placements = links.iter().enumerate().map(place);
     let mut placements: Vec<_> =
         placements.map(|body| body.map_or_else(Placement::Called, Placement::Flat)).collect();
 
-    let stacks: Vec<Stack> = links.iter().map(|link| gauge.stack(object, link.function)).collect();
+    let stacks: Vec<Stack> =
+        links.iter().map(|link| resources.stack(object, link.function)).collect();
     let mut frames: Vec<usize> =
-        placements.iter().map(|placement| gauge.round(placement.depth())).collect();
-    frames.push(gauge.round(0));
+        placements.iter().map(|placement| resources.round(placement.depth())).collect();
+    frames.push(resources.round(0));
     frames.sort_unstable_by(|a, b| b.cmp(a));
     frames.dedup();
     let fits = |&frame: &usize| {

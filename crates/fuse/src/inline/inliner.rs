@@ -12,7 +12,7 @@ use super::sites::Site;
 use super::splice::{COUNT, splice};
 use super::{World, runs};
 use crate::body::Body;
-use crate::limits::Gauge;
+use crate::limits::ResourceUse;
 use crate::{Result, Rewrites, Settings, seams, timestamps};
 
 const REJECTED: &str = "the verifier rejects more of it inlined";
@@ -35,7 +35,7 @@ struct Inliner<'a> {
     /// The functions of runs that the kernel must go on counting, each with the reason.
     at_limit: &'a HashMap<FuncId, String>,
     object: Object,
-    gauge: Gauge<'a>,
+    resources: ResourceUse<'a>,
     rewrites: Rewrites,
     record: Record,
 }
@@ -88,7 +88,7 @@ pub(crate) fn run(
             facts,
             at_limit: &at_limit,
             object: object.clone(),
-            gauge: Gauge::new(globals, settings.target),
+            resources: ResourceUse::new(globals, settings.target),
             rewrites: rewrites.clone(),
             record: Record::new(object, callers),
         };
@@ -211,8 +211,8 @@ impl Inliner<'_> {
             affected.retain(|&id| self.object.reachable_functions(id).contains(&entry));
         }
         let measure = |inliner: &mut Inliner| -> Vec<_> {
-            affected.iter().for_each(|&id| inliner.gauge.forget(id));
-            affected.iter().flat_map(|&id| inliner.gauge.needs(&inliner.object, id)).collect()
+            affected.iter().for_each(|&id| inliner.resources.forget(id));
+            affected.iter().flat_map(|&id| inliner.resources.needs(&inliner.object, id)).collect()
         };
         let before = measure(self);
         let old = std::mem::replace(&mut self.object.functions[entry].code, code);
@@ -222,7 +222,7 @@ impl Inliner<'_> {
             .find(|(now, before)| now.amount > now.limit.max(before.amount));
         let Some((need, _)) = excess else { return Ok(None) };
         self.object.functions[entry].code = old;
-        affected.iter().for_each(|&id| self.gauge.forget(id));
+        affected.iter().for_each(|&id| self.resources.forget(id));
         Ok(Some(format!("{} {}, and the limit is {}", need.amount, need.what, need.limit)))
     }
 
@@ -242,12 +242,12 @@ impl Inliner<'_> {
             let program_type = self.object.program_type(region.functions[0]);
             let arrays: Vec<_> =
                 bodies.iter().flat_map(|body| body.1).filter_map(|site| site.array).collect();
-            let wary = bodies.iter().zip(&starts).filter(|((body, _), _)| body.is_wary);
+            let speculating = bodies.iter().zip(&starts).filter(|((body, _), _)| body.speculates);
             let seams = seams::Seams {
                 function: region.functions[0],
                 globals,
                 starts: &starts[1..],
-                wary: &Vec::from_iter(wary.map(|(_, &start)| start)),
+                speculating: &Vec::from_iter(speculating.map(|(_, &start)| start)),
                 context: Reg::R1,
                 program_type,
                 arrays: &arrays,

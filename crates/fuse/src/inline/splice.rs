@@ -104,7 +104,7 @@ impl Splicer<'_> {
         match (&inlined[..], site.index) {
             (&[(_, only)], Some(_)) => code.end(Terminator::Jump(only)),
             _ => {
-                if body.is_wary {
+                if body.speculates {
                     // Unlinks the index from its copies, so that a miss teaches nothing about them.
                     code.ops([Op::alu32(AluOp::Xor, INDEX, 1); 2]);
                 }

@@ -21,7 +21,7 @@
 //! Only the packet and the context, which no other CPU sees, are ever read less often. Every other
 //! access stays, and in its order.
 //!
-//! Nor may the verifier know more than it did, in a program that is [wary](crate::body::Body::is_wary).
+//! Nor may the verifier know more than it did, in a program where [speculation matters](crate::body::Body::speculates).
 //! A number that is kept for it, or narrowed by a search, could decide one of its branches.
 
 mod facts;
@@ -58,8 +58,8 @@ pub(crate) struct Seams<'a> {
     pub globals: &'a Globals,
     /// The blocks at which a program starts: the stack is dead there, and no lock or reference is held.
     pub starts: &'a [BlockId],
-    /// The blocks at which the wary ones start.
-    pub wary: &'a [BlockId],
+    /// The blocks at which those start in which speculation matters.
+    pub speculating: &'a [BlockId],
     /// The register that has the context there.
     pub context: Reg,
     pub program_type: Option<ProgramType>,
@@ -71,7 +71,7 @@ pub(crate) struct Seams<'a> {
 struct Surroundings<'a> {
     globals: &'a Globals,
     starts: HashSet<BlockId>,
-    wary: HashSet<BlockId>,
+    speculating: HashSet<BlockId>,
     context: Reg,
     program_type: ProgramType,
     arrays: HashSet<SymbolId>,
@@ -100,7 +100,7 @@ pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams, rewrites: &mut Rewrites) {
     let around = Surroundings {
         globals: seams.globals,
         starts: seams.starts.iter().copied().collect(),
-        wary: seams.wary.iter().copied().collect(),
+        speculating: seams.speculating.iter().copied().collect(),
         context: seams.context,
         program_type,
         arrays: seams.arrays.iter().copied().collect(),
@@ -127,7 +127,7 @@ pub(crate) fn optimize(cfg: &mut Cfg, seams: &Seams, rewrites: &mut Rewrites) {
         }
     }
     rewrites.run(SeamPass::Branches, cfg, switch::straighten);
-    if seams.wary.is_empty() {
+    if seams.speculating.is_empty() {
         rewrites.run(SeamPass::Search, cfg, switch::make_searches);
     }
     *rewrites.slots_saved.entry(seams.function).or_default() += slots - cfg.slots() as isize;

@@ -26,7 +26,7 @@ pub(super) struct State {
     /// Whether this program has put something on the stack that a test could teach the verifier about.
     has_spilled: bool,
     /// Whether it may hold a lock or a reference.
-    pub is_obliged: bool,
+    pub may_hold_lock_or_reference: bool,
 }
 
 /// What a load from the context gives, if it gives the same until something changes it.
@@ -66,7 +66,7 @@ impl State {
             facts: Facts::default(),
             available: Vec::new(),
             has_spilled: true,
-            is_obliged: true,
+            may_hold_lock_or_reference: true,
         }
     }
 
@@ -78,7 +78,7 @@ impl State {
         self.slots.clear();
         self.facts.inherit();
         self.available.iter_mut().for_each(|available| available.is_inherited = true);
-        (self.has_spilled, self.is_obliged) = (false, false);
+        (self.has_spilled, self.may_hold_lock_or_reference) = (false, false);
     }
 
     fn operand(&self, operand: Operand, values: &mut Values) -> Value {
@@ -214,7 +214,7 @@ impl State {
             self.has_spilled = true;
         }
         let returns = helper.map(|helper| helper.returns);
-        self.is_obliged |= match returns {
+        self.may_hold_lock_or_reference |= match returns {
             Some(Returns::Scalar | Returns::Invariant) => false,
             Some(Returns::Lookup) => releases_sockets,
             _ => true,
@@ -332,6 +332,6 @@ impl State {
         self.facts.join(&other.facts);
         self.available.retain_mut(|mine| other.available.iter().any(|theirs| mine.join(theirs)));
         self.has_spilled |= other.has_spilled;
-        self.is_obliged |= other.is_obliged;
+        self.may_hold_lock_or_reference |= other.may_hold_lock_or_reference;
     }
 }

@@ -114,7 +114,7 @@ impl Walk<'_> {
             if self.around.starts.contains(&block) {
                 state.start(self.around.context, self.liveness.at(block));
             }
-            if self.around.wary.contains(&block) {
+            if self.around.speculating.contains(&block) {
                 reuse::forget_numbers(&mut state, &self.values);
             }
             let reusable = if self.order.in_loop(block) { Reusable::Nothing } else { reusable };
@@ -204,7 +204,7 @@ impl Walk<'_> {
             }
             // The verifier needs the test, and will walk the edge that no run takes. Any exit will do for it.
             Some(holds)
-                if !state.is_obliged
+                if !state.may_hold_lock_or_reference
                     && let Some(exit) = self.any_exit(edge(!holds)) =>
             {
                 ends[usize::from(holds)] = exit;
@@ -298,7 +298,7 @@ impl Walk<'_> {
             Op::Store { to, .. } => to.frame_offset().is_some(),
             op => self.around.is_pure(&op),
         };
-        if from.is_obliged {
+        if from.may_hold_lock_or_reference {
             return None;
         }
         let (mut state, mut best, mut answers) = (from.clone(), None, 0);
