@@ -86,3 +86,14 @@ fn in_guest_the_kernel_agrees() {
         assert_eq!([case.wrong, case.right].map(is_accepted), [false, true], "{}", case.code);
     }
 }
+
+/// Tracing each test back to the loop's start would take hours.
+#[test]
+fn a_loop_without_checkpoints_is_walked_to_the_limit() {
+    let code = "call 7; r6 = r0; r6 &= 0xffff; r6 |= 0x400000; top:; r6 += 0x1000000; if r6 & 0x400000 goto top";
+    let object = program("xdp", code);
+    let (surroundings, id) = (Surroundings::new(&object), object.programs().next().unwrap());
+    let conditions = Conditions::new(KernelVersion::new(6, 1));
+    let walk = Program::link(&object, &surroundings, id).walk(conditions);
+    assert_eq!(walk.rejection().map(|failure| failure.fault), Some(Fault::TooMuchWork));
+}

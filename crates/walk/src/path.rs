@@ -16,6 +16,10 @@ pub(crate) type CheckpointId = u32;
 const ROUNDS_ON_A_SETTING: usize = 3;
 const SETTING_TESTS_SEARCHED: usize = 256;
 
+/// How many steps may be traced back for each that is walked. Before 6.12 a short loop can go without
+/// any checkpoint, and tracing it takes quadratic time.
+const TRACED_PER_STEP: isize = 64;
+
 /// What is noted about one frame of a checkpoint.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Marks {
@@ -80,6 +84,8 @@ pub(crate) struct Path {
     marks: Vec<Marks>,
     /// How many of `open`, from the first, have had all their numbers made precise.
     all_precise: usize,
+    /// How many more steps may be traced back, before all numbers are simply made precise.
+    tracing_left: isize,
 }
 
 /// A set of holders for each frame.
@@ -106,6 +112,7 @@ impl Path {
     }
 
     pub fn step(&mut self, pc: Pc, depth: usize, affected: RegSet) {
+        self.tracing_left += TRACED_PER_STEP;
         self.steps.push(Step { pc, depth: depth as u8, word: None, links: 0, affected });
     }
 
@@ -225,6 +232,9 @@ impl Path {
         program: &Program,
         series: Series,
     ) {
+        if self.tracing_left < 0 {
+            return self.mark_all_precise(self.open.len());
+        }
         let (mut index, mut links, mut later_depth) =
             (self.steps.len(), self.links.len(), depth as u8);
         if !includes_last && let Some(last) = self.steps.last() {
@@ -233,6 +243,7 @@ impl Path {
         for rank in (0..self.open.len()).rev() {
             let start = self.checkpoints[self.open[rank] as usize].steps as usize;
             for step in self.steps[start.min(index)..index].iter().rev() {
+                self.tracing_left -= 1;
                 let own = wanted[usize::from(step.depth)].regs | Reg::R10;
                 let is_plain = step.depth == later_depth && step.links == 0 && step.word.is_none();
                 if is_plain && (own & step.affected).is_empty() {
