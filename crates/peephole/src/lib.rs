@@ -27,7 +27,7 @@ mod landmarks;
 mod map_references;
 mod memory;
 mod options;
-mod parallel;
+pub mod parallel;
 mod passes;
 mod pipeline;
 mod report;

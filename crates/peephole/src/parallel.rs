@@ -8,7 +8,7 @@ use std::{iter, panic, thread};
 const PARALLEL_SLOTS: usize = 2000;
 
 /// Does `work` on each item, on several threads if that is allowed and pays. The results are sorted by item.
-pub(crate) fn by_size<T: Copy + Ord + Send + Sync, R: Send>(
+pub fn by_size<T: Copy + Ord + Send + Sync, R: Send>(
     mut items: Vec<T>,
     slots: impl Fn(T) -> usize,
     may_fork: bool,

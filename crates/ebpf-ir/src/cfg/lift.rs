@@ -115,6 +115,12 @@ impl Cfg {
         }
         Ok(cfg)
     }
+
+    /// The slot at which each block of [`Cfg::lift`]'s graph starts, by the block's number.
+    pub fn first_slots(code: &Code) -> Result<Vec<usize>, Opaque> {
+        let starts = number_blocks(code)?.into_iter().enumerate();
+        Ok(starts.filter_map(|(slot, block)| block.map(|_| slot)).collect())
+    }
 }
 
 /// For each slot, the block that starts there.

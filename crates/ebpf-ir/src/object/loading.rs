@@ -58,6 +58,23 @@ impl Object {
         Some((btf.bytes(root.name), btf.bytes(members.get(index)?.name)))
     }
 
+    /// `program` and all that it leads to, in the order in which libbpf puts them end to end: each
+    /// function when it is first met, and its own callees straight after it.
+    pub fn linked_functions(&self, program: FuncId) -> Vec<FuncId> {
+        let (mut linked, mut seen) = (vec![program], std::collections::HashSet::from([program]));
+        let mut path = vec![self.functions[program].code.referenced_functions()];
+        while let Some(rest) = path.last_mut() {
+            match rest.find(|&callee| seen.insert(callee)) {
+                Some(callee) => {
+                    linked.push(callee);
+                    path.push(self.functions[callee].code.referenced_functions());
+                }
+                None => _ = path.pop(),
+            }
+        }
+        linked
+    }
+
     /// Marks each instruction that holds one of `numbers`, which a loader finds by value and replaces.
     pub fn mark_placeholders(&mut self, numbers: &[u64]) {
         for id in

@@ -41,15 +41,24 @@ pub fn listing(object: &Object, id: FuncId) -> String {
     let heading =
         format!("{}:  ; section {section}, {} slots", object.function_name(id), slots.len());
     let mut lines = vec![heading];
-    let (mut index, mut source) = (0, Source::default());
-    while let Some(slot) = slots.get(index) {
-        lines.extend(source.comment(object, slot.line).map(|comment| format!("        {comment}")));
-        let op = Op::decode(&slots[index..]);
-        let text = op.map_or_else(|| jump_or_unknown(index, slot), |op| annotated(object, op));
+    let mut source = Source::default();
+    for (index, text) in instructions(object, id) {
+        let comment = source.comment(object, slots[index].line);
+        lines.extend(comment.map(|comment| format!("        {comment}")));
         lines.push(format!("{index:6}: {text}"));
-        index += op.map_or(1, |op| op.slots());
     }
     lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+/// Each instruction of a function, as its first slot and its text. Names are not made [`printable`].
+pub fn instructions(object: &Object, id: FuncId) -> impl Iterator<Item = (usize, String)> {
+    let (slots, mut next) = (&object.functions[id].code.slots, 0);
+    std::iter::from_fn(move || {
+        let (index, slot) = (next, slots.get(next)?);
+        let op = Op::decode(&slots[index..]);
+        next += op.map_or(1, |op| op.slots());
+        Some((index, op.map_or_else(|| jump_or_unknown(index, slot), |op| annotated(object, op))))
+    })
 }
 
 /// The control-flow graphs of functions, in Graphviz's language. An opaque function is one node.

@@ -18,7 +18,7 @@ mod listing;
 mod parse;
 mod print;
 
-pub use listing::{dot, listing, printable};
+pub use listing::{dot, instructions, listing, printable};
 pub use parse::{ParseError, assemble};
 
 use crate::{AluOp, AtomicOp, Relation, SwapOrder};
