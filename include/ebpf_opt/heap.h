@@ -51,6 +51,17 @@ HEAP__INLINE void heap_unlock(heap_lock_t *lock)
 #endif
 }
 
+/* Vouches that a number from outside, such as a probe's argument, is a heap pointer.
+ * guard refuses to follow one that may be an address in the kernel or a process.
+ */
+HEAP__INLINE void *heap_pointer(unsigned long number)
+{
+#ifdef __bpf__
+	__asm__("%0 ^= 0" : "+r"(number));
+#endif
+	return (void *)number;
+}
+
 /* The allocator takes no lock, so a thread that is preempted in it holds up nobody.
  *
  * A block is one word and then the caller's bytes, in units of 16 bytes. The word
@@ -225,8 +236,13 @@ struct heap_control {
 
 HEAP__INLINE int heap__prepare(const struct heap_control *control, heap__word *stamp)
 {
+	const heap__word *image = (const heap__word *)(control + 1);
+	heap__word *words = (heap__word *)control->image_address, index;
+
 	if (!__sync_val_compare_and_swap(stamp, 0, HEAP__FILLING)) {
-		__builtin_memcpy((void *)control->image_address, control + 1, control->image_bytes);
+		/* A word that the loader has written keeps its value. */
+		for (index = 0; index < control->image_bytes / 8; index++)
+			__sync_val_compare_and_swap(&words[index], 0, image[index]);
 		__atomic_store_n(stamp, control->stamp, __ATOMIC_RELEASE);
 	}
 	while (__atomic_load_n(stamp, __ATOMIC_ACQUIRE) == HEAP__FILLING)

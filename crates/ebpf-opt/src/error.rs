@@ -68,6 +68,11 @@ impl Error {
         self.input
     }
 
+    /// The program for which [`guard`](crate::guard) needs a verdict, or another, if that is the error.
+    pub fn program_without_verdict(&self) -> Option<&str> {
+        self.cause.downcast_ref::<ebpf_opt_guard::Error>()?.program_without_verdict()
+    }
+
     /// The programs of the result that a kernel rejected, if that is the error.
     pub fn rejected_programs(&self) -> &[String] {
         &self.rejected_programs

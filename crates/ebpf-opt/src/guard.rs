@@ -9,7 +9,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! With the `verify` feature, `Control` and `Heap` reach a loaded object's flag and heap.
+//! With the `verify` feature, `Control` and `Heap` reach a loaded object's flag and heap, and
+//! [`Live`] finds those of one that another process has loaded.
 
 #[cfg(feature = "verify")]
 mod allocator;
@@ -17,14 +18,20 @@ mod allocator;
 mod control;
 #[cfg(feature = "verify")]
 mod heap;
+mod live;
+#[cfg(feature = "verify")]
+mod maps;
+mod state;
 
 pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
 pub use ebpf_opt_guard::{DEFAULT_FUEL, HEADER, OnCancel};
 use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
+pub use live::{Live, Location};
 use serde::Serialize;
+pub use state::{Cancellation, HeapState, State};
 #[cfg(feature = "verify")]
 pub use {
-    control::{CONTROL_MAP, Cancellation, Control},
+    control::{CONTROL_MAP, Control},
     heap::{HEAP_MAP, Heap, HeapLock},
 };
 
@@ -39,6 +46,7 @@ pub struct Guard<'a> {
     fuel: u32,
     on_cancel: Vec<(Option<String>, OnCancel)>,
     heap_address: u64,
+    check_pointers: bool,
 }
 
 /// What was guarded.
@@ -60,6 +68,7 @@ impl<'a> Guard<'a> {
             fuel: DEFAULT_FUEL,
             on_cancel: Vec::new(),
             heap_address: layout::DEFAULT_ADDRESS,
+            check_pointers: false,
         }
     }
 
@@ -68,8 +77,8 @@ impl<'a> Guard<'a> {
         Guard { fuel, ..self }
     }
 
-    /// What a cancelled run returns. By default network hooks pass, and security hooks deny.
-    /// A firewall wants [`OnCancel::Drop`].
+    /// What a cancelled run returns. It must be chosen for a program that uses the heap and whose
+    /// verdict decides something. For others, network hooks pass and security hooks deny.
     pub fn on_cancel(mut self, verdict: OnCancel) -> Guard<'a> {
         self.on_cancel.push((None, verdict));
         self
@@ -85,6 +94,12 @@ impl<'a> Guard<'a> {
     /// addresses need different ones.
     pub fn heap_address(self, heap_address: u64) -> Guard<'a> {
         Guard { heap_address, ..self }
+    }
+
+    /// Makes every access test its pointer, and note its line if that is null or otherwise not the
+    /// heap's. This is slower, and meant for finding such faults.
+    pub fn check_pointers(self, check_pointers: bool) -> Guard<'a> {
+        Guard { check_pointers, ..self }
     }
 
     /// Guards, then optimizes. [`Options::kernel`] defaults to 6.9 here, and may not be lower.
@@ -109,6 +124,7 @@ impl<'a> Guard<'a> {
             on_cancel: self.on_cancel.clone(),
             heap_address: self.heap_address,
             unroll,
+            check_pointers: self.check_pointers,
         };
         let mut object = input::read(self.object, 0)?;
         let guarding =
@@ -118,7 +134,10 @@ impl<'a> Guard<'a> {
                     false => Error::in_input(0)(cause),
                 }
             })?;
-        let Output { bytes, report } = rewrite::finish(object, Origins::Repaired, options)?;
+        // What was added takes `CAP_PERFMON`, so no load without it need be kept working.
+        let is_guarded = object.section_named(layout::CONTROL_SECTION).is_some();
+        let options = options.clone().privileged(options.privileged || is_guarded);
+        let Output { bytes, report } = rewrite::finish(object, Origins::Repaired, &options)?;
         Ok(Output { bytes, report: Report { guarding, optimization: report } })
     }
 }

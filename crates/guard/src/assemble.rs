@@ -6,11 +6,12 @@ use ebpf_ir::btf::{Kind, STATIC};
 use ebpf_ir::{Binding, Cfg, Code, FuncId, Object, Section};
 
 use crate::bodies::{Bodies, name_of};
-use crate::cancel::{HeapEntry, Table};
+use crate::cancel::{HeapEntry, Table, gates, give_clocks};
 use crate::error::position;
 use crate::guards::HeapMap;
 use crate::heap::Heap;
-use crate::kinds::{Analysis, Fact, InstanceId, Role};
+use crate::kinds::{Analysis, InstanceId, Role};
+use crate::loops::Clock;
 use crate::report::{CancellationPoint, GuardedProgram, Guarding};
 use crate::rewrite::{Plan, line_of};
 use crate::variables::Variables;
@@ -24,13 +25,19 @@ pub(crate) fn assemble(
     bodies: &Bodies,
     analysis: &Analysis,
     heap: Option<(&Heap, &Variables)>,
+    dear: &[FuncId],
     settings: &Settings,
 ) -> Result<Guarding, Error> {
-    let mut report = Guarding { fuel: settings.fuel, ..Guarding::default() };
-    let uses_heap = reaching(analysis, |fact| !fact.heap.is_empty());
+    let supplied = bodies.supplied.iter().map(|&id| object.function_name(id).into_owned());
+    let mut report =
+        Guarding { fuel: settings.fuel, supplied: supplied.collect(), ..Guarding::default() };
+    let prepares_heap = analysis.reaching(|it| !it.heap.is_empty() || !it.addresses.is_empty());
+    let uses_heap = analysis.reaching(|fact| !fact.heap.is_empty());
     let in_heap_run = |id| analysis.callers(id).any(|caller| uses_heap[caller]);
-    let choices = loops::choose(object, bodies, analysis, in_heap_run);
-    let table = Table::new(object, analysis, &choices)?;
+    let mut choices = loops::choose(object, bodies, analysis, in_heap_run);
+    give_clocks(bodies, analysis, &mut choices, dear);
+    let gates = gates(bodies, analysis);
+    let table = Table::new(object, analysis, &choices, &gates)?;
     let uses_record = users_of_record(analysis, &table);
     let counted: HashSet<_> = analysis.instances.iter().map(|instance| instance.function).collect();
     let left_alone = left_alone(object, bodies, &counted, &mut report.warnings);
@@ -44,13 +51,25 @@ pub(crate) fn assemble(
         let map = HeapMap {
             window: heap.window,
             offset: heap.offset,
+            checks_all: settings.check_pointers,
             symbol: sections::add_heap(object, heap, variables),
         };
         (HeapEntry { heap, map, control }, variables)
     });
     let target = settings.target;
-    let plan =
-        Plan { bodies, analysis, choices, table, target, control, heap, uses_heap, uses_record };
+    let plan = Plan {
+        bodies,
+        analysis,
+        choices,
+        gates,
+        table,
+        target,
+        control,
+        heap,
+        uses_heap,
+        prepares_heap,
+        uses_record,
+    };
     report_loops(object, &plan, &mut report);
     let mut assembler = Assembler { left_alone, variants: HashMap::new(), report };
     let mut functions = Vec::from_iter(analysis.instances.iter().map(|instance| instance.function));
@@ -78,22 +97,10 @@ pub(crate) fn assemble(
     Ok(report)
 }
 
-/// By instance, whether `test` is true of an instruction of it or of a function that it calls.
-fn reaching(analysis: &Analysis, test: impl Fn(&Fact) -> bool) -> Vec<bool> {
-    let mut found = vec![false; analysis.instances.len()];
-    for (id, instance) in analysis.instances.iter().enumerate() {
-        if instance.facts.values().any(&test) {
-            analysis.callers(id).for_each(|caller| found[caller] = true);
-        }
-    }
-    found
-}
-
 /// By instance, whether it is given the record of the run, or keeps it.
 fn users_of_record(analysis: &Analysis, table: &Table) -> Vec<bool> {
-    let mut users = reaching(analysis, |fact| {
-        !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty()
-    });
+    let mut users = analysis
+        .reaching(|fact| !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty());
     users.iter_mut().enumerate().for_each(|(id, uses)| *uses |= table.can_cancel(id));
     // The callbacks of one call get the same argument, so all of them take the record or none.
     let facts = analysis.instances.iter().flat_map(|instance| instance.facts.values());
@@ -150,6 +157,13 @@ fn report_loops(object: &Object, plan: &Plan, report: &mut Guarding) {
                 report.warnings.push(format!("{}: this loop steps through the stack, the packet or a map, so the \
                      verifier must follow it to its end; if it is rejected, give it a constant bound", source.as_ref().unwrap_or(&function)));
             }
+            if target.clock == Clock::Barred {
+                report.warnings.push(format!(
+                    "{}: this loop cannot look at the clock, under a bpf_spin_lock or with the \
+                     stack nearly full; keep the fuel low enough to run out within 250 ms",
+                    source.as_ref().unwrap_or(&function)
+                ));
+            }
             report.cancellation_points.push(CancellationPoint { function, source });
         }
     }
@@ -172,7 +186,8 @@ impl Assembler {
         settings: &Settings,
     ) -> Result<i32, Error> {
         let function = plan.analysis.instances[id].function;
-        let (on_cancel, fails_open) = hooks::verdict(object, function, settings)?;
+        let (on_cancel, fails_open) =
+            hooks::verdict(object, function, plan.uses_heap[id], settings)?;
         let releases: BTreeSet<_> =
             plan.table.at_risk(id).iter().map(|it| name_of(object, it.release)).collect();
         self.report.programs.push(GuardedProgram {
@@ -231,7 +246,7 @@ impl Assembler {
         if !keeps_linkage {
             make_static(object, function);
             self.report.warnings.push(format!(
-                "{name} is now static, as it takes heap pointers or can be cancelled; freplace cannot replace it"
+                "{name} is now static, as it takes heap pointers or can end the run; freplace cannot replace it"
             ));
         }
         variants.push((cfg, !object.is_static(function), function));

@@ -35,16 +35,23 @@ pub(crate) struct Bodies {
     lifted: HashMap<FuncId, Body>,
     /// The functions that are not understood.
     pub opaque: Vec<(FuncId, Opaque)>,
+    /// Those of the C library that were added to the object.
+    pub supplied: Vec<FuncId>,
     /// The BTF function type of each kfunc.
     externs: HashMap<SymbolId, TypeId>,
 }
 
 impl Bodies {
-    pub fn lift(object: &Object, settings: &Settings) -> Result<Bodies, Error> {
+    pub fn lift(
+        object: &Object,
+        supplied: Vec<FuncId>,
+        settings: &Settings,
+    ) -> Result<Bodies, Error> {
         let mut bodies = Bodies {
             globals: Globals::new(object),
             lifted: HashMap::new(),
             opaque: Vec::new(),
+            supplied,
             externs: object.btf.as_ref().map(|btf| externs(object, btf)).unwrap_or_default(),
         };
         for program in object.programs() {

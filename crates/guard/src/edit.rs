@@ -99,6 +99,15 @@ impl Cursor<'_> {
         add_block(self.cfg, None, Block::new(Vec::new(), Terminator::Exit))
     }
 
+    /// Goes on in a block that [`Cursor::label`] gave, and puts that right after this one.
+    pub fn move_on_to(&mut self, label: BlockId) {
+        let layout = &mut self.cfg.layout;
+        layout.retain(|&block| block != label);
+        let position = layout.iter().position(|&block| block == self.block);
+        layout.insert(position.map_or(layout.len(), |position| position + 1), label);
+        self.block = label;
+    }
+
     pub fn end(&mut self, terminator: Terminator) {
         (self.cfg[self.block].terminator, self.cfg[self.block].terminator_line) =
             (terminator, self.line);

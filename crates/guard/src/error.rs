@@ -1,5 +1,7 @@
 //! Why an object cannot be guarded.
 
+use std::ops::RangeInclusive;
+
 use ebpf_ir::{FuncId, KernelVersion, LineId, Object};
 use thiserror::Error;
 
@@ -17,8 +19,15 @@ pub enum Error {
     HeapAddress,
     #[error("no program is called {name:?}; the object has {programs}")]
     NoProgram { name: String, programs: String },
-    #[error("{program} has no verdict that means {meaning}; give one with --on-cancel {program}=N")]
+    #[error("{program} has no verdict that means {meaning}; give it a number")]
     NoVerdict { program: String, meaning: &'static str },
+    #[error(
+        "{program} uses the heap, so one cancellation disables it until the heap is reset; \
+         choose what it returns meanwhile"
+    )]
+    VerdictNeeded { program: String },
+    #[error("{program} cannot return {number}: its hook takes only {} to {}", allowed.start(), allowed.end())]
+    VerdictOutOfRange { program: String, number: i32, allowed: RangeInclusive<i32> },
     #[error("the object has been guarded already; give the compiler's output")]
     AlreadyGuarded,
     #[error("guard adds a variable called {0}, and the object has one; rename it")]
@@ -37,7 +46,19 @@ impl Error {
     /// Whether the settings are at fault, and not the object.
     pub fn is_usage(&self) -> bool {
         use Error::*;
-        matches!(self, OldKernel(_) | Fuel | HeapAddress | NoProgram { .. } | NoVerdict { .. })
+        matches!(self, OldKernel(_) | Fuel | HeapAddress | NoProgram { .. })
+            || self.program_without_verdict().is_some()
+    }
+
+    /// The program for which a verdict must be chosen, if that is the error.
+    pub fn program_without_verdict(&self) -> Option<&str> {
+        use Error::*;
+        match self {
+            NoVerdict { program, .. }
+            | VerdictNeeded { program }
+            | VerdictOutOfRange { program, .. } => Some(program),
+            _ => None,
+        }
     }
 
     pub(crate) fn refusal(

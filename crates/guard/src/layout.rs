@@ -9,7 +9,8 @@
 //!
 //! A guard masks a pointer and may then add an offset within the heap's reach. The padding keeps the
 //! sum inside the map. The margins hold nothing, so that the pointer from which a compiler reaches
-//! an object is never wrapped by the mask, and so that a null pointer does no harm.
+//! an object is never wrapped by the mask. A write through a pointer that is not the heap's, such as
+//! null plus any offset, goes to the top margin and the padding after it.
 
 /// The version of this layout.
 pub const VERSION: u64 = 1;
@@ -39,6 +40,14 @@ pub const STAMP_FILLING: u64 = 1;
 pub const OUT_OF_FUEL: u64 = 1;
 /// [`Control::Cancelled`] after a run has found a heap that was laid out for another object.
 pub const FOREIGN_HEAP: u64 = 2;
+/// [`Control::Cancelled`] after a run has taken too long.
+pub const OUT_OF_TIME: u64 = 3;
+/// [`Control::Cancelled`] while user space empties the heap.
+pub const RESETTING: u64 = 4;
+
+/// How far before the heap a word notes the line, plus one, of the last access whose pointer failed
+/// its check. No pointer reaches so far. Accesses that pass write to the word below it.
+pub const STRAY_LINE_BELOW: u64 = 2040;
 
 /// The allocator's size classes. Its state is a list for each, then `next` and `end`.
 pub const CLASSES: u64 = 96;
@@ -50,12 +59,19 @@ pub fn map_bytes(heap_bytes: u64) -> u64 {
     Window { address: 0, bytes: heap_bytes }.map_bytes()
 }
 
+/// The stretches of a heap's map, counted from the stamp, that only stray pointers lead to.
+pub fn margins(heap_bytes: u64) -> [std::ops::Range<u64>; 2] {
+    let (window, low) =
+        (Window { address: 0, bytes: heap_bytes }, FRONT_PADDING - Window::REACH_BELOW);
+    [low..FRONT_PADDING + window.reach_above(), low + heap_bytes..window.map_bytes()]
+}
+
 /// The 64-bit words at the start of [`CONTROL_SECTION`], in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
     /// [`MAGIC`] plus [`VERSION`].
     Version,
-    /// The flag: zero, [`OUT_OF_FUEL`] or [`FOREIGN_HEAP`].
+    /// The flag: zero, [`OUT_OF_FUEL`], [`FOREIGN_HEAP`], [`OUT_OF_TIME`] or [`RESETTING`].
     Cancelled,
     /// How many runs have been cancelled.
     Cancellations,
@@ -127,6 +143,20 @@ impl Window {
 
     pub fn mask(self) -> u64 {
         self.bytes - 1
+    }
+
+    /// How many bits the mask has.
+    pub fn bits(self) -> i32 {
+        self.bytes.ilog2() as i32
+    }
+
+    /// What every pointer into the heap has above those bits.
+    pub fn prefix(self) -> i32 {
+        (self.address >> self.bits()) as i32
+    }
+
+    pub fn contains(self, pointer: u64) -> bool {
+        pointer & !self.mask() == self.address
     }
 
     pub fn map_bytes(self) -> u64 {

@@ -6,11 +6,12 @@
 //!
 //! | Step | Module |
 //! |---|---|
+//! | Define `strlen` and its like, where they are called | `library` |
 //! | Tell heap pointers from the kernel's, along every path of calls | `kinds` |
 //! | Move the globals that mix with them, and repeat | `heap` |
 //! | Choose the loops that need a cancellation point | `loops` |
 //! | Mask the accesses | `guards` |
-//! | Count fuel, track resources, and write the pads | `cancel` |
+//! | Count fuel and time, stop disabled runs, track resources, and write the pads | `cancel` |
 //! | Make one function of each distinct result | `assemble` |
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
@@ -25,6 +26,7 @@ mod heap;
 mod hooks;
 mod kinds;
 pub mod layout;
+mod library;
 mod loops;
 mod places;
 pub mod report;
@@ -66,14 +68,17 @@ pub struct Settings {
     pub heap_address: u64,
     /// Whether to repeat the bodies of short loops, which is faster and larger.
     pub unroll: bool,
+    /// Whether every access tests its pointer, and notes its line if that is not the heap's.
+    pub check_pointers: bool,
 }
 
 /// Rewrites `object`, and says what was done. After an error the object is of no use.
 pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error> {
     check(object, settings)?;
     let mut heap = Heap::declared_in(object, settings.heap_address)?;
+    let supplied = library::supply(object)?;
     let mut variables = Variables::of(object);
-    let bodies = Bodies::lift(object, settings)?;
+    let bodies = Bodies::lift(object, supplied, settings)?;
     let mut analysis = Analysis::new(object, &bodies, &variables, heap.is_some())?;
     if let Some(heap) = &mut heap {
         while variables.settle(
@@ -88,7 +93,14 @@ pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error
     analysis.refuse_faults(object)?;
     let moved = heap.as_ref().map(|heap| (heap, &variables));
     let unmappable = heap.as_ref().and_then(|_| heap::unmappable(object, &variables));
-    let mut report = assemble::assemble(object, &bodies, &analysis, moved, settings)?;
+    let original = object.clone();
+    let mut report = assemble::assemble(object, &bodies, &analysis, moved, &[], settings)?;
+    let has_loops = !report.cancellation_points.is_empty();
+    let dear = if has_loops { cancel::dear_programs(object) } else { Vec::new() };
+    if !dear.is_empty() {
+        *object = original;
+        report = assemble::assemble(object, &bodies, &analysis, moved, &dear, settings)?;
+    }
     report.warnings.extend(unmappable);
     Ok(report)
 }

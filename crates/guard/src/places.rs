@@ -128,14 +128,13 @@ pub(crate) fn spread_forward(
 
 /// The registers that are read later, at the start of each block.
 pub(crate) fn live_registers(cfg: &Cfg, order: &Order) -> Vec<RegSet> {
-    solve_backward(cfg, order, |block, live: &[RegSet]| {
-        let terminator = cfg[block].terminator;
-        let after =
-            terminator.successors().fold(terminator.uses(), |all, to| all | live[to.index()]);
-        cfg[block]
-            .insns
-            .iter()
-            .rev()
-            .fold(after, |live, insn| (live - insn.op.defs()) | insn.op.uses())
-    })
+    solve_backward(cfg, order, |block, live| live_before(cfg, live, block, 0))
+}
+
+/// Those before an instruction, given those at the start of each block.
+pub(crate) fn live_before(cfg: &Cfg, live: &[RegSet], block: BlockId, index: usize) -> RegSet {
+    let terminator = cfg[block].terminator;
+    let after = terminator.successors().fold(terminator.uses(), |all, to| all | live[to.index()]);
+    let insns = cfg[block].insns[index..].iter().rev();
+    insns.fold(after, |live, insn| (live - insn.op.defs()) | insn.op.uses())
 }

@@ -20,6 +20,8 @@ pub struct Guarding {
     pub programs: Vec<GuardedProgram>,
     /// The names of the copies that were made of functions.
     pub clones: Vec<String>,
+    /// The functions of the C library that were called, and so added.
+    pub supplied: Vec<String>,
     /// What may not be as the user expects.
     pub warnings: Vec<String>,
 }
@@ -88,7 +90,7 @@ pub struct GuardedProgram {
     pub on_cancel: i32,
     /// Whether that lets a packet or an operation through.
     pub fails_open: bool,
-    /// Whether it uses the heap, and so does not run while the flag is set.
+    /// Whether it uses the heap, and so stops at its first use while the flag is set.
     pub stays_disabled: bool,
     /// The helpers and kfuncs that a cancellation may call to release what the program holds.
     pub releases: Vec<String>,

@@ -74,6 +74,7 @@ pub(crate) fn acquired_by(object: &Object, name: &str, gives_pointer: bool) -> O
         "bpf_ringbuf_reserve" => (Handle::Result, helper(RINGBUF_DISCARD)),
         "bpf_ringbuf_reserve_dynptr" => (Handle::Stack(Reg::R4), helper(RINGBUF_DISCARD_DYNPTR)),
         "bpf_spin_lock" => (Handle::SpinLock, helper(SPIN_UNLOCK)),
+        "bpf_res_spin_lock" | "bpf_res_spin_lock_irqsave" => (Handle::SpinLock, None),
         "bpf_local_irq_save" => (Handle::Stack(Reg::R1), None),
         _ if name.starts_with("bpf_iter_") && name.ends_with("_new") => {
             (Handle::Stack(Reg::R1), None)
@@ -92,7 +93,9 @@ pub(crate) fn released_by(name: &str) -> Option<Release> {
     let name = name.strip_suffix("_impl").unwrap_or(name);
     let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
     Some(match name {
-        "bpf_spin_unlock" => Release::Ends(Handle::SpinLock),
+        "bpf_spin_unlock" | "bpf_res_spin_unlock" | "bpf_res_spin_unlock_irqrestore" => {
+            Release::Ends(Handle::SpinLock)
+        }
         "bpf_ringbuf_submit" | "bpf_ringbuf_submit_dynptr" | "bpf_ct_insert_entry" => {
             Release::Consumes(Reg::R1)
         }

@@ -1,11 +1,11 @@
 //! Rewrites one instance of a function.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, stack_reach};
 use ebpf_ir::{
-    Block, BlockId, Callee, Cfg, Entity, FuncId, LineId, Object, Op, Reg, SymbolId, Target,
-    Terminator, Wide,
+    Block, BlockId, Callee, Cfg, Entity, FuncId, Insn, LineId, Object, Op, Order, Reg, RegSet,
+    SymbolId, Target, Terminator, Wide,
 };
 
 use crate::Error;
@@ -13,9 +13,9 @@ use crate::bodies::Bodies;
 use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, Table};
 use crate::edit::{Cursor, Stack};
 use crate::guards;
-use crate::kinds::{Analysis, InstanceId, Role};
+use crate::kinds::{Analysis, Fact, InstanceId, Point, Role};
 use crate::loops::{Choice, Loop};
-use crate::places::live_registers;
+use crate::places::{live_before, live_registers};
 use crate::report::Guards;
 use crate::variables::Variables;
 
@@ -24,12 +24,16 @@ pub(crate) struct Plan<'a> {
     pub bodies: &'a Bodies,
     pub analysis: &'a Analysis,
     pub choices: Vec<Choice<'a>>,
+    /// By instance, where a disabled run stops.
+    pub gates: Vec<Vec<Point>>,
     pub table: Table,
     pub target: Target,
     pub control: SymbolId,
     pub heap: Option<(HeapEntry<'a>, &'a Variables)>,
     /// By instance, whether it or a callee reaches the heap.
     pub uses_heap: Vec<bool>,
+    /// Whether they do, or may have a helper read it.
+    pub prepares_heap: Vec<bool>,
     /// By instance, whether it or a callee reads or writes the record of the run.
     pub uses_record: Vec<bool>,
 }
@@ -42,6 +46,12 @@ pub(crate) fn line_of(object: &Object, cfg: &Cfg, shape: &Loop) -> Option<LineId
             .chain(cfg[id].insns.iter().rev().map(|insn| insn.line))
     });
     lines.flatten().find(|&line| object.lines[line].number() != 0)
+}
+
+/// Each point, with the registers that are live before it.
+fn live_at(cfg: &Cfg, points: impl Iterator<Item = Point>) -> BTreeMap<Point, RegSet> {
+    let live = live_registers(cfg, &Order::new(cfg));
+    points.map(|(block, index)| ((block, index), live_before(cfg, &live, block, index))).collect()
 }
 
 impl Plan<'_> {
@@ -68,24 +78,18 @@ impl Plan<'_> {
         let is_root = matches!(instance.role, Role::Program | Role::Detached);
         let slots = is_root.then(|| self.table.slots_of(id));
         let mut canceller = self.uses_record[id].then(|| {
-            Canceller::new(
-                &mut cfg,
-                &mut stack,
-                self.control,
-                slots,
-                !choice.cancellable.is_empty(),
-            )
+            Canceller::new(&mut cfg, &mut stack, self.control, slots, (body, &choice.cancellable))
         });
         if let Some(canceller) = &canceller {
             self.add_points(object, &mut cfg, &mut stack, id, canceller);
         }
-        let mut counts = Guards::default();
+        let (mut counts, mut starts) = (Guards::default(), BTreeMap::new());
         if let Some((entry, _)) = &self.heap
             && instance.facts.values().any(|fact| !fact.heap.is_empty())
         {
-            counts = guards::place(
+            (counts, starts) = guards::place(
                 &mut cfg,
-                &env,
+                (object, &env),
                 instance,
                 &choice.walked,
                 &body.copies,
@@ -93,18 +97,21 @@ impl Plan<'_> {
                 &mut stack,
             );
         }
-        if let Some(canceller) = &mut canceller {
-            for &block in &body.cfg.layout {
-                self.keep_record(&mut cfg, &mut stack, id, block, canceller);
-            }
+        let moved = |point: &Point| (point.0, starts.get(point).copied().unwrap_or(point.1));
+        let gates = live_at(&cfg, self.gates[id].iter().map(moved));
+        for &block in &body.cfg.layout {
+            self.finish_block(&mut cfg, &mut stack, (id, block), &gates, &mut canceller);
+        }
+        if let Some(canceller) = &canceller {
             canceller.write_pads(&mut cfg, &self.table.released_in(id), verdict);
         }
 
         let first = cfg.split_block(start, 0);
         cfg.layout.insert(1, first);
         let mut cursor = Cursor { cfg: &mut cfg, block: start, line: None };
-        if let Some((entry, _)) = self.heap.as_ref().filter(|_| is_root && self.uses_heap[id]) {
-            entry.write(&mut cursor, body.arguments, verdict);
+        if let Some((entry, _)) = self.heap.as_ref().filter(|_| is_root && self.prepares_heap[id]) {
+            entry.write(&mut cursor, body.arguments);
+            canceller.iter().for_each(|canceller| canceller.note_disabled(&mut cursor, Reg::R0));
         }
         match (&canceller, slots) {
             (Some(canceller), Some(slots)) => canceller.begin_run(&mut cursor, Reg::R0, slots),
@@ -225,14 +232,14 @@ impl Plan<'_> {
         }
     }
 
-    /// Writes one of the function's own blocks again, with what its calls and its exit owe the record.
-    fn keep_record(
+    /// Writes one of the function's own blocks again, with its gate and what its calls and its exit owe.
+    fn finish_block(
         &self,
         cfg: &mut Cfg,
         stack: &mut Stack,
-        id: InstanceId,
-        block: BlockId,
-        canceller: &mut Canceller,
+        (id, block): (InstanceId, BlockId),
+        gates: &BTreeMap<Point, RegSet>,
+        canceller: &mut Option<Canceller>,
     ) {
         let instance = &self.analysis.instances[id];
         let is_call = |op: &Op| matches!(op, Op::Call { .. });
@@ -243,21 +250,43 @@ impl Plan<'_> {
         let Block { terminator, terminator_line, .. } = cfg[block];
         let insns = std::mem::take(&mut cfg[block].insns);
         let mut cursor = Cursor { cfg, block, line: None };
-        for insn in insns {
-            let Some(fact) = is_call(&insn.op).then(|| facts.next()).flatten().flatten() else {
-                cursor.cfg[cursor.block].insns.push(insn);
-                continue;
-            };
-            let callee = fact.callees.first().copied().filter(|&callee| self.uses_record[callee]);
-            let channel = callee
-                .map(|callee| fact.callback_argument.map_or(self.channel(callee), Channel::Boxed));
-            cursor.line = insn.line;
-            canceller.call(&mut cursor, stack, insn, &CallDuty::of(fact, &self.table, channel));
+        for (index, insn) in insns.into_iter().map(Some).chain([None]).enumerate() {
+            cursor.line = insn.map_or(terminator_line, |insn| insn.line);
+            if let Some((canceller, &live)) = canceller.as_ref().zip(gates.get(&(block, index))) {
+                canceller.gate(&mut cursor, stack, live);
+            }
+            let Some(insn) = insn else { break };
+            match is_call(&insn.op).then(|| facts.next()).flatten().flatten() {
+                Some(fact) => self.call(&mut cursor, stack, insn, fact, canceller),
+                None => cursor.cfg[cursor.block].insns.push(insn),
+            }
         }
-        cursor.line = terminator_line;
         if terminator == Terminator::Exit {
-            canceller.before_exit(&mut cursor);
+            canceller.iter().for_each(|canceller| canceller.before_exit(&mut cursor));
+            // C has `memcpy` return its destination, which compilers have no use for.
+            if self.bodies.supplied.contains(&instance.function) && instance.returns_stack() {
+                cursor.ops([Op::mov(Reg::R0, 0)]);
+            }
         }
         cursor.end(terminator);
+    }
+
+    fn call(
+        &self,
+        cursor: &mut Cursor,
+        stack: &mut Stack,
+        insn: Insn,
+        fact: &Fact,
+        canceller: &mut Option<Canceller>,
+    ) {
+        let afterwards = self.heap.as_ref().map(|it| it.0.map.lend(cursor, stack, &fact.addresses));
+        let callee = fact.callees.first().copied().filter(|&callee| self.uses_record[callee]);
+        let channel =
+            callee.map(|it| fact.callback_argument.map_or(self.channel(it), Channel::Boxed));
+        match canceller {
+            Some(it) => it.call(cursor, stack, insn, &CallDuty::of(fact, &self.table, channel)),
+            None => cursor.cfg[cursor.block].insns.push(insn),
+        }
+        cursor.ops(afterwards.into_iter().flatten());
     }
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use ebpf_ir::btf::{Btf, Kind};
 use ebpf_ir::{
-    Contents, DataReloc, DataTarget, Object, Place, SectionId, SymbolId, SymbolKind, TypeId,
+    Binding, Contents, DataReloc, DataTarget, Object, Place, SectionId, SymbolId, SymbolKind,
+    TypeId,
 };
 
 use crate::Error;
@@ -34,6 +35,8 @@ pub(crate) struct Variables {
     pub moved: BTreeSet<VariableId>,
     /// Those in which a program stores the kernel's pointers, or that hold kptrs.
     pub with_kernel_pointers: BTreeSet<VariableId>,
+    /// The offsets, in any structure, at which a program stores addresses from outside.
+    pub foreign_offsets: BTreeSet<i64>,
 }
 
 impl Variables {
@@ -43,7 +46,12 @@ impl Variables {
         let has_kptr = |variable: &Variable| type_holds(object, variable.btf, is_kptr);
         let with_kptrs = all.iter().filter(|(_, variable)| has_kptr(variable));
         let with_kernel_pointers = with_kptrs.map(|(&id, _)| id).collect();
-        Variables { all, moved: BTreeSet::new(), with_kernel_pointers }
+        Variables {
+            all,
+            moved: BTreeSet::new(),
+            with_kernel_pointers,
+            foreign_offsets: BTreeSet::new(),
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (VariableId, &Variable)> {
@@ -97,7 +105,8 @@ impl Variables {
         analysis: &Analysis,
         choices: &[Choice],
     ) -> Result<bool, Error> {
-        let before = (self.moved.len(), self.with_kernel_pointers.len());
+        let before = self.progress();
+        self.foreign_offsets.extend(&analysis.foreign_offsets);
         self.with_kernel_pointers.extend(analysis.given_kernel_pointers.difference(&self.moved));
         // The roots of the user's structures move too, so that user space finds all in one map.
         let is_root = |id: &VariableId| {
@@ -109,7 +118,10 @@ impl Variables {
                 || !self.initial_pointers(object, *id).is_empty() && analysis.used.contains(id)
                 || !self.with_kernel_pointers.contains(id)
                     && !object.sections[id.0].is_in_family(".rodata")
-                    && (is_too_long || type_holds(object, variable.btf, is_pointer_or_lock))
+                    && (is_too_long
+                        || type_holds(object, variable.btf, is_lock)
+                        || type_holds(object, variable.btf, is_pointer)
+                            && !self.is_setting(object, *id))
                     && !type_holds(object, variable.btf, is_kernels)
         };
         let roots = self.all.keys().copied().filter(is_root);
@@ -121,7 +133,26 @@ impl Variables {
                 pending.extend(pointers.iter().filter_map(|pointer| Some(pointer.1?.0)));
             }
         }
-        Ok((self.moved.len(), self.with_kernel_pointers.len()) != before)
+        Ok(self.progress() != before)
+    }
+
+    fn progress(&self) -> usize {
+        self.moved.len() + self.with_kernel_pointers.len() + self.foreign_offsets.len()
+    }
+
+    /// Whether loaders show the variable, and it starts with numbers that they may want to replace.
+    /// The heap's map starts as zeros, where a zero that a loader writes would leave no trace.
+    fn is_setting(&self, object: &Object, id: VariableId) -> bool {
+        let is_shown = |symbol: SymbolId| {
+            object.symbols[symbol].binding != Binding::Local
+                && object.symbols[symbol].visibility == 0
+        };
+        let (section, pointers) = (&object.sections[id.0], self.initial_pointers(object, id));
+        let initial = section.bytes().iter().skip(id.1 as usize).zip(0..self[id].bytes);
+        let mut nonzero = initial.filter(|(byte, _)| **byte != 0).map(|(_, offset)| offset);
+        self[id].symbol.is_some_and(is_shown)
+            && !section.is_in_family(".rodata")
+            && nonzero.any(|at| pointers.iter().all(|it| !(it.0..it.0 + 8).contains(&at)))
     }
 
     fn check_movable(&self, object: &Object, id: VariableId) -> Result<(), Error> {
@@ -135,6 +166,8 @@ impl Variables {
             "is a constant that the loader sets; copy its value instead"
         } else if self.initial_pointers(object, id).iter().any(|pointer| pointer.1.is_none()) {
             "starts out pointing to a function, a map or an extern; keep a number there instead"
+        } else if self.is_setting(object, id) {
+            "a loader could no longer replace its initial value; make it static, or let it start as zeros"
         } else {
             return Ok(());
         };
@@ -233,8 +266,12 @@ pub(crate) fn is_kptr(btf: &Btf, ty: TypeId) -> bool {
     matches!(btf[target].kind, Kind::TypeTag(_)) && btf.name(target).contains("ptr")
 }
 
-fn is_pointer_or_lock(btf: &Btf, ty: TypeId) -> bool {
-    matches!(btf[ty].kind, Kind::Pointer(_)) || btf.name(ty) == "heap_lock"
+fn is_pointer(btf: &Btf, ty: TypeId) -> bool {
+    matches!(btf[ty].kind, Kind::Pointer(_))
+}
+
+fn is_lock(btf: &Btf, ty: TypeId) -> bool {
+    btf.name(ty) == "heap_lock"
 }
 
 fn is_kernels(btf: &Btf, ty: TypeId) -> bool {

@@ -25,6 +25,7 @@ pub mod attach;
 mod capabilities;
 mod device;
 mod error;
+mod found;
 mod guest;
 mod isolation;
 mod kinds;
@@ -43,6 +44,7 @@ pub mod testing;
 mod verify;
 
 pub use error::Error;
+pub use found::wait_for_runs;
 pub use guest::{Guest, GuestCommand, GuestOutput, serve_guest};
 pub use isolation::isolated;
 pub use kinds::{MapType, ProgramType};

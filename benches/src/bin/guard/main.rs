@@ -11,7 +11,7 @@ mod structures;
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use ebpf_opt::Output;
-use ebpf_opt::guard::{Guard, Report};
+use ebpf_opt::guard::{Guard, OnCancel, Report};
 use ebpf_opt_benches::fixture;
 
 const EXAMPLES: [&str; 6] =
@@ -38,7 +38,7 @@ struct Args {
 
 fn guarded(example: &str) -> Result<Output<Report>> {
     let bytes = fixture(&format!("guard/{example}.o"))?;
-    Ok(Guard::new(&bytes).guard(&Default::default())?)
+    Ok(Guard::new(&bytes).on_cancel(OnCancel::Pass).guard(&Default::default())?)
 }
 
 fn guards() -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use ebpf_opt::guard::Guard;
+use ebpf_opt::guard::{Guard, OnCancel};
 use ebpf_opt_benches::in_repository;
 use ebpf_opt_benches::statistics::median;
 use ebpf_opt_verify::Loaded;
@@ -54,7 +54,8 @@ impl Pair {
             Ok(folder.join(output))
         };
         let object = std::fs::read(compile("bpf.o", &["-c", "-target", "bpf", "-mcpu=v3"])?)?;
-        let bytes = Guard::new(&object).fuel(1 << 23).guard(&Default::default())?.bytes;
+        let guard = Guard::new(&object).fuel(1 << 23).on_cancel(OnCancel::Pass);
+        let bytes = guard.guard(&Default::default())?.bytes;
         let guarded =
             ebpf_opt_verify::load(&bytes, &ebpf_opt_verify::Options::new().only("bench"))?;
         let native = Command::new(compile("native", &[])?)

@@ -12,7 +12,7 @@ use crate::{console, summary};
 const EXAMPLES: &str = "\
 Examples:
   mkdir -p ebpf_opt && ebpf-opt guard --header > ebpf_opt/heap.h
-  ebpf-opt guard store.o -o out.o --verify
+  ebpf-opt guard store.o -o out.o --on-cancel pass --verify
   ebpf-opt guard firewall.o -o out.o --on-cancel drop --fuel 10000";
 
 /// Allow a heap, plain pointers and unbounded loops, on Linux 6.9 and later
@@ -31,13 +31,16 @@ pub struct Args {
     /// Cancel a run after this many rounds of its loops
     #[arg(long, value_name = "N", default_value_t = DEFAULT_FUEL)]
     fuel: u32,
-    /// What a cancelled run returns: pass, drop or a number. A firewall wants drop
-    /// [default: network hooks pass, security hooks deny]
+    /// What a cancelled run returns: pass, drop or a number. A program that uses the heap needs
+    /// it, and a firewall wants drop [default without a heap: network hooks pass, security hooks deny]
     #[arg(long, value_name = "[PROG=]VERDICT", value_parser = verdict, allow_hyphen_values = true)]
     on_cancel: Vec<(Option<String>, OnCancel)>,
     /// What heap pointers count from, a multiple of 256 MiB [default: 0x60000000]
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     heap_address: Option<u64>,
+    /// Note the line of each access through null or a wild pointer, for `heap show`. Slower
+    #[arg(long)]
+    check_pointers: bool,
     #[command(flatten)]
     format: FormatFlag,
     #[command(flatten)]
@@ -67,7 +70,8 @@ pub fn run(args: Args) -> Outcome {
         return Ok(Status::Done);
     };
     let inputs = [Input::read(&input)?];
-    let mut guard = Guard::new(&inputs[0].bytes).fuel(args.fuel);
+    let mut guard =
+        Guard::new(&inputs[0].bytes).fuel(args.fuel).check_pointers(args.check_pointers);
     guard = args.heap_address.into_iter().fold(guard, Guard::heap_address);
     guard = args.on_cancel.into_iter().fold(guard, |guard, (program, verdict)| match program {
         Some(program) => guard.on_cancel_of(program, verdict),
@@ -75,7 +79,13 @@ pub fn run(args: Args) -> Outcome {
     });
     let options = args.rewrite.options();
 
-    let output = guard.guard(&options).map_err(Failure::among(&inputs))?;
+    let output = guard.guard(&options).map_err(|error| match error.program_without_verdict() {
+        Some(program) => Failure::usage(format_args!(
+            "{error}: --on-cancel [{}=]VERDICT takes pass, drop or a number",
+            printable(program)
+        )),
+        None => Failure::among(&inputs)(error),
+    })?;
     files::write_output(&output_path, &input, &output.bytes)?;
     let report = &output.report;
     report.guarding.warnings.iter().for_each(|warning| console::warn(printable(warning)));
@@ -83,6 +93,10 @@ pub fn run(args: Args) -> Outcome {
     match args.format.format {
         Format::Table => {
             print_heap(&report.guarding)?;
+            if !report.guarding.supplied.is_empty() {
+                let names = report.guarding.supplied.join(", ");
+                console::print(format_args!("Supplied from the C library: {names}\n\n"))?;
+            }
             print_cancellation(&report.guarding)?;
             summary::print(&report.optimization)?;
         }
@@ -154,7 +168,7 @@ fn print_cancellation(report: &Guarding) -> Result<(), Failure> {
     }
     if report.programs.iter().any(|program| program.stays_disabled) {
         console::print(
-            "A disabled program returns that verdict every time, until user space clears guard_cancelled.\n",
+            "A disabled program returns that verdict at its first use of the heap, until `ebpf-opt heap reset`.\n",
         )?;
     }
     if report.programs.iter().any(|program| program.fails_open) {

@@ -8,6 +8,7 @@ mod diff;
 mod dump;
 mod fuse;
 mod guard;
+mod heap;
 mod inline;
 mod man;
 mod optimize;
@@ -24,6 +25,7 @@ pub enum Command {
     Fuse(fuse::Args),
     Inline(inline::Args),
     Guard(guard::Args),
+    Heap(heap::Args),
     Verify(verify::Args),
     Stats(stats::Args),
     Check(check::Args),
@@ -44,6 +46,7 @@ impl Command {
             Command::Fuse(args) => fuse::run(args),
             Command::Inline(args) => inline::run(args),
             Command::Guard(args) => guard::run(args),
+            Command::Heap(args) => heap::run(args),
             Command::Verify(args) => verify::run(args),
             Command::Stats(args) => stats::run(args),
             Command::Check(args) => check::run(args),

@@ -1,4 +1,6 @@
-//! `ebpf-opt guard`.
+//! `ebpf-opt guard` and `ebpf-opt heap`.
+
+use ebpf_opt_verify::testing;
 
 use crate::support::{Folder, ebpf_opt};
 
@@ -12,7 +14,7 @@ fn prints_the_header() {
 #[test]
 fn says_what_a_cancellation_does() {
     let folder = Folder::with(&["guard/list.o", "guard/loops.o"]);
-    folder.run("guard list.o -o out.o").exits(0).prints(&[
+    folder.run("guard list.o -o out.o --on-cancel pass").exits(0).prints(&[
         "Guards placed",
         "list.c:19",
         "bpf_sk_release",
@@ -38,9 +40,37 @@ fn refuses_with_status_2_and_writes_nothing() {
         ("guard list.o -o out.o --kernel 6.1", "needs Linux 6.9"),
         ("guard list.o -o out.o --on-cancel maybe", "pass, drop or"),
         ("guard list.o -o out.o --fuel 0", "fuel must be"),
+        ("guard list.o -o out.o", "--on-cancel [serve=]VERDICT"),
         ("guard list.o", "--output"),
     ] {
         folder.run(line).exits(2).says(&[cause]);
     }
     assert_eq!(folder.names(), ["list.o", "refused.o"]);
+}
+
+#[test]
+fn shows_and_resets_a_loaded_heap() {
+    let folder = Folder::with(&["guard/firewall.o"]);
+    folder.run("guard firewall.o -o out.o --on-cancel drop --fuel 1000").exits(0);
+    if !testing::has_kernel() {
+        return;
+    }
+    folder.run("heap show out.o").exits(2).says(&["out.o is a file"]);
+    let loaded = ebpf_opt_verify::load(&folder.read("out.o"), &Default::default()).unwrap();
+    let id = loaded.map(".bss").unwrap().id().unwrap();
+    let verdict = |start: u64| {
+        let packet = [start, 0, 0].map(u64::to_ne_bytes).concat();
+        loaded.program("rule_first").unwrap().run(&packet).unwrap().verdict
+    };
+    let heap = |command: &str| folder.run(&format!("heap {command} {id} --format json")).exits(0);
+    assert_eq!(heap("show").json()["disabled"], false);
+
+    assert_eq!([0, 6].map(verdict), [1, 1]);
+    folder.run(&format!("heap show {id}")).exits(0).prints(&["disabled", "out of fuel, at line"]);
+    assert_eq!(heap("show").json()["cancelled"]["cause"], "out_of_fuel");
+    // The lock is still held, so the next run waits in vain.
+    assert_eq!(heap("reset --keep-contents").json()["disabled"], false);
+    assert_eq!(verdict(6), 1);
+    assert_eq!(heap("reset").json()["cancellations"], 2);
+    assert_eq!(verdict(6), 3);
 }

@@ -4,9 +4,12 @@ use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ebpf_opt_guard::MAX_FUEL;
-use ebpf_opt_guard::layout::{self, Control as Word, FOREIGN_HEAP, MAGIC, VERSION};
+use ebpf_opt_guard::layout::{
+    self, Control as Word, FOREIGN_HEAP, MAGIC, OUT_OF_TIME, RESETTING, VERSION,
+};
 use ebpf_opt_verify::{Map, Mapping};
 
+use super::Cancellation;
 use crate::{Error, ErrorKind, Result};
 
 /// The name of the map that [`Control`] reads.
@@ -16,19 +19,6 @@ pub const CONTROL_MAP: &str = layout::CONTROL_SECTION;
 #[derive(Debug)]
 pub struct Control {
     memory: Mapping,
-}
-
-/// Why the flag is set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Cancellation {
-    /// A run used up its fuel.
-    OutOfFuel {
-        /// The source line of the loop that it was in, or zero in an object without lines.
-        line: u32,
-    },
-    /// A run found that the heap, a reused map, was laid out for another object.
-    ForeignHeap,
 }
 
 pub(super) fn unusable(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
@@ -53,10 +43,13 @@ impl Control {
 
     /// Why the flag is set, if it is.
     pub fn cancelled(&self) -> Option<Cancellation> {
+        let line = || self.read(Word::CancelledLine) as u32;
         match self.read(Word::Cancelled) {
             0 => None,
             FOREIGN_HEAP => Some(Cancellation::ForeignHeap),
-            _ => Some(Cancellation::OutOfFuel { line: self.read(Word::CancelledLine) as u32 }),
+            OUT_OF_TIME => Some(Cancellation::OutOfTime { line: line() }),
+            RESETTING => Some(Cancellation::Resetting),
+            _ => Some(Cancellation::OutOfFuel { line: line() }),
         }
     }
 
@@ -67,7 +60,12 @@ impl Control {
 
     /// Clears the flag, which lets programs with a heap run again. Mend the heap first.
     pub fn clear(&self) {
-        self.word(Word::Cancelled).store(0, Ordering::SeqCst);
+        self.set_flag(0);
+    }
+
+    /// Returns what it was.
+    pub(super) fn set_flag(&self, flag: u64) -> u64 {
+        self.word(Word::Cancelled).swap(flag, Ordering::SeqCst)
     }
 
     /// How many rounds of its loops a run may take.

@@ -108,7 +108,10 @@ impl Heap {
     fn fill(&self) -> Result<()> {
         let image = self.control.image();
         let target = self.words(self.control.read(Word::ImageAddress), image.len() * 8)?;
-        target.iter().zip(image).for_each(|(word, value)| word.store(value.load(Relaxed), Relaxed));
+        for (word, value) in target.iter().zip(image) {
+            // A word that the loader has written keeps its value.
+            _ = word.compare_exchange(0, value.load(Relaxed), Relaxed, Relaxed);
+        }
         self.stamp().store(self.control.read(Word::HeapStamp), Release);
         Ok(())
     }

@@ -1,5 +1,5 @@
-//! What a function that uses the heap does when the kernel calls it: it stays out while the flag is
-//! set, and gives a fresh heap its first contents.
+//! What a function that uses the heap does when the kernel calls it: it gives a fresh heap its first
+//! contents, and finds out whether the run is disabled. A gate acts on that later.
 
 use ebpf_ir::{
     Address, AluOp, AtomicOp, BlockId, Op, Reg, RegSet, Relation, Size, SymbolId, Terminator,
@@ -17,32 +17,36 @@ pub(crate) struct HeapEntry<'a> {
 }
 
 impl HeapEntry<'_> {
-    /// Goes on only if the heap is fit for use, and else returns `verdict`. Keeps `arguments`.
-    pub fn write(&self, cursor: &mut Cursor, arguments: RegSet, verdict: i32) {
+    /// Leaves zero in `r0` if the heap is fit for use. Keeps `arguments`.
+    pub fn write(&self, cursor: &mut Cursor, arguments: RegSet) {
         let mut free = (RegSet::WRITABLE - arguments - Reg::R0).iter();
-        let [a, b, c] = [(); 3].map(|()| free.next().expect("the callee-saved registers are free"));
-        let (refuse, prepare) = (cursor.label(), cursor.label());
+        let [a, b, c, d] =
+            [(); 4].map(|()| free.next().expect("the callee-saved registers are free"));
+        let (give_up, prepare) = (cursor.label(), cursor.label());
+        cursor.ops([self.map.point(b, 0), Op::load(Size::B8, Reg::R0, Address::new(b, 0))]);
+        cursor.branch(test(Reg::R0, Relation::Ne, self.heap.stamp as i32), prepare);
+        let ready = cursor.block;
         cursor.ops([
             address_of(a, self.control, 0),
             Op::load(Size::B8, Reg::R0, Address::new(a, Control::Cancelled.offset())),
         ]);
-        cursor.branch(test(Reg::R0, Relation::Ne, 0), refuse);
-        cursor.ops([self.map.point(b, 0), Op::load(Size::B8, Reg::R0, Address::new(b, 0))]);
-        cursor.branch(test(Reg::R0, Relation::Ne, self.heap.stamp as i32), prepare);
-        let ready = cursor.block;
+        cursor.go_on(Terminator::Jump);
+        let decided = cursor.block;
 
-        cursor.block = refuse;
-        cursor.ops([Op::mov(Reg::R0, verdict)]);
+        cursor.block = give_up;
+        cursor.ops([Op::mov(Reg::R0, 1)]);
+        cursor.end(Terminator::Jump(decided));
         cursor.block = prepare;
-        self.prepare(cursor, [a, b, c], ready, refuse);
-        cursor.block = ready;
+        cursor.ops([address_of(a, self.control, 0)]);
+        self.prepare(cursor, [a, b, c, d], ready, give_up);
+        cursor.block = decided;
     }
 
     /// `control` and `stamp` point to the two maps.
     fn prepare(
         &self,
         cursor: &mut Cursor,
-        [control, stamp, work]: [Reg; 3],
+        [control, stamp, work, value]: [Reg; 4],
         ready: BlockId,
         refuse: BlockId,
     ) {
@@ -80,8 +84,10 @@ impl HeapEntry<'_> {
         cursor.go_on(Terminator::Jump);
         let copy = cursor.block;
         cursor.ops([
-            Op::load(Size::B8, Reg::R0, Address::new(control, Control::WORDS as i16 * 8)),
-            Op::store(Size::B8, Address::new(stamp, 0), Reg::R0),
+            Op::load(Size::B8, value, Address::new(control, Control::WORDS as i16 * 8)),
+            // A word that the loader has written keeps its value.
+            Op::mov(Reg::R0, 0),
+            atomic(AtomicOp::CompareExchange, value),
             Op::alu64(AluOp::Add, control, 8),
             Op::alu64(AluOp::Add, stamp, 8),
             Op::alu64(AluOp::Add, work, -8),

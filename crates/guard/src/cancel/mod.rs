@@ -4,30 +4,40 @@
 //! spare argument:
 //!
 //! ```text
-//! | cancelled | unused, fuel | one slot for each resource, null unless it is held |
+//! | cancelled | disabled, looks at the clock, start time, fuel | one slot for each resource, null unless it is held |
 //! ```
 //!
-//! The fuel lies in the upper half of a slot, where the verifier tracks no value. It does track the
+//! The second slot is written in pieces, so the verifier tracks no value there. It does track the
 //! others, and so checks that each pad releases exactly what is held.
 
+mod clock;
 mod entry;
+mod gates;
 mod points;
 mod table;
 
+pub(crate) use clock::{dear_programs, give_clocks};
 use ebpf_ir::{
     Address, AluOp, AtomicOp, BlockId, Callee, Cfg, Op, Operand, Reg, RegSet, Relation, Size,
     SymbolId, Terminator,
 };
 pub(crate) use entry::HeapEntry;
+pub(crate) use gates::gates;
+use points::{FUEL_BIAS, LOOK_MASK, Scratch};
 use table::Resource;
 pub(crate) use table::Table;
 
+use crate::bodies::Body;
 use crate::edit::{Cursor, Stack, address_of, in_frame, test};
 use crate::kinds::Fact;
-use crate::layout::{Control, OUT_OF_FUEL};
+use crate::layout::Control;
+use crate::loops::{Cancellable, Clock};
 use crate::resources::Handle;
 
 const CANCELLED: i16 = 0;
+const DISABLED: i16 = 8;
+const LOOKS: i16 = 9;
+const STARTED: i16 = 10;
 const FUEL: i16 = 12;
 const FIRST_RESOURCE: i16 = 16;
 
@@ -82,8 +92,14 @@ pub(crate) struct Canceller {
     record: Record,
     /// Where the function's loops count. A callee works on a copy, which takes no pointer to reach.
     fuel: Option<Address>,
-    /// The blocks that lead to the pads, the one for a loop's end with its line in `r1`.
-    out_of_fuel: BlockId,
+    /// Where those with [`Clock::ByPasses`] count.
+    passes: Option<Address>,
+    /// Where registers are saved for a look at the clock. They hold zeros at all other times.
+    saves: Vec<Address>,
+    /// The pads: for a loop's end, with its line in `r1` and the flag's value in `r3`; for a gate;
+    /// and for a callee that came back cancelled. Each leads to the next.
+    cancel: BlockId,
+    stop: BlockId,
     unwind: BlockId,
     boxed: Option<i16>,
 }
@@ -95,8 +111,13 @@ impl Canceller {
         stack: &mut Stack,
         control: SymbolId,
         slots: Option<usize>,
-        has_loops: bool,
+        (body, loops): (&Body, &[Cancellable]),
     ) -> Canceller {
+        let has_loops = loops.iter().any(|it| it.burns_fuel);
+        let passes =
+            loops.iter().any(|it| it.clock == Clock::ByPasses).then(|| in_frame(stack.take(1) + 4));
+        let saved = clock::most_saved(body, loops.iter().filter(|it| it.clock.is_read()));
+        let saves = Vec::from_iter((0..saved.unwrap_or(0)).map(|_| in_frame(stack.take(1))));
         let (record, fuel) = match slots {
             Some(slots) => {
                 let start = stack.take(2 + slots);
@@ -108,11 +129,13 @@ impl Canceller {
             ),
         };
         let mut cursor = Cursor { block: cfg.entry(), cfg, line: None };
-        let (out_of_fuel, unwind) = (cursor.label(), cursor.label());
+        let [cancel, stop, unwind] = [(); 3].map(|()| cursor.label());
+        cursor.ops(passes.map(|passes| Op::store(Size::B4, passes, LOOK_MASK)));
+        cursor.ops(saves.iter().map(|&slot| Op::store(Size::B8, slot, 0)));
         // Until the pads are written, they must not make any register look live.
-        cursor.block = out_of_fuel;
+        cursor.block = cancel;
         cursor.ops([Op::mov(Reg::R0, 0)]);
-        Canceller { control, record, fuel, out_of_fuel, unwind, boxed: None }
+        Canceller { control, record, fuel, passes, saves, cancel, stop, unwind, boxed: None }
     }
 
     /// A field of the record. May put the record's address in `scratch` to reach it.
@@ -141,10 +164,30 @@ impl Canceller {
         cursor.ops([
             address_of(scratch, self.control, 0),
             Op::load(Size::B8, scratch, Address::new(scratch, Control::Fuel.offset())),
+            Op::alu32(AluOp::Add, scratch, FUEL_BIAS),
             Op::store(Size::B4, in_frame(start + FUEL), scratch),
+            // The first looks at the clock overwrite the start. A zero would be tracked.
+            Op::store(Size::B2, in_frame(start + STARTED), 1),
+            Op::store(Size::B1, in_frame(start + LOOKS), 1),
         ]);
         let offsets = (FIRST_RESOURCE..).step_by(8).take(slots).chain([CANCELLED]);
         cursor.ops(offsets.map(|offset| Op::store(Size::B8, in_frame(start + offset), 0)));
+    }
+
+    /// Notes whether the run is disabled, which it is unless `flag` is zero.
+    pub fn note_disabled(&self, cursor: &mut Cursor, flag: Reg) {
+        let Record::Own(start) = self.record else { return };
+        cursor.ops([Op::store(Size::B1, in_frame(start + DISABLED), flag)]);
+    }
+
+    /// Stops a disabled run. The flag is not read again, so a run that is under way is never stopped.
+    pub fn gate(&self, cursor: &mut Cursor, stack: &mut Stack, live: RegSet) {
+        let Scratch { regs: [scratch], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
+        cursor.ops(save);
+        let disabled = self.field(cursor, scratch, DISABLED);
+        cursor.ops([Op::load(Size::B1, scratch, disabled)]);
+        cursor.branch(test(scratch, Relation::Ne, 0), self.stop);
+        cursor.ops(restore);
     }
 
     /// Takes the record from the caller.
@@ -244,8 +287,8 @@ impl Canceller {
     /// Writes the pads, which release `resources` and return `result`.
     pub fn write_pads(&self, cfg: &mut Cfg, resources: &[&Resource], result: i32) {
         let control = |word: Control| Address::new(Reg::R2, word.offset());
-        cfg[self.out_of_fuel].insns.clear();
-        let mut cursor = Cursor { cfg, block: self.out_of_fuel, line: None };
+        cfg[self.cancel].insns.clear();
+        let mut cursor = Cursor { cfg, block: self.cancel, line: None };
         cursor.ops([
             address_of(Reg::R2, self.control, 0),
             Op::store(Size::B8, control(Control::CancelledLine), Reg::R1),
@@ -256,8 +299,10 @@ impl Canceller {
                 at: control(Control::Cancellations),
                 src: Reg::R1,
             },
-            Op::store(Size::B8, control(Control::Cancelled), OUT_OF_FUEL as i32),
+            Op::store(Size::B8, control(Control::Cancelled), Reg::R3),
         ]);
+        cursor.end(Terminator::Jump(self.stop));
+        cursor.block = self.stop;
         if let Record::Borrowed(_) = self.record {
             let cancelled = self.field(&mut cursor, Reg::R1, CANCELLED);
             cursor.ops([Op::store(Size::B8, cancelled, 1)]);

@@ -1,15 +1,16 @@
 //! Puts a cancellation point on the way back to a loop's header, so that the first round is free.
 //!
 //! ```text
-//! may_goto cancel
-//! w0 = *(u32 *)(r10 - fuel)
-//! w0 += -1
-//! *(u32 *)(r10 - fuel) = w0
-//! if w0 s> 0 goto header
+//!     w0 = *(u32 *)(r10 - fuel)
+//!     w0 += -1
+//!     *(u32 *)(r10 - fuel) = w0
+//!     w0 &= 0x3fc
+//!     if w0 == 0 goto pause      ; cancels if the fuel or the time is up, or else comes back
+//!     may_goto cancel
+//!     goto header
 //! ```
 //!
-//! `may_goto` is what lets the verifier accept the loop. The fuel is what ends it: newer kernels end
-//! the whole program when their own budget is spent, without running the pad.
+//! `may_goto` is what lets the verifier accept the loop. The fuel and the clock are what end it.
 
 use ebpf_ir::{
     Address, AluOp, Block, BlockId, Cfg, Condition, Insn, LineId, Op, Reg, RegSet, Relation, Size,
@@ -18,18 +19,23 @@ use ebpf_ir::{
 
 use super::Canceller;
 use crate::edit::{Cursor, Stack, add_block, add_on_edge, address_of, test};
-use crate::layout::Control;
-use crate::loops::{Cancellable, Counter, Home};
+use crate::layout::{Control, OUT_OF_FUEL, OUT_OF_TIME};
+use crate::loops::{Cancellable, Clock, Counter, Home, MAX_ROUNDS};
 
-/// Registers to work with at a loop's header, and the code that saves and restores them if none is free.
-struct Scratch<const N: usize> {
-    regs: [Reg; N],
-    save: Vec<Op>,
-    restore: Vec<Op>,
+/// A point burns up to [`MAX_ROUNDS`] at once, so the count stops at this or below and never skips zero.
+pub(super) const FUEL_BIAS: i32 = MAX_ROUNDS as i32 - 1;
+/// A loop pauses when these bits of its count are zero, which they also are when the fuel is gone.
+pub(super) const LOOK_MASK: i32 = 0x3ff & !FUEL_BIAS;
+
+/// Registers to work with, and the code that saves and restores them if none is free.
+pub(super) struct Scratch<const N: usize> {
+    pub regs: [Reg; N],
+    pub save: Vec<Op>,
+    pub restore: Vec<Op>,
 }
 
 impl<const N: usize> Scratch<N> {
-    fn new(live: RegSet, avoid: RegSet, stack: &mut Stack) -> Scratch<N> {
+    pub fn new(live: RegSet, avoid: RegSet, stack: &mut Stack) -> Scratch<N> {
         let in_use = Vec::from_iter(((live & RegSet::WRITABLE) - avoid).iter());
         let mut candidates =
             (RegSet::WRITABLE - live - avoid).iter().chain(in_use.into_iter().rev());
@@ -60,7 +66,6 @@ impl Canceller {
         (line, number): (Option<LineId>, u32),
     ) {
         let (header, latches) = (target.shape.header, &target.shape.latches);
-        let Some(fuel) = self.fuel else { return };
         let hiding = self.hide_counters(stack, target.hidden.iter(), live);
         entrances.iter().for_each(|&from| add_on_edge(cfg, from, header, hiding.clone()));
 
@@ -76,31 +81,56 @@ impl Canceller {
                 *terminator = Terminator::Branch { condition, taken: next, next: taken };
             }
         }
-        let name_line = vec![Insn::new(Op::mov(Reg::R1, number as i32), line)];
-        let cancel =
-            add_block(cfg, None, Block::new(name_line, Terminator::Jump(self.out_of_fuel)));
+        let [out_of_fuel, out_of_time] = [OUT_OF_FUEL, OUT_OF_TIME].map(|cause| {
+            let ops = [Op::mov(Reg::R1, number as i32), Op::mov(Reg::R3, cause as i32)];
+            let insns = ops.map(|op| Insn::new(op, line)).into();
+            add_block(cfg, None, Block::new(insns, Terminator::Jump(self.cancel)))
+        });
         let Scratch { regs: [left], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
         let mut cursor = Cursor { cfg, block: point, line };
         cursor.ops(self.hide_counters(stack, target.hidden.iter().filter(|it| it.is_split), live));
-        cursor.go_on(|next| Terminator::MayGoto { taken: cancel, next });
         cursor.ops(save);
-        cursor.ops([
-            Op::load(Size::B4, left, fuel),
-            Op::alu32(AluOp::Add, left, -(target.rounds as i32)),
-            Op::store(Size::B4, fuel, left),
-        ]);
-        let condition = |relation| Condition { width: Width::W32, ..test(left, relation, 0) };
-        if restore.is_empty() {
-            cursor.end(Terminator::Branch {
-                condition: condition(Relation::SignedGt),
-                taken: header,
-                next: cancel,
-            });
-        } else {
-            cursor.branch(condition(Relation::SignedLe), cancel);
-            cursor.ops(restore);
-            cursor.end(Terminator::Jump(header));
+        let count_down = |cursor: &mut Cursor, count: Address| {
+            cursor.ops([
+                Op::load(Size::B4, left, count),
+                Op::alu32(AluOp::Add, left, -(target.rounds as i32)),
+                Op::store(Size::B4, count, left),
+            ])
+        };
+        let condition =
+            |relation, imm| Condition { width: Width::W32, ..test(left, relation, imm) };
+        let is_empty = condition(Relation::Le, FUEL_BIAS);
+        let fuel = self.fuel.filter(|_| target.burns_fuel);
+        fuel.into_iter().for_each(|fuel| count_down(&mut cursor, fuel));
+        if target.burns_fuel && target.clock != Clock::ByFuel {
+            cursor.branch(is_empty, out_of_fuel);
         }
+        let passes = self.passes.filter(|_| target.clock == Clock::ByPasses);
+        passes.into_iter().for_each(|passes| count_down(&mut cursor, passes));
+        if target.clock.is_read() {
+            let (go_on, pause) = (cursor.label(), cursor.label());
+            cursor.ops([Op::alu32(AluOp::And, left, LOOK_MASK)]);
+            cursor.branch(condition(Relation::Eq, 0), pause);
+            cursor.ops(restore.clone());
+            cursor.end(Terminator::Jump(go_on));
+            cursor.move_on_to(go_on);
+
+            cursor.block = pause;
+            if let Some(fuel) = fuel.filter(|_| target.clock == Clock::ByFuel) {
+                cursor.ops([Op::load(Size::B4, left, fuel)]);
+                cursor.branch(is_empty, out_of_fuel);
+            }
+            cursor.ops(restore);
+            self.look_at_clock(&mut cursor, live, out_of_time);
+            cursor.end(Terminator::Jump(go_on));
+            cursor.block = go_on;
+        } else {
+            cursor.ops(restore);
+        }
+        if target.burns_fuel {
+            cursor.go_on(|next| Terminator::MayGoto { taken: out_of_time, next });
+        }
+        cursor.end(Terminator::Jump(header));
     }
 
     /// Mixes into each counter a zero that the verifier takes for any number.

@@ -7,7 +7,7 @@ use petgraph::unionfind::UnionFind;
 
 use crate::Error;
 use crate::bodies::name_of;
-use crate::kinds::{Analysis, Holdings, InstanceId, Role, Site, SiteId};
+use crate::kinds::{Analysis, Holdings, InstanceId, Point, Role, Site, SiteId};
 use crate::loops::Choice;
 use crate::resources::Handle;
 
@@ -36,8 +36,19 @@ fn is_resource(site: &Site) -> bool {
     site.is_released || matches!(site.acquire.undo, Some(Callee::Helper(_)))
 }
 
+/// Whether a pad can give back what a site has acquired, if that is anything.
+pub(super) fn is_releasable(analysis: &Analysis, holdings: &Holdings, id: SiteId) -> bool {
+    let site = &analysis.sites[id];
+    !is_resource(site) || !holdings.held_twice.contains(&id) && resource(analysis, site).is_some()
+}
+
 impl Table {
-    pub fn new(object: &Object, analysis: &Analysis, choices: &[Choice]) -> Result<Table, Error> {
+    pub fn new(
+        object: &Object,
+        analysis: &Analysis,
+        choices: &[Choice],
+        gates: &[Vec<Point>],
+    ) -> Result<Table, Error> {
         let mut table = Table {
             resources: Vec::new(),
             of_site: HashMap::new(),
@@ -53,8 +64,13 @@ impl Table {
                     .zip(fact.releases.iter().skip(1))
                     .for_each(|(&a, &b)| _ = groups.union(a, b));
             }
-            for latch in choices[id].cancellable.iter().flat_map(|it| &it.shape.latches) {
-                let holdings = instance.holdings.get(latch).cloned().unwrap_or_default();
+            let latches = choices[id].cancellable.iter().flat_map(|it| &it.shape.latches);
+            let at_gates = gates[id].iter().map(|point| {
+                let before = instance.facts.get(point).map(|fact| &fact.holdings);
+                before.or(instance.holdings.get(&point.0))
+            });
+            for holdings in latches.map(|latch| instance.holdings.get(latch)).chain(at_gates) {
+                let holdings = holdings.cloned().unwrap_or_default();
                 analysis.callers(id).for_each(|caller| {
                     table.at_risk[caller].get_or_insert_default().join(&holdings)
                 });
@@ -72,7 +88,7 @@ impl Table {
             let refuse = |problem: &str| {
                 let name = name_of(object, site.callee);
                 let reason = format!(
-                    "what {name} takes is held in a loop that may be cancelled, and {problem}"
+                    "what {name} takes is held where the run may be cancelled, and {problem}"
                 );
                 Error::refusal(
                     object,

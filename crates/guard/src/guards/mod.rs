@@ -11,20 +11,26 @@
 //! A pointer that is only followed from here on is translated in place, and stays so through copies,
 //! bounded arithmetic, calls and joins. One whose number is still wanted is translated into a free
 //! register, its shadow, which serves until either changes. A known address takes no mask at all.
+//!
+//! A mask alone would wrap null plus a large offset into a live block. So a pointer that is written
+//! through is first made all ones, unless it is the heap's. Reads are spared that, as a walk along a
+//! list waits for each.
 
+mod addresses;
 mod needs;
 mod ranges;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::{BlockId, Cfg, Entity, Insn, Op, Order, Reg, RegSet, SymbolId};
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Object, Op, Order, Reg, RegSet, SymbolId};
 use needs::{Survey, step_computed};
 use writer::{Position, Translations, Writer};
 
 use crate::edit::{Stack, add_on_edge, address_of};
-use crate::kinds::Instance;
+use crate::kinds::{Instance, Point};
 use crate::layout::Window;
 use crate::loops::predecessors;
 use crate::places::Places;
@@ -38,6 +44,8 @@ pub(crate) struct HeapMap {
     pub symbol: SymbolId,
     /// Where in the section the stamp lies.
     pub offset: u64,
+    /// Whether every access tests its own pointer, and notes its line if that fails.
+    pub checks_all: bool,
 }
 
 impl HeapMap {
@@ -48,19 +56,21 @@ impl HeapMap {
 }
 
 /// Guards the accesses of an instance. The entry block is empty, and calls keep their order within their blocks.
+/// Also returns where in its block each instruction and terminator now starts.
 pub(crate) fn place(
     cfg: &mut Cfg,
-    env: &Environment,
+    (object, env): (&Object, &Environment),
     instance: &Instance,
     walked: &[BlockId],
     copies: &Range<usize>,
     heap: HeapMap,
     stack: &mut Stack,
-) -> Guards {
+) -> (Guards, BTreeMap<Point, usize>) {
+    let mut starts = BTreeMap::new();
     let (original, order) = (cfg.clone(), Order::new(cfg));
-    let survey = Survey::new(&original, &order, env, instance, walked, heap.window);
+    let survey = Survey::new(&original, &order, env, instance, walked, heap);
     let predecessors = predecessors(&original, &order);
-    let mut writer = Writer::new(&survey, heap, stack);
+    let mut writer = Writer::new(&survey, object, heap, stack);
     let mut exits: Vec<Option<(Translations, Places)>> = vec![None; cfg.block_bound()];
     let mut agreed = vec![RegSet::EMPTY; cfg.block_bound()];
     // Brings one edge to the form that was agreed for the block that it leads to.
@@ -110,6 +120,7 @@ pub(crate) fn place(
                 written_in_loop: survey.written_in_loop[block.index()],
                 counts: !copies.contains(&block.index()),
             };
+            starts.insert((block, index), written.len());
             let ops = writer.rewrite(&position, insn.op, &needs[index + 1]);
             written.extend(ops.into_iter().map(|op| Insn {
                 op,
@@ -118,6 +129,7 @@ pub(crate) fn place(
             }));
             step_computed(&mut computed, &insn.op);
         }
+        starts.insert((block, insns.len()), written.len());
         cfg[block].insns = written;
         let exit = (writer.translations, computed);
         exits[block.index()] = Some(exit);
@@ -127,5 +139,5 @@ pub(crate) fn place(
             conform(cfg, &mut writer, block, header, agreed[header.index()], exit);
         }
     }
-    writer.counts()
+    (writer.counts(), starts)
 }

@@ -7,6 +7,7 @@ use ebpf_ir::{
     AluOp, BlockId, Cfg, CoreValue, Entity, Offset, Op, Operand, Order, Reg, RegSet, Size, Width,
 };
 
+use super::HeapMap;
 use super::ranges::{Ranges, ranges};
 use crate::kinds::{Fact, Instance, Point};
 use crate::layout::Window;
@@ -26,11 +27,14 @@ pub(super) struct Reach {
     pub required: Size,
     /// The alignment that every one of them implies in C. The mask may enforce that, and no more.
     implied: Size,
+    /// Whether any of them writes.
+    pub writes: bool,
 }
 
 impl Reach {
     /// That of a pointer which is handed to the kernel as it is.
-    pub const START: Reach = Reach { low: 0, high: 0, required: Size::B1, implied: Size::B1 };
+    pub const START: Reach =
+        Reach { low: 0, high: 0, required: Size::B1, implied: Size::B1, writes: false };
 }
 
 /// What is to become of a register's value.
@@ -56,6 +60,7 @@ impl Need {
                     high: a.high.max(b.high),
                     required: a.required.max(b.required),
                     implied: a.implied.min(b.implied),
+                    writes: a.writes || b.writes,
                 })
             }
             (Need::Dead, other) | (other, Need::Dead) => other,
@@ -66,6 +71,10 @@ impl Need {
 
     pub fn is_address(self) -> bool {
         matches!(self, Need::Address(_))
+    }
+
+    pub fn writes(self) -> bool {
+        matches!(self, Need::Address(Reach { writes: true, .. }))
     }
 
     /// What the mask must align the pointer to.
@@ -93,6 +102,7 @@ pub(super) enum Use {
 pub(super) struct Survey<'a> {
     pub window: Window,
     strict_alignment: bool,
+    checks_all: bool,
     facts: &'a BTreeMap<Point, Fact>,
     /// Before each instruction, and at the position of the terminator.
     ranges: HashMap<Point, Ranges>,
@@ -116,7 +126,7 @@ impl<'a> Survey<'a> {
         env: &Environment,
         instance: &'a Instance,
         walked: &[BlockId],
-        window: Window,
+        HeapMap { window, checks_all, .. }: HeapMap,
     ) -> Survey<'a> {
         let loops = Loop::all(cfg, order);
         let start = |live: RegSet| {
@@ -125,6 +135,7 @@ impl<'a> Survey<'a> {
         let mut survey = Survey {
             window,
             strict_alignment: env.strict_alignment,
+            checks_all,
             facts: &instance.facts,
             ranges: ranges(cfg, order, env, instance, &loops, walked),
             computed: spread_forward(cfg, order, Places::EMPTY, step_computed),
@@ -160,7 +171,8 @@ impl<'a> Survey<'a> {
                     need.join(found[reg.index()]);
                     *count += u8::from(*need != before);
                     let gives_up = *count >= PATIENCE && order.is_loop_header(block);
-                    if *need != Need::Dead && (gives_up || as_numbers[block.index()].overlaps(reg))
+                    if *need != Need::Dead
+                        && (gives_up || self.checks_all || as_numbers[block.index()].overlaps(reg))
                     {
                         *need = Need::Number;
                     }
@@ -212,7 +224,8 @@ impl<'a> Survey<'a> {
     fn buffer(&self, point: Point, reg: Reg) -> Need {
         let aligned = self.facts[&point].aligned.filter(|aligned| aligned.0 == reg);
         let size = aligned.map_or(Size::B1, |aligned| aligned.1);
-        Need::Address(Reach { required: size, implied: size, ..Reach::START })
+        let writes = !self.facts[&point].read_only.contains(reg);
+        Need::Address(Reach { required: size, implied: size, writes, ..Reach::START })
     }
 
     pub fn ranges(&self, point: Point) -> Ranges {
@@ -235,12 +248,17 @@ impl<'a> Survey<'a> {
                 let required = if must_align { size } else { Size::B1 };
                 let (low, high) = (i64::from(offset), i64::from(offset) + size.bytes() as i64);
                 let implied = size.min(alignment_of(Bounds::constant(low as u64)));
-                match self.is_near(low, high) && required <= implied {
-                    true => Use::Near(Need::Address(Reach { low, high, required, implied })),
+                let writes = !matches!(op, Op::Load { .. });
+                match self.is_near(low, high) && required <= implied && !self.checks_all {
+                    true => {
+                        Use::Near(Need::Address(Reach { low, high, required, implied, writes }))
+                    }
                     false => Use::Exact(required),
                 }
             }
-            (Op::Alu { op, width: Width::W64, dst, src }, _) if src != dst.into() => {
+            (Op::Alu { op, width: Width::W64, dst, src }, _)
+                if src != dst.into() && !self.checks_all =>
+            {
                 self.derivation(point, op, dst, src, after[dst.index()]).unwrap_or(Use::Other)
             }
             _ => Use::Other,

@@ -1,12 +1,12 @@
 //! Writes the masks for one instruction or edge, and finds the registers for them.
 
-use ebpf_ir::{Address, AluOp, Insn, Offset, Op, Operand, Reg, RegSet, Size, Width};
+use ebpf_ir::{Address, AluOp, Insn, Object, Offset, Op, Operand, Reg, RegSet, Size, Width};
 
 use super::HeapMap;
 use super::needs::{Need, Needs, Survey, Use};
 use crate::edit::Stack;
 use crate::kinds::Point;
-use crate::layout::FRONT_PADDING;
+use crate::layout::{FRONT_PADDING, STRAY_LINE_BELOW};
 use crate::places::Places;
 use crate::report::Guards;
 
@@ -15,6 +15,8 @@ use crate::report::Guards;
 pub(super) struct Shadow {
     holder: Reg,
     offset: i64,
+    /// Whether the pointer was tested, as it must be for a write.
+    is_checked: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -48,6 +50,20 @@ impl Translations {
     }
 }
 
+/// What a mask does besides confining a pointer.
+#[derive(Clone, Copy)]
+struct Mask {
+    alignment: Size,
+    /// Whether it sends a pointer that is not the heap's to the top margin.
+    checks: bool,
+}
+
+impl Mask {
+    fn of(need: Need) -> Mask {
+        Mask { alignment: need.alignment(), checks: need.writes() }
+    }
+}
+
 /// Where code is being added.
 pub(super) struct Position<'a> {
     pub point: Point,
@@ -63,6 +79,7 @@ pub(super) struct Position<'a> {
 
 pub(super) struct Writer<'a> {
     survey: &'a Survey<'a>,
+    object: &'a Object,
     heap: HeapMap,
     stack: &'a mut Stack,
     pub translations: Translations,
@@ -76,9 +93,15 @@ pub(super) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(survey: &'a Survey<'a>, heap: HeapMap, stack: &'a mut Stack) -> Writer<'a> {
+    pub fn new(
+        survey: &'a Survey<'a>,
+        object: &'a Object,
+        heap: HeapMap,
+        stack: &'a mut Stack,
+    ) -> Writer<'a> {
         Writer {
             survey,
+            object,
             heap,
             stack,
             translations: Translations::default(),
@@ -175,8 +198,10 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// The pointer in `reg`, if it is a constant and the heap's.
     fn known(&self, at: &Position, reg: Reg) -> Option<u64> {
-        self.survey.ranges(at.point)[reg.index()].as_constant()
+        let known = self.survey.ranges(at.point)[reg.index()].as_constant();
+        known.filter(|&pointer| self.survey.window.contains(pointer))
     }
 
     /// The shadow of `reg`, if all that `need` covers is within its reach.
@@ -186,7 +211,8 @@ impl<'a> Writer<'a> {
         };
         let (low, high) = (reach.low + shadow.offset, reach.high + shadow.offset);
         let fits = i16::try_from(low).is_ok() && self.survey.is_near(low, high);
-        (fits && reach.required == Size::B1).then_some(shadow)
+        (fits && reach.required == Size::B1 && (shadow.is_checked || !reach.writes))
+            .then_some(shadow)
     }
 
     /// A register that holds the translation of `reg`, short of an offset if `may_offset`.
@@ -198,13 +224,14 @@ impl<'a> Writer<'a> {
         }
         if at.needs[reg.index()].is_address() {
             self.translate_in_place(at, reg);
-            return Shadow { holder: reg, offset: 0 };
+            return Shadow { holder: reg, offset: 0, is_checked: need.writes() };
         }
-        let shadow = Shadow { holder: self.scratch(at, true), offset: 0 };
+        let is_checked = need.writes() || self.known(at, reg).is_some();
+        let shadow = Shadow { holder: self.scratch(at, true), offset: 0, is_checked };
         if let Some(known) = self.known(at, reg) {
             self.load_known(shadow.holder, known);
         } else {
-            self.mask(at, shadow.holder, reg, need.alignment(), at.computed.overlaps(reg));
+            self.mask(at, shadow.holder, reg, Mask::of(need), at.computed.overlaps(reg));
         }
         // A mask that aligns is right only for the accesses that imply as much.
         if need.alignment() == Size::B1 {
@@ -220,12 +247,13 @@ impl<'a> Writer<'a> {
         self.busy.insert(reg);
         if let Some(known) = self.known(at, reg) {
             self.load_known(reg, known);
-        } else if let Some(Shadow { holder, offset }) = self.shadow_for(reg, at.needs[reg.index()])
+        } else if let Some(Shadow { holder, offset, .. }) =
+            self.shadow_for(reg, at.needs[reg.index()])
         {
             self.ops.push(Op::mov(reg, holder));
             self.ops.extend((offset != 0).then(|| Op::alu64(AluOp::Add, reg, offset as i32)));
         } else {
-            self.mask(at, reg, reg, at.needs[reg.index()].alignment(), at.computed.overlaps(reg));
+            self.mask(at, reg, reg, Mask::of(at.needs[reg.index()]), at.computed.overlaps(reg));
         }
         self.translations.shadows[reg.index()] = None;
         self.translations.in_place.insert(reg);
@@ -234,15 +262,22 @@ impl<'a> Writer<'a> {
     /// Adds the offset before the mask, which also aligns the sum.
     fn exact(&mut self, at: &Position, address: Address, alignment: Size) -> Address {
         let (holder, offset) = (self.scratch(at, false), address.const_offset().unwrap_or(0));
-        if let Some(known) = self.known(at, address.base) {
-            self.load_known(holder, known.wrapping_add(offset as u64) & !(alignment as u64 - 1));
+        let known = self.known(at, address.base).map(|base| base.wrapping_add(offset as u64));
+        if let Some(known) = known.filter(|&pointer| self.survey.window.contains(pointer)) {
+            self.load_known(holder, known & !(alignment as u64 - 1));
         } else {
             self.ops.push(Op::mov(holder, address.base));
             self.ops
                 .extend((offset != 0).then(|| Op::alu64(AluOp::Add, holder, i32::from(offset))));
-            self.mask(at, holder, holder, alignment, at.computed.overlaps(address.base));
+            self.mask(
+                at,
+                holder,
+                holder,
+                Mask { alignment, checks: true },
+                at.computed.overlaps(address.base),
+            );
         }
-        displaced(address, Shadow { holder, offset: -i64::from(offset) })
+        displaced(address, Shadow { holder, offset: -i64::from(offset), is_checked: true })
     }
 
     fn load_known(&mut self, dst: Reg, pointer: u64) {
@@ -250,8 +285,18 @@ impl<'a> Writer<'a> {
     }
 
     /// Leaves the translation of `src` in `dst`.
-    fn mask(&mut self, at: &Position, dst: Reg, src: Reg, alignment: Size, is_sum: bool) {
-        let mask = (self.survey.window.mask() & !(alignment as u64 - 1)) as i32;
+    fn mask(&mut self, at: &Position, dst: Reg, mut src: Reg, how: Mask, is_sum: bool) {
+        let mask = (self.survey.window.mask() & !(how.alignment as u64 - 1)) as i32;
+        let mut failure = None;
+        if how.checks || self.heap.checks_all {
+            let work = if dst == src { self.scratch(at, false) } else { dst };
+            self.ops.extend(self.check(work, src));
+            self.ops.push(Op::alu64(AluOp::Or, dst, if work == dst { src } else { work }));
+            // With `checks_all`, every mask is in place.
+            failure = self.heap.checks_all.then_some(work);
+            self.busy.set(work, work == dst || failure.is_some() || self.borrowed.contains(&work));
+            src = dst;
+        }
         // Loading the mask, unlike copying the pointer, need not wait for the pointer.
         self.ops.extend((dst != src).then(|| Op::alu32(AluOp::Mov, dst, mask)));
         self.ops.push(Op::alu32(
@@ -265,12 +310,43 @@ impl<'a> Writer<'a> {
             start
         });
         self.ops.push(Op::alu64(AluOp::Add, dst, start));
+        self.ops.extend(failure.map(|failure| self.note(at, failure, start)).into_iter().flatten());
         self.translations.start = Some(start);
-        self.busy.set(start, self.borrowed.contains(&start));
+        for reg in failure.into_iter().chain([start]) {
+            self.busy.set(reg, self.borrowed.contains(&reg));
+        }
         if at.counts {
             self.counts.placed += 1;
             self.masked_sums += usize::from(is_sum);
         }
+    }
+
+    /// Leaves zero in `result` for a pointer into the heap, and the mask for any other. It takes no
+    /// branch, which would double the verifier's paths.
+    fn check(&self, result: Reg, pointer: Reg) -> [Op; 5] {
+        let window = self.survey.window;
+        [
+            Op::mov(result, pointer),
+            Op::alu64(AluOp::Rsh, result, window.bits()),
+            Op::alu64(AluOp::Xor, result, window.prefix()),
+            Op::Neg { width: Width::W64, dst: result },
+            Op::alu64(AluOp::Rsh, result, 64 - window.bits()),
+        ]
+    }
+
+    /// Writes the line to one of two words, as the result of a check chooses.
+    fn note(&self, at: &Position, failure: Reg, start: Reg) -> [Op; 3] {
+        let line = at.ahead.first().and_then(|insn| insn.line);
+        let number = line.map_or(0, |line| self.object.lines[line].number());
+        [
+            Op::alu32(AluOp::And, failure, 8),
+            Op::alu64(AluOp::Add, failure, start),
+            Op::store(
+                Size::B8,
+                Address::new(failure, -8 - STRAY_LINE_BELOW as i16),
+                number as i32 + 1,
+            ),
+        ]
     }
 
     fn free(&self, at: &Position) -> RegSet {

@@ -4,7 +4,7 @@ use ebpf_ir::analysis::FRAME_BYTES;
 use ebpf_ir::helpers::{Argument, Helper};
 use ebpf_ir::{Reg, Size};
 
-use super::{Analyzer, Fact, Kinds, State, Value};
+use super::{Analyzer, Fact, Kinds, Origins, State, Value};
 
 /// What a helper does with a buffer.
 #[derive(Clone, Copy)]
@@ -75,11 +75,16 @@ impl Analyzer<'_> {
             self.follow(state, reg, fact);
         }
         let value_bytes = Some(state[Reg::R1].value_bytes.into()).filter(|&bytes| bytes > 0);
+        if !matches!(buffer, Buffer::Written(_)) && helper.name != "dynptr_from_mem" {
+            fact.read_only.insert(reg);
+        }
         match buffer {
             Buffer::Read => {}
             // What comes out of the map again is taken for a heap pointer.
             Buffer::Kept => {
-                words(&state[reg], value_bytes).for_each(|word| self.mix(&state.read_stack(&word)));
+                for (word, offset) in words(&state[reg], value_bytes).zip((0..).step_by(8)) {
+                    self.keep(&state.read_stack(&word), offset);
+                }
             }
             Buffer::Written(length) => {
                 let bytes = match length {
@@ -90,8 +95,16 @@ impl Analyzer<'_> {
                         None
                     }
                 };
+                // A probe may serve to copy the program's own memory.
+                let is_own = state[Reg::R3].may_be(Kinds::VARIABLE | Kinds::STACK | Kinds::MEMORY)
+                    || state[Reg::R3].origins.overlaps(Origins::HEAP);
+                let origins = match is_own && helper.name.starts_with("probe_read") {
+                    true => Origins::MEMORY,
+                    false => Origins::of_output(helper.name),
+                };
                 for word in words(&state[reg], bytes) {
-                    state.write_stack(&word, Value::of(Kinds::NUMBER));
+                    state.spell(&word, [None; 8]);
+                    state.write_stack(&word, Value::number(origins));
                 }
             }
         }

@@ -5,7 +5,7 @@ use ebpf_ir::helpers::{Argument, Helper, Returns};
 use ebpf_ir::{Callee, FuncId, LineId, Reg, RegSet, TypeId};
 
 use super::transfer::returned;
-use super::{Analyzer, Fact, InstanceId, Kinds, Role, Site, SiteId, State, Value};
+use super::{Analyzer, Fact, InstanceId, Kinds, Origins, Role, Site, SiteId, State, Value};
 use crate::Error;
 use crate::bodies::name_of;
 use crate::resources::{self, Handle, Release};
@@ -27,6 +27,7 @@ impl Analyzer<'_> {
         {
             return self.call_function(id, line, function, state, fact);
         }
+        fact.calls_kernel = true;
         let mut result = match callee.helper() {
             Some(helper) => self.call_helper(helper, state, fact),
             None => self.call_kfunc(callee, args, state, fact),
@@ -116,6 +117,7 @@ impl Analyzer<'_> {
     }
 
     fn call_helper(&mut self, helper: &Helper, state: &mut State, fact: &mut Fact) -> Value {
+        self.pass_addresses(helper, state, fact);
         for (reg, argument) in helper.parameters() {
             self.pass_buffer(helper, (reg, argument), state, fact);
             if matches!(argument, Argument::Bounded | Argument::Other) {
@@ -124,7 +126,7 @@ impl Analyzer<'_> {
         }
         let first = &state[Reg::R1];
         match helper.returns {
-            Returns::Scalar | Returns::Invariant => Value::of(Kinds::NUMBER),
+            Returns::Scalar | Returns::Invariant => Value::number(Origins::of_result(helper.name)),
             Returns::Lookup | Returns::Memory if first.may_be(Kinds::OBJECT_MAP) => {
                 Value::of(Kinds::OBJECT)
             }

@@ -4,18 +4,22 @@
 //! follows each call on its own and sees the frames of all callers, so one function may have
 //! several [`Instance`]s. Where it cannot tell, it leaves an access to the verifier.
 
+mod addresses;
 mod buffers;
 mod callbacks;
 mod calls;
+mod origin;
 mod transfer;
 mod value;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+pub(crate) use addresses::Passed;
 use ebpf_ir::{
     BlockId, Callee, Condition, Entity, FuncId, LineId, Object, Operand, ProgramType, Reg, RegSet,
     Relation, SectionId, Size, Terminator,
 };
+use origin::Origins;
 pub(crate) use value::Holdings;
 use value::{Kinds, State, Value};
 
@@ -52,6 +56,12 @@ pub(crate) enum Role {
 pub(crate) struct Fact {
     /// The heap pointers that it follows, or hands to the kernel to follow.
     pub heap: RegSet,
+    /// The buffers among them that the kernel only reads.
+    pub read_only: RegSet,
+    /// What a helper takes for an address of the kernel's, and may be a heap pointer.
+    pub addresses: Vec<Passed>,
+    /// What may be held before it.
+    pub holdings: Holdings,
     /// The buffer that a helper needs aligned, and to what.
     pub aligned: Option<(Reg, Size)>,
     /// The numbers for which the verifier wants bounds here.
@@ -60,6 +70,8 @@ pub(crate) struct Fact {
     pub indexes: BTreeSet<VariableId>,
     /// The function that it calls, or the callbacks among which a helper is given one.
     pub callees: BTreeSet<InstanceId>,
+    /// Whether it calls a helper or a kfunc, which may take any time.
+    pub calls_kernel: bool,
     /// The register in which a helper takes the argument for its callback.
     pub callback_argument: Option<Reg>,
     pub acquires: Option<SiteId>,
@@ -108,6 +120,8 @@ pub(crate) struct Analysis {
     pub mixing: BTreeSet<VariableId>,
     pub given_kernel_pointers: BTreeSet<VariableId>,
     pub used: BTreeSet<VariableId>,
+    /// The offsets, in any structure, at which an address from outside may be stored.
+    pub foreign_offsets: BTreeSet<i64>,
 }
 
 struct Analyzer<'a> {
@@ -129,6 +143,11 @@ impl Instance {
             .iter()
             .filter(|&reg| entry.is_some_and(|state| state[reg].is_scalar()))
             .collect()
+    }
+
+    /// Whether its result may point into the stack, which the verifier forbids.
+    pub fn returns_stack(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| exit[Reg::R0].may_be(Kinds::STACK))
     }
 
     /// The registers and slots that may hold one of the kernel's pointers at the start of a block.
@@ -199,6 +218,17 @@ impl Analysis {
             }
         }
         Ok(())
+    }
+
+    /// By instance, whether `test` is true of an instruction of it or of a function that it calls.
+    pub fn reaching(&self, test: impl Fn(&Fact) -> bool) -> Vec<bool> {
+        let mut found = vec![false; self.instances.len()];
+        for (id, instance) in self.instances.iter().enumerate() {
+            if instance.facts.values().any(&test) {
+                self.callers(id).for_each(|caller| found[caller] = true);
+            }
+        }
+        found
     }
 
     /// `id`, its caller, and so on up to the function that the kernel called.
@@ -278,8 +308,8 @@ impl Analyzer<'_> {
         }
         for (index, insn) in insns.iter().enumerate() {
             let known = self.found.instances[id].facts.remove(&(block, index)).unwrap_or_default();
-            let mut fact =
-                Fact { callees: known.callees, acquires: known.acquires, ..Fact::default() };
+            let (Fact { callees, acquires, .. }, holdings) = (known, state.holdings.clone());
+            let mut fact = Fact { callees, acquires, holdings, ..Fact::default() };
             self.step(id, insn, &mut state, &mut fact)?;
             let instance = &mut self.found.instances[id];
             if fact.fault.is_some() {

@@ -8,21 +8,27 @@ use ebpf_ir::{
     Reg, RegSet, SectionId, Size, SymbolId, TypeId, Wide, Width, map_type,
 };
 
-use super::{Analyzer, Fact, InstanceId, Kinds, State, Value};
+use super::{Analyzer, Fact, InstanceId, Kinds, Origins, State, Value};
 use crate::Error;
-use crate::variables::{is_kptr, type_holds};
+use crate::variables::{VariableId, is_kptr, type_holds};
 
 const MIXED: &str = "this pointer is into the heap on one path, and into the stack, the packet or \
     a map on another; copy the data, or handle each case in a function of its own. If the compiler merged \
     two accesses, put asm volatile(\"\" ::: \"memory\") after one";
 const STORED: &str = "a kernel pointer is stored in the heap, where the verifier loses track of it; \
     store a copy of the data, or a key to look it up by";
+const FOREIGN: &str = "this pointer comes from the kernel or a process, so following it would read \
+    the heap instead; use bpf_probe_read_kernel, BPF_CORE_READ or bpf_get_current_task_btf. If it \
+    does lead into the heap, say so with heap_pointer()";
 
 /// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
 const XDP_POINTERS: [i64; 3] = [0, 4, 8];
 const SKB_POINTERS: [i64; 3] = [76, 80, 140];
 /// The offsets of `flow_keys` and `sk`.
 const SKB_OBJECTS: [i64; 2] = [144, 168];
+/// The offsets of the pointers in `bpf_sock_ops`, and in `sk_msg_md`.
+const SOCK_OPS_POINTERS: [i64; 3] = [184, 192, 200];
+const SK_MSG_POINTERS: [i64; 3] = [0, 8, 64];
 
 /// What each map is, by its place.
 pub(super) fn maps(object: &Object) -> HashMap<(SectionId, u64), Value> {
@@ -49,6 +55,10 @@ impl Analyzer<'_> {
     ) -> Result<(), Error> {
         if let Some((at, _)) = insn.op.access() {
             self.follow(state, at.base, fact);
+            // Any number may be stored at that offset, but this one is also used as a kernel's type.
+            let is_foreign = matches!(at.offset, Offset::Core(_))
+                && state[at.base].origins.overlaps(Origins::STORED);
+            fact.fault = fact.fault.or((is_foreign && !fact.heap.is_empty()).then_some(FOREIGN));
         }
         match insn.op {
             Op::Alu { op: AluOp::Mov, width: Width::W64, dst, src } => {
@@ -76,7 +86,7 @@ impl Analyzer<'_> {
                 self.store(state, at, size, value, fact);
                 for reg in insn.op.defs().iter() {
                     self.mix(&state[reg]);
-                    state[reg] = Value::of(Kinds::NUMBER);
+                    state[reg] = Value::number(Origins::MEMORY);
                 }
             }
             Op::PacketLoad { .. } => returned(state, Value::of(Kinds::NUMBER)),
@@ -93,6 +103,8 @@ impl Analyzer<'_> {
         }
         if pointer.is_scalar() {
             fact.heap.insert(reg);
+            fact.fault =
+                fact.fault.or(pointer.origins.overlaps(Origins::FOREIGN).then_some(FOREIGN));
         } else if pointer.may_be(Kinds::NUMBER) {
             self.mix(pointer);
             fact.fault = fact.fault.or(pointer.may_be(Kinds::KERNEL).then_some(MIXED));
@@ -105,6 +117,9 @@ impl Analyzer<'_> {
         if left.literal().or(right.literal()).is_none() {
             fact.indexes = &left.variables | &right.variables;
         }
+        // What is added to a heap pointer is a number, whatever else it might have been.
+        let is_heap = |value: &Value| value.is_scalar() && value.origins.overlaps(Origins::HEAP);
+        let is_indexed = is_heap(left) || is_heap(right) && op == AluOp::Add;
         match (left.may_be(Kinds::POINTER), right.may_be(Kinds::POINTER), op) {
             (true, true, AluOp::Sub) => Value::of(Kinds::NUMBER),
             (true, ..) => {
@@ -115,7 +130,9 @@ impl Analyzer<'_> {
                 fact.bounded = dst.into();
                 right.moved(left.literal())
             }
-            (false, false, _) if may_point(left) || may_point(right) && op == AluOp::Add => {
+            (false, false, _)
+                if !is_indexed && (may_point(left) || may_point(right) && op == AluOp::Add) =>
+            {
                 fact.bounded = RegSet::from(dst) | src.reg();
                 Value::of(Kinds::UNKNOWN)
             }
@@ -131,7 +148,10 @@ impl Analyzer<'_> {
         match left.literal().zip(right.literal()) {
             Some((a, b)) => Value::at(Kinds::LITERAL, op.apply(width, a as u64, b as u64) as i64),
             None if is_literal(left) && is_literal(right) => Value::of(Kinds::LITERAL),
-            None => Value::of(Kinds::NUMBER),
+            None => {
+                let literal = right.literal().or(left.literal());
+                Value::number(left.origins.after(op, width, right.origins, literal))
+            }
         }
     }
 
@@ -148,11 +168,16 @@ impl Analyzer<'_> {
     }
 
     fn address(&mut self, symbol: SymbolId, addend: u64) -> Value {
-        if let Some((id, _)) = self.variables.at(self.object, symbol, addend) {
+        if let Some((id, within)) = self.variables.at(self.object, symbol, addend) {
             self.found.used.insert(id);
             return match self.variables.moved.contains(&id) {
-                true => Value::of(Kinds::NUMBER),
-                false => Value { variables: [id].into(), ..Value::of(Kinds::VARIABLE) },
+                true if self.variables[id].btf.is_some_and(|ty| self.is_pointer_variable(ty)) => {
+                    Value::number(Origins::HEAP | Origins::POINTER_VARIABLE)
+                }
+                true => Value::number(Origins::HEAP),
+                false => {
+                    Value { variables: [id].into(), ..Value::at(Kinds::VARIABLE, within as i64) }
+                }
             };
         }
         let map = match self.object.symbols[symbol].place {
@@ -162,6 +187,12 @@ impl Analyzer<'_> {
             _ => None,
         };
         map.cloned().unwrap_or(Value::of(Kinds::UNKNOWN))
+    }
+
+    fn is_pointer_variable(&self, variable: TypeId) -> bool {
+        self.object.btf.as_ref().is_some_and(
+            |btf| matches!(btf[variable].kind, Kind::Variable { ty, .. } if btf.pointee(ty).is_some()),
+        )
     }
 
     fn loaded(&self, state: &State, from: Address, size: Size) -> Value {
@@ -186,17 +217,38 @@ impl Analyzer<'_> {
         } else if pointer.may_be(Kinds::STACK) {
             value.join(&Value::of(Kinds::NUMBER));
         }
+        if size == Size::B8 && value.may_be(Kinds::NUMBER) {
+            value.origins = value.origins | self.origins_of_word(&pointer, from);
+        }
         value
+    }
+
+    /// Where eight bytes come from that are read anywhere but from the stack.
+    fn origins_of_word(&self, pointer: &Value, from: Address) -> Origins {
+        let is_probe = self.program_type.is_some_and(ProgramType::has_scalar_context);
+        let is_constant = |id: &VariableId| self.object.sections[id.0].is_in_family(".rodata");
+        let is_own = pointer.may_be(Kinds::NUMBER | Kinds::MEMORY | Kinds::CONTEXT)
+            || !pointer.variables.iter().all(is_constant);
+        let when = |holds: bool, origins: Origins| if holds { origins } else { Origins::NONE };
+        if pointer.may_be(Kinds::CONTEXT) && is_probe {
+            return Origins::OUTSIDE;
+        }
+        when(is_own, Origins::MEMORY)
+            | when(pointer.origins.overlaps(Origins::POINTER_VARIABLE), Origins::HEAP)
+            | when(is_own && self.variables.foreign_offsets.contains(&local(from)), Origins::STORED)
     }
 
     fn context_field(&self, pointer: &Value, from: Address, size: Size) -> Kinds {
         let is_among = |offsets: &[i64]| pointer.exact.is_some_and(|at| offsets.contains(&at));
+        let is_outside = |offsets: &[i64]| pointer.exact.is_some() && !is_among(offsets);
         let is_skb = self.program_type.is_some_and(ProgramType::has_skb_context);
         match (self.program_type, size) {
             (_, Size::B1 | Size::B2) | (Some(ProgramType::Syscall), _) => Kinds::NUMBER,
             (Some(ty), _) if ty.has_scalar_context() => Kinds::NUMBER,
             (Some(ProgramType::Xdp), _) if is_among(&XDP_POINTERS) => Kinds::MEMORY,
             (Some(ProgramType::Xdp), _) if pointer.exact.is_some() => Kinds::NUMBER,
+            (Some(ProgramType::SockOps), _) if is_outside(&SOCK_OPS_POINTERS) => Kinds::NUMBER,
+            (Some(ProgramType::SkMsg), _) if is_outside(&SK_MSG_POINTERS) => Kinds::NUMBER,
             _ if is_skb && is_among(&SKB_POINTERS) => Kinds::MEMORY,
             _ if is_skb && is_among(&SKB_OBJECTS) => Kinds::OBJECT,
             _ if is_skb && pointer.exact.is_some() => Kinds::NUMBER,
@@ -221,16 +273,31 @@ impl Analyzer<'_> {
 
     fn store(&mut self, state: &mut State, to: Address, size: Size, value: Value, fact: &mut Fact) {
         let pointer = target(state, to);
-        if pointer.exact.is_none() || !pointer.may_be(Kinds::STACK) {
+        if !pointer.may_be(Kinds::STACK) && size == Size::B8 {
+            self.keep(&value, local(to));
+        } else if pointer.exact.is_none() || !pointer.may_be(Kinds::STACK) {
             self.mix(&value);
         }
+        let mut bytes = [0; 8];
+        let bytes = &mut bytes[..size.bytes()];
+        self.object.endian.write(value.literal().unwrap_or(0) as u64, bytes);
+        state.spell(&pointer, bytes.iter().map(|&byte| value.literal().map(|_| byte)));
         if value.may_be(Kinds::KERNEL) && size == Size::B8 {
             self.found.given_kernel_pointers.extend(&pointer.variables);
             fact.fault = fact.fault.or(fact.heap.contains(to.base).then_some(STORED));
         }
         let is_whole =
             size == Size::B8 || value.literal() == Some(0) && state.read_stack(&pointer) == value;
-        state.write_stack(&pointer, if is_whole { value } else { Value::of(Kinds::NUMBER) });
+        // A pointer may be copied in pieces.
+        state.write_stack(&pointer, if is_whole { value } else { Value::number(Origins::MEMORY) });
+    }
+
+    /// Notes that a word goes into lasting memory, at this offset of some structure.
+    pub(super) fn keep(&mut self, value: &Value, offset: i64) {
+        self.mix(value);
+        if value.origins.overlaps(Origins::FOREIGN) {
+            self.found.foreign_offsets.insert(offset);
+        }
     }
 }
 
@@ -255,11 +322,16 @@ fn operand(state: &State, operand: Operand) -> Value {
     }
 }
 
-/// The pointer to what an access touches. A relocated field counts as lying where the object has it.
+/// The pointer to what an access touches.
 fn target(state: &State, at: Address) -> Value {
+    state[at.base].moved(Some(local(at)))
+}
+
+/// An access's offset. A relocated field counts as lying where the object has it.
+fn local(at: Address) -> i64 {
     let (Offset::Const(offset) | Offset::Core(ebpf_ir::CoreValue { local: offset, .. })) =
         at.offset;
-    state[at.base].moved(Some(offset.into()))
+    offset.into()
 }
 
 /// Ends a call.

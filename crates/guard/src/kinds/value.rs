@@ -5,7 +5,7 @@ use std::ops::{BitOr, Index, IndexMut};
 
 use ebpf_ir::{FuncId, Reg};
 
-use super::{InstanceId, SiteId};
+use super::{InstanceId, Origins, SiteId};
 use crate::variables::VariableId;
 
 /// A set of kinds of value. The empty set stands for a value that no path has set.
@@ -47,6 +47,8 @@ impl BitOr for Kinds {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Value {
     pub kinds: Kinds,
+    /// For a number: where it may have come from.
+    pub origins: Origins,
     /// A literal, or a pointer's offset, if there is just one.
     pub exact: Option<i64>,
     /// For a pointer into the stack: the frame, and the last offset that was exact.
@@ -65,6 +67,10 @@ pub(super) struct Value {
 impl Value {
     pub fn of(kinds: Kinds) -> Value {
         Value { kinds, ..Value::default() }
+    }
+
+    pub fn number(origins: Origins) -> Value {
+        Value { origins, ..Value::of(Kinds::NUMBER) }
     }
 
     pub fn at(kinds: Kinds, exact: i64) -> Value {
@@ -114,6 +120,7 @@ impl Value {
             self.exact = None;
         }
         self.kinds = self.kinds | other.kinds;
+        self.origins = self.origins | other.origins;
         self.stack = self.stack.or(other.stack);
         self.is_cast |= other.is_cast;
         self.value_bytes = self.value_bytes.max(other.value_bytes);
@@ -129,6 +136,8 @@ pub(super) struct Frame {
     pub slots: BTreeMap<i64, Value>,
     /// What has been stored at offsets that are not known.
     pub scattered: Value,
+    /// By offset, the bytes that are known, for the sake of formats.
+    pub bytes: BTreeMap<i64, u8>,
 }
 
 /// What the program has taken and not given back.
@@ -172,6 +181,7 @@ impl State {
         self.regs.iter_mut().zip(&other.regs).for_each(|(mine, theirs)| mine.join(theirs));
         for (mine, theirs) in self.frames.iter_mut().zip(&other.frames) {
             mine.scattered.join(&theirs.scattered);
+            mine.bytes.retain(|offset, byte| theirs.bytes.get(offset) == Some(byte));
             for (&slot, value) in &theirs.slots {
                 mine.slots.entry(slot).or_default().join(value);
             }
@@ -197,6 +207,17 @@ impl State {
             value.join(&Value::of(Kinds::LITERAL));
         }
         value
+    }
+
+    /// Notes the bytes that are written to the stack, or that they are not known.
+    pub fn spell(&mut self, pointer: &Value, bytes: impl IntoIterator<Item = Option<u8>>) {
+        let Some(frame) = pointer.stack.and_then(|it| self.frames.get_mut(it.0)) else { return };
+        for (offset, byte) in pointer.exact.into_iter().flat_map(|at| at..i64::MAX).zip(bytes) {
+            match byte {
+                Some(byte) => frame.bytes.insert(offset, byte),
+                None => frame.bytes.remove(&offset),
+            };
+        }
     }
 
     pub fn write_stack(&mut self, pointer: &Value, value: Value) {

@@ -11,7 +11,7 @@ pub(crate) use counters::{Counter, Home};
 use ebpf_ir::analysis::Environment;
 use ebpf_ir::{BlockId, Callee, Cfg, Entity, Object, Op, Order, Terminator};
 pub(crate) use rounds::{entry_states, walk_rounds};
-pub(crate) use unroll::unroll;
+pub(crate) use unroll::{MAX_ROUNDS, unroll};
 
 use crate::bodies::{Bodies, Body};
 use crate::kinds::{Analysis, Instance, InstanceId};
@@ -125,6 +125,28 @@ pub(crate) struct Cancellable<'a> {
     pub hidden: Vec<Counter>,
     /// Whether it must count along all the same, for what the loop indexes.
     pub must_walk: bool,
+    /// A loop with a `may_goto` of its own does not, and only looks at the clock.
+    pub burns_fuel: bool,
+    pub clock: Clock,
+}
+
+/// When a loop looks at the time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Clock {
+    /// Never, as its rounds are quick.
+    Spared,
+    /// Never, as it cannot.
+    Barred,
+    /// At marks in the run's fuel, which serves if every loop heeds them.
+    ByFuel,
+    /// At marks in a count that its function keeps for the purpose.
+    ByPasses,
+}
+
+impl Clock {
+    pub fn is_read(self) -> bool {
+        matches!(self, Clock::ByFuel | Clock::ByPasses)
+    }
 }
 
 /// What becomes of the loops of one instance.
@@ -214,12 +236,24 @@ fn choose_for<'a>(
             choice.indexed_at_length.extend(facts.flat_map(|(_, fact)| &fact.indexes));
             choice.indexed_at_length.extend(instance.variables_at(shape.header, all));
         }
+        let burns_fuel = !shape.is_bounded_by_kernel(object, cfg, order);
+        // The kernel would end such a loop with the heap half updated, and tell nobody.
+        let needs_clock = bounded_results.is_none()
+            && shape
+                .blocks
+                .iter()
+                .any(|&it| matches!(cfg[it].terminator, Terminator::MayGoto { .. }));
         if walked.is_some() {
             choice.walked.push(shape.header);
-        } else if !shape.is_bounded_by_kernel(object, cfg, order) {
-            let hidden = if must_walk { Vec::new() } else { counters };
-            let rounds = body.unrolled.get(&shape.header).copied().unwrap_or(1);
-            choice.cancellable.push(Cancellable { shape, rounds, hidden, must_walk });
+        } else if burns_fuel || needs_clock {
+            choice.cancellable.push(Cancellable {
+                shape,
+                rounds: body.unrolled.get(&shape.header).copied().unwrap_or(1),
+                hidden: if must_walk || !burns_fuel { Vec::new() } else { counters },
+                must_walk: must_walk && burns_fuel,
+                burns_fuel,
+                clock: Clock::Spared,
+            });
         }
         for block in &shape.blocks {
             costs[block.index()] =

@@ -11,7 +11,7 @@ use crate::places::Places;
 
 /// The most instructions that a loop may have afterwards, and the most rounds.
 const MAX_INSNS: usize = 48;
-const MAX_ROUNDS: usize = 4;
+pub(crate) const MAX_ROUNDS: usize = 4;
 
 /// Unrolls the loops that are not known to end. Returns how many rounds each now takes at once, by header.
 pub(crate) fn unroll(cfg: &mut Cfg, order: &Order, loops: &Loops) -> HashMap<BlockId, usize> {

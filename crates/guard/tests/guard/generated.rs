@@ -5,7 +5,6 @@
 use std::fmt::Write;
 
 use ebpf_ir::{AtomicOp, Cfg, Object, Op, Operand, Terminator};
-use ebpf_opt::guard::Guard;
 use ebpf_opt_verify::testing;
 use fastrand::Rng;
 
@@ -154,7 +153,7 @@ pub fn guarded_case(seed: u64) -> Vec<u8> {
     let line = code.slots[0].line;
     *code = Generator::function(seed).parse::<Cfg>().unwrap().lower().unwrap();
     code.slots.iter_mut().for_each(|slot| slot.line = line);
-    Guard::new(&object.write().unwrap()).guard(&ways[seed as usize % ways.len()]).unwrap().bytes
+    passing(&object.write().unwrap()).guard(&ways[seed as usize % ways.len()]).unwrap().bytes
 }
 
 #[test]

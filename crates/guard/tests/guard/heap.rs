@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::thread;
 
-use ebpf_opt::guard::{CONTROL_MAP, Cancellation, Control, Guard, HEAP_MAP, Heap};
+use ebpf_opt::guard::{CONTROL_MAP, Cancellation, Control, HEAP_MAP, Heap};
 use fastrand::Rng;
 
 use crate::network::run;
@@ -93,9 +93,9 @@ fn kernel_keeps_wild_pointers_inside_the_heap() {
     let edges = [0, 1, u64::MAX, ADDRESS - 1, ADDRESS + BYTES - 1, 0xffff_ffff_8100_0000];
     for pointer in edges.into_iter().chain((0..300).map(|_| random.u64(..))) {
         program.call("scribble", pointer, pointer.rotate_left(17));
-        let landed = ADDRESS + (pointer & (BYTES - 1));
-        assert_eq!(heap.read(landed, 1).unwrap(), [0x55], "{pointer:#x}");
+        assert_eq!(heap.read_u64(known).unwrap(), 0xfeed, "{pointer:#x}");
     }
+    assert_eq!(heap.read(ADDRESS + BYTES - 1, 1).unwrap(), [0x55]);
     assert_eq!(maps(), before);
 }
 
@@ -178,7 +178,7 @@ fn allocator_and_locks_hold_on_two_processors() {
 fn pointers_are_addresses_in_a_heap_that_is_mapped_in_place() {
     need_kernel!();
     let original = fixture("pointers");
-    let guard = Guard::new(&original).heap_address(0x2345_0000_0000);
+    let guard = passing(&original).heap_address(0x2345_0000_0000);
     let program = Running::of(guard.guard(&Default::default()).unwrap().bytes);
     let map = || {
         Heap::map_in_place(

@@ -1,7 +1,9 @@
 //! Guarded programs at work. Tests whose names begin with `kernel_` also run under Linux 6.12.
 
+mod addresses;
 mod cache;
 mod cancellation;
+mod disabled;
 #[path = "../../../../examples/guard/expiry.rs"]
 mod expiry;
 mod generated;
@@ -10,6 +12,7 @@ mod network;
 mod reports;
 mod stores;
 mod support;
+mod verdicts;
 
 use ebpf_opt_verify::testing;
 
@@ -20,11 +23,16 @@ fn stock_kernel() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, bytes| std::fs::write(folder.path().join(name), bytes).unwrap();
     let others = ["sketches", "memcached", "loops", "holding", "pointers"];
-    for name in stores::STORES.iter().chain(&stores::OTHER_COMPILERS).chain(&others) {
+    let faults = ["firewall", "slow", "null", "addresses", "library", "settings"];
+    let stores = stores::STORES.iter().chain(&stores::OTHER_COMPILERS);
+    for name in stores.chain(&others).chain(&faults) {
         write(name, support::guarded(name).bytes);
     }
     (0..generated::CASES_IN_GUEST)
         .for_each(|seed| write(&seed.to_string(), generated::guarded_case(seed)));
+    testing::on_stock_kernel("6.18", &["verdicts::kernel_"], |command| {
+        command.share(support::FIXTURES)
+    });
     testing::on_stock_kernel("6.12", &["::kernel_"], |command| {
         command
             .tool("ip")

@@ -29,8 +29,14 @@ fn what_cannot_be_made_safe_is_refused_with_its_line() {
         ("recurses", ["refused.c:56 ", "(depth)", "recursive"]),
         ("fills_the_stack", ["refused.c:64 ", "bytes of stack", "move an array to the heap"]),
         ("shares_a_callback", ["refused.c:74 ", "(clear)", "a callback of its own"]),
+        ("follows_task", ["refused.c:102 ", "comes from the kernel", "bpf_probe_read_kernel"]),
+        ("follows_argument", ["refused.c:107 ", "comes from the kernel", "heap_pointer()"]),
+        ("follows_probed_word", ["refused.c:115 ", "comes from the kernel", "return *inner;"]),
+        ("follows_stored_task", ["refused.c:123 ", "comes from the kernel", "->pid"]),
+        ("prints_from_heap_array", ["refused.c:130 ", "no kernel address", "local array"]),
+        ("calls_undefined", ["refused.c:137 ", "strdup is called", "-fno-builtin"]),
     ] {
-        let message = refusal(Guard::new(&only("refused", program)), ErrorKind::Input);
+        let message = refusal(passing(&only("refused", program)), ErrorKind::Input);
         assert!(parts.iter().all(|part| message.contains(part)), "{message}");
     }
 }
@@ -58,13 +64,14 @@ fn bad_settings_and_declarations_are_refused() {
     assert!(input(declaring("list", 2, 1 << 20)).contains("version 2 of heap.h"));
     assert!(input(declaring("list", 1, u64::MAX)).contains("the limit is 256 MiB"));
     assert!(input(declaring("memcached", 1, 1 << 16)).contains("no room for cache"));
+    assert!(input(fixture("exposed")).contains("defaults mixes with heap pointers"));
     assert!(input(guarded("list").bytes).contains("guarded already"));
 
     let unnamed = edited("list", |object| {
         let section = object.section_named("xdp").unwrap();
         object.sections[section].name = "filter".to_owned();
     });
-    assert!(usage(Guard::new(&unnamed)).contains("--on-cancel serve=N"));
+    assert!(usage(Guard::new(&unnamed)).contains("give it a number"));
     assert!(Guard::new(&unnamed).on_cancel(OnCancel::Return(2)).guard(&Options::new()).is_ok());
 }
 
@@ -108,14 +115,14 @@ fn only_what_needs_it_is_changed() {
     assert!(report.clones.iter().any(|name| name.starts_with("add_to")));
     assert!(report.warnings.iter().any(|warning| warning.starts_with("global_read is now static")));
     assert!(report.guards.spills > 0);
-    let roomy = Guard::new(&only("pointers", "scribble")).guard(&Options::new()).unwrap();
+    let roomy = passing(&only("pointers", "scribble")).guard(&Options::new()).unwrap();
     assert_eq!(roomy.report.guarding.guards.spills, 0);
 }
 
 #[test]
 fn deferred_callbacks_follow_the_heap_pointers_in_their_values() {
     for program in ["timer", "work_queue"] {
-        let output = Guard::new(&only("deferred", program)).guard(&Options::new()).unwrap();
+        let output = passing(&only("deferred", program)).guard(&Options::new()).unwrap();
         assert_eq!(output.report.guarding.guards.placed, 1, "{program}");
     }
 }
@@ -144,7 +151,7 @@ fn ranges_drop_guards() {
         );
     }
     // `scribble` adds an unbounded number to a pointer, and that sum must be masked.
-    let wild = Guard::new(&only("pointers", "scribble"))
+    let wild = passing(&only("pointers", "scribble"))
         .guard(&Options::new())
         .unwrap()
         .report

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::UdpSocket;
 use std::thread;
 
-use ebpf_opt::guard::{Cancellation, Guard, Heap, OnCancel};
+use ebpf_opt::guard::{CONTROL_MAP, Cancellation, Guard, HEAP_MAP, Heap, OnCancel};
 use ebpf_opt_verify::{isolated, testing};
 use fastrand::Rng;
 
@@ -184,4 +184,24 @@ fn kernel_cancels_a_cycle_and_stays_disabled_until_it_is_mended() {
         assert_eq!(ask(&store, GET, 1, 0), Ok((MISSING, 0)));
         assert_eq!(ask(&store, PUT, 1, 5), Ok((DONE, 5)));
     });
+}
+
+#[test]
+fn a_heap_that_the_first_release_filled_is_taken_over_whole() {
+    need_kernel!();
+    let old = Running::of(fixture("layout-1/red_black_tree"));
+    let model = exercise(&old, "the first release", 500, 0);
+    assert!(!old.live().state().unwrap().disabled);
+
+    let new = Running::new("red_black_tree");
+    for name in [CONTROL_MAP, HEAP_MAP] {
+        let [from, to] = [&old, &new].map(|it| it.loaded.map(name).unwrap());
+        to.update(&[0; 4], &from.lookup(&[0; 4]).unwrap().unwrap()).unwrap();
+    }
+    for (&key, &value) in &model {
+        assert_eq!(ask(&new, GET, key, 0), Ok((DONE, value)));
+    }
+    let (root, mut found) = (new.heap().read_u64(new.variable("root")).unwrap(), Vec::new());
+    black_height(&new.heap(), root, new.variable("leaf"), &mut found);
+    assert_eq!(found, Vec::from_iter(model));
 }

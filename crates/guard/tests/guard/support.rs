@@ -1,7 +1,9 @@
 //! Guarding, loading and calling the fixtures.
 
 use ebpf_ir::Object;
-use ebpf_opt::guard::{CONTROL_MAP, Control, Guard, HEAP_MAP, Heap, Report};
+use ebpf_opt::guard::{
+    CONTROL_MAP, Control, Guard, HEAP_MAP, Heap, Live, Location, OnCancel, Report,
+};
 use ebpf_opt::{Level, Options, Output};
 use ebpf_opt_verify::{Loaded, testing};
 
@@ -40,8 +42,12 @@ pub fn only(name: &str, program: &str) -> Vec<u8> {
     })
 }
 
+pub fn passing(object: &[u8]) -> Guard<'_> {
+    Guard::new(object).on_cancel(OnCancel::Pass)
+}
+
 pub fn guarded(name: &str) -> Output<Report> {
-    Guard::new(&fixture(name)).guard(&Options::new()).unwrap()
+    passing(&fixture(name)).guard(&Options::new()).unwrap()
 }
 
 /// Names the folder in which a guest finds what the host has guarded for it.
@@ -74,8 +80,7 @@ impl Running {
 
     pub fn with(name: &str, options: &Options) -> Running {
         Running::of(
-            prepared(name)
-                .unwrap_or_else(|| Guard::new(&fixture(name)).guard(options).unwrap().bytes),
+            prepared(name).unwrap_or_else(|| passing(&fixture(name)).guard(options).unwrap().bytes),
         )
     }
 
@@ -91,6 +96,14 @@ impl Running {
     pub fn heap(&self) -> Heap {
         Heap::map(self.loaded.map(CONTROL_MAP).unwrap(), self.loaded.map(HEAP_MAP).unwrap())
             .unwrap()
+    }
+
+    pub fn map_id(&self, name: &str) -> u32 {
+        self.loaded.map(name).unwrap().id().unwrap()
+    }
+
+    pub fn live(&self) -> Live {
+        Live::find(&[Location::MapId(self.map_id(CONTROL_MAP))]).unwrap()
     }
 
     pub fn variable(&self, name: &str) -> u64 {
