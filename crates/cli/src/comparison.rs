@@ -79,8 +79,22 @@ fn tally(comparison: &Comparison) -> String {
     if counts.is_empty() {
         "No programs.".to_owned()
     } else {
-        format!("Programs: {}.", counts.join(", "))
+        format!(
+            "Programs: {}.{}",
+            counts.join(", "),
+            largest_estimate(comparison).unwrap_or_default()
+        )
     }
+}
+
+fn estimate(program: &ProgramComparison) -> Option<&Figure> {
+    program.figures.iter().find(|figure| figure.metric == Metric::Estimate)
+}
+
+fn largest_estimate(comparison: &Comparison) -> Option<String> {
+    let largest = comparison.programs.iter().filter_map(estimate).max_by_key(|it| it.after)?;
+    let (kernel, processed) = largest.kernel.as_ref().zip(largest.after)?;
+    Some(format!(" The largest estimate for {kernel} is ~{processed} instructions processed."))
 }
 
 /// A row for each figure or verdict that differs or fails, and the slots of added and removed programs.
@@ -146,9 +160,10 @@ fn csv(comparison: &Comparison) -> Table {
         .iter()
         .flat_map(|(_, name)| ["base", "comp", "diff"].map(|side| format!("{name}_{side}")));
     let headings = ["file_name", "prog_name", "verdict_base", "verdict_comp"].map(String::from);
-    let mut table = Table::new(
-        headings.into_iter().chain(figures).chain(["kernel", "status", "passed"].map(String::from)),
-    );
+    let last =
+        "kernel,status,passed,estimated_insns_base,estimated_insns_comp,estimated_insns_diff";
+    let mut table =
+        Table::new(headings.into_iter().chain(figures).chain(last.split(',').map(String::from)));
     for program in &comparison.programs {
         let unasked = program.verdicts.is_empty().then_some(None);
         for change in program.verdicts.iter().map(Some).chain(unasked) {
@@ -161,24 +176,23 @@ fn csv(comparison: &Comparison) -> Table {
                 let is_wanted = |f: &&Figure| {
                     f.metric == metric && (f.kernel.is_none() || f.kernel.as_ref() == kernel)
                 };
-                let figure = program.figures.iter().find(is_wanted);
-                let (before, after) =
-                    figure.map(|figure| (figure.before, figure.after)).unwrap_or_default();
-                let difference =
-                    before.zip(after).map(|(before, after)| i128::from(after) - i128::from(before));
-                cells.extend([
-                    Cell::optional(before),
-                    Cell::optional(after),
-                    Cell::optional(difference),
-                ]);
+                cells.extend(csv_cells(program.figures.iter().find(is_wanted)));
             }
             cells.push(kernel.map(Cell::text).unwrap_or_default());
             cells.extend([
                 Cell::word(status_word(program.status)),
                 Cell::word(program.violations.is_empty()),
             ]);
+            cells.extend(csv_cells(estimate(program)));
             table.row(cells);
         }
     }
     table
+}
+
+fn csv_cells(figure: Option<&Figure>) -> [Cell; 3] {
+    let (before, after) = figure.map(|figure| (figure.before, figure.after)).unwrap_or_default();
+    let difference =
+        before.zip(after).map(|(before, after)| i128::from(after) - i128::from(before));
+    [Cell::optional(before), Cell::optional(after), Cell::optional(difference)]
 }

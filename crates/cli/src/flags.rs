@@ -38,6 +38,9 @@ pub struct FiguresFlags {
     /// How to print the report
     #[arg(long, value_enum, default_value_t = FiguresFormat::Table)]
     pub format: FiguresFormat,
+    /// The kernel for which the verifier's work is estimated [default: 6.1]
+    #[arg(long, value_name = "X.Y")]
+    pub kernel: Option<KernelVersion>,
     #[command(flatten)]
     verify: VerifyFlags,
     #[command(flatten)]
@@ -55,7 +58,7 @@ impl FiguresFlags {
 pub struct ConstantFlags {
     /// Verify with this load-time value of a global variable, or of an element or field of one
     #[arg(long, value_name = "VAR=VALUE", value_parser = assignment, help_heading = "Verifier")]
-    set: Vec<(String, String)>,
+    pub set: Vec<(String, String)>,
 }
 
 impl ConstantFlags {
@@ -175,9 +178,17 @@ pub struct VerifyFlags {
 impl VerifyFlags {
     /// Any flag about the verifier asks for one.
     pub fn verifier(&self) -> Option<Verifier> {
-        let KernelFlags { kernel_image, low_capabilities, .. } = &self.kernels;
-        (self.verify || *low_capabilities || !kernel_image.is_empty())
-            .then(|| self.kernels.verifier())
+        self.named_verifier()
+            .or_else(|| self.has_low_capabilities().then(|| self.kernels.verifier()))
+    }
+
+    /// Only the flags that name a kernel do.
+    pub fn named_verifier(&self) -> Option<Verifier> {
+        (self.verify || !self.kernels.kernel_image.is_empty()).then(|| self.kernels.verifier())
+    }
+
+    pub fn has_low_capabilities(&self) -> bool {
+        self.kernels.low_capabilities
     }
 }
 

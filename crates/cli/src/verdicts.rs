@@ -1,7 +1,7 @@
 //! Showing what kernels said.
 
-use ebpf_opt::printable;
 use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict, Verification};
+use ebpf_opt::{Estimate, printable};
 
 use crate::console::{self, BAD, DOUBTFUL, GOOD};
 use crate::failure::{Failure, Status};
@@ -89,6 +89,9 @@ pub fn warn(prefix: &str, answers: &[Verification]) {
             )));
         }
     }
+    for program in answers.iter().take(1).flat_map(|answer| &answer.programs) {
+        program.rejected_on_target.iter().for_each(|it| warn_estimate(prefix, &program.name, it));
+    }
     for cause in answers.iter().flat_map(|answer| &answer.unfinished) {
         console::error(format_args!("{prefix}{cause}\n--guest-timeout gives a guest more time"));
     }
@@ -104,6 +107,18 @@ pub fn warn(prefix: &str, answers: &[Verification]) {
             "{prefix}{name} regressed and was {way_out}; Linux {}",
             retry.reason
         )));
+    }
+}
+
+/// Tells of a rejection that the model of the verifier foresees. `prefix` names the file.
+pub fn warn_estimate(prefix: &str, program: &str, Estimate { kernel, rejection, .. }: &Estimate) {
+    if let Some(rejection) = rejection {
+        let message =
+            format!("{prefix}by estimate, Linux {kernel} would reject {program}: {rejection}");
+        console::warn(format_args!(
+            "{}\n--kernel names the oldest kernel that matters",
+            printable(&message)
+        ));
     }
 }
 

@@ -19,6 +19,7 @@
 //! | Allow heaps and unbounded loops | [`guard`] |
 //! | Make one filter of a seccomp stack | [`seccomp`] |
 //! | Ask a kernel's verifier | [`verify`] |
+//! | See where the verifier's work goes | [`profile`] |
 //! | Measure, and hold figures to a baseline | [`stats`], [`check`] |
 //!
 //! Nothing here prints or keeps state between calls. The crate is pure Rust and needs no privilege,
@@ -30,6 +31,7 @@ pub mod check;
 pub mod compare;
 mod dump;
 mod error;
+mod estimate;
 mod features;
 pub mod fuse;
 pub mod guard;
@@ -37,6 +39,7 @@ pub mod inline;
 mod input;
 mod optimize;
 mod options;
+pub mod profile;
 mod report;
 mod rewrite;
 pub mod seccomp;
@@ -46,10 +49,11 @@ pub mod verify;
 
 pub use dump::{DumpFormat, dump, printable};
 pub use error::{Error, ErrorKind, Result};
+pub use estimate::{Estimate, Location, Rejection, Source};
 pub use features::{FeatureKind, MissingFeature, Need};
 pub use input::MAX_INPUT_BYTES;
 pub use optimize::{Pass, optimize, optimize_all, optimize_raw, passes};
 pub use options::{KernelVersion, Level, Options, ProgramType};
 pub use report::{BackOff, KeptFunction, Output, PassReport, ProgramReport, Report};
 pub use settings::Value;
-pub use stats::{ProgramStats, Stats, stats, stats_all};
+pub use stats::{ProgramStats, Stats, stats, stats_all, stats_for};

@@ -40,6 +40,13 @@ impl KernelVersion {
     }
 }
 
+impl Default for KernelVersion {
+    /// The series that output is made for unless another is named.
+    fn default() -> KernelVersion {
+        KernelVersion(Target::default().kernel)
+    }
+}
+
 impl FromStr for KernelVersion {
     type Err = Error;
 

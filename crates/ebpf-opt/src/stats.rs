@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::calls::{Calls, Program};
 use crate::verify::{Verification, Verifier};
-use crate::{Result, input};
+use crate::{Estimate, KernelVersion, Result, input};
 
 /// The figures of one object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -42,6 +42,8 @@ pub struct ProgramStats {
     pub maps: usize,
     /// The places where it makes a tail call.
     pub tail_calls: usize,
+    /// What a model of the verifier makes of it.
+    pub estimate: Estimate,
 }
 
 /// Measures an ELF object, without privilege and without a kernel.
@@ -54,16 +56,27 @@ pub struct ProgramStats {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn stats(object: &[u8]) -> Result<Stats> {
-    measure(object, 0)
+    measure(object, 0, KernelVersion::default(), &Verifier::new())
 }
 
 /// As [`stats`] for each object, and with the verdicts of the `verifier`'s kernels if there is one.
 pub fn stats_all(objects: &[&[u8]], verifier: Option<&Verifier>) -> Result<Vec<Stats>> {
+    stats_for(objects, KernelVersion::default(), verifier)
+}
+
+/// As [`stats_all`], with estimates for `kernel` and not for 6.1. They assume the `verifier`'s values
+/// and capabilities.
+pub fn stats_for(
+    objects: &[&[u8]],
+    kernel: KernelVersion,
+    verifier: Option<&Verifier>,
+) -> Result<Vec<Stats>> {
+    let load = verifier.cloned().unwrap_or_default().target(kernel);
     let mut all = (0..objects.len())
-        .map(|position| measure(objects[position], position))
+        .map(|position| measure(objects[position], position, kernel, &load))
         .collect::<Result<Vec<_>>>()?;
-    if let Some(verifier) = verifier {
-        for (stats, verification) in all.iter_mut().zip(verifier.verify_all(objects)?) {
+    if verifier.is_some() {
+        for (stats, verification) in all.iter_mut().zip(load.verify_all(objects)?) {
             stats.verification = verification;
         }
     }
@@ -88,7 +101,7 @@ struct Own {
     tail_calls: usize,
 }
 
-fn measure(bytes: &[u8], position: usize) -> Result<Stats> {
+fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier) -> Result<Stats> {
     let object = &input::read(bytes, position)?;
     let externs = Externs::of(object);
     let globals = Globals::new(object);
@@ -104,7 +117,7 @@ fn measure(bytes: &[u8], position: usize) -> Result<Stats> {
     };
     let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(id, f))).collect();
     let calls = Calls::of(object);
-    let program = |Program { id, functions, slots }| {
+    let program = |(Program { id, functions, slots }, estimate)| {
         let mut depths = HashMap::new();
         for &function in &functions {
             let below =
@@ -119,10 +132,13 @@ fn measure(bytes: &[u8], position: usize) -> Result<Stats> {
             stack_depth: depths[&id],
             maps: functions.iter().flat_map(|f| &own[f].maps).collect::<HashSet<_>>().len(),
             tail_calls: functions.iter().map(|f| own[f].tail_calls).sum(),
+            estimate,
         }
     };
     let programs = calls.programs(object).map_err(|error| error.at(position))?;
-    let programs = programs.into_iter().map(program).collect();
+    let model = load.model(object).map_err(|error| error.at(position))?;
+    let estimates = model.estimates(&Vec::from_iter(programs.iter().map(|it| it.id)), kernel);
+    let programs = programs.into_iter().zip(estimates).map(program).collect();
     Ok(Stats { slots: object.slots(), programs, verification: Vec::new() })
 }
 

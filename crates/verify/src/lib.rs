@@ -41,11 +41,12 @@ mod program;
 mod report;
 #[cfg(feature = "testing")]
 pub mod testing;
+pub mod trace;
 mod verify;
 
 pub use error::Error;
 pub use found::wait_for_runs;
-pub use guest::{Guest, GuestCommand, GuestOutput, serve_guest};
+pub use guest::{Guest, GuestCommand, GuestOutput, Session, serve_guest};
 pub use isolation::isolated;
 pub use kinds::{MapType, ProgramType};
 pub use load::{Loaded, load, load_sharing};
@@ -53,5 +54,5 @@ pub use map::{Map, MapShape};
 pub use mapping::Mapping;
 pub use options::Options;
 pub use program::{Input, Program, Run};
-pub use report::{Cost, Failure, ProgramReport, Report, SourceLine, Verdict};
-pub use verify::{check_kernel, kernel_release, verify, verify_raw};
+pub use report::{Cost, Failure, ProgramReport, Report, SourceLine, Verdict, Work};
+pub use verify::{check_kernel, kernel_release, read_logs, verify, verify_raw};

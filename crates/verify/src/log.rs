@@ -1,18 +1,23 @@
 //! Offering a program to the verifier, and reading its log.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libbpf_sys as sys;
 
 use crate::libbpf::{check, own, quietly};
+use crate::trace::Log;
 use crate::{Cost, Failure, Verdict};
 
 /// Errors and totals only, which costs the verifier nothing.
 const TOTALS: u32 = 4;
 /// Also each instruction on the path that failed.
 const TRACE: u32 = 1;
+/// Each instruction on every path.
+const EVERYTHING: u32 = 2;
+/// From 6.4 on: keep the start of a log that overflows.
+const KEEP_START: u32 = 8;
 /// Kernels before 6.4 keep the start of a log that overflows, so the buffer must hold all of it.
 /// Its pages are only touched as they are written.
 const TRACE_BYTES: usize = 256 << 20;
@@ -32,16 +37,55 @@ pub(crate) const POISONED_BY_LINKER: u32 = 2_003_000_000;
 pub(crate) struct Answer {
     pub(crate) verdict: Verdict,
     pub(crate) fd: Option<OwnedFd>,
-    /// The instruction at which the verifier gave up.
-    pub(crate) stopped_at: Option<u32>,
     /// The position among the object's maps of one that the program needs and does not have.
     pub(crate) missing_map: Option<usize>,
 }
 
 impl From<Verdict> for Answer {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, fd: None, stopped_at: None, missing_map: None }
+        Self { verdict, fd: None, missing_map: None }
     }
+}
+
+/// What a load gave, its log, and libbpf's warnings.
+///
+/// # Safety
+/// As for [`ask`].
+unsafe fn offer(
+    load: &impl Fn(&mut sys::bpf_prog_load_opts) -> c_int,
+    level: u32,
+    size: usize,
+) -> (io::Result<OwnedFd>, String, Vec<String>) {
+    let mut log = vec![0u8; size];
+    let mut options = sys::bpf_prog_load_opts {
+        sz: size_of::<sys::bpf_prog_load_opts>() as _,
+        log_level: level,
+        log_size: size as u32,
+        log_buf: log.as_mut_ptr().cast(),
+        ..Default::default()
+    };
+    let (status, warnings) = quietly(|| load(&mut options));
+    log.truncate(CStr::from_bytes_until_nul(&log).map_or(size, CStr::count_bytes));
+    let log = String::from_utf8(log)
+        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+    // SAFETY: the caller promises that the descriptor is new.
+    (unsafe { own(status) }, log, warnings)
+}
+
+/// The first `limit` bytes of the full log of the program that `load` offers.
+///
+/// # Safety
+/// As for [`ask`].
+pub(crate) unsafe fn trace(
+    load: impl Fn(&mut sys::bpf_prog_load_opts) -> c_int,
+    limit: usize,
+) -> Log {
+    // SAFETY: as the caller promises.
+    let at = |level| unsafe { offer(&load, level, limit) }.1;
+    // An older kernel refuses the flag, and logs nothing.
+    let text = Some(at(EVERYTHING | KEEP_START)).filter(|text| !text.is_empty());
+    let text = text.unwrap_or_else(|| at(EVERYTHING));
+    Log { is_whole: text.len() + 1 < limit, text }
 }
 
 /// Judges the program that `load` offers with the options it is given.
@@ -49,21 +93,8 @@ impl From<Verdict> for Answer {
 /// # Safety
 /// `load` returns an error or a new descriptor.
 pub(crate) unsafe fn ask(load: impl Fn(&mut sys::bpf_prog_load_opts) -> c_int) -> Answer {
-    let offer = |level, size| {
-        let mut log = vec![0u8; size];
-        let mut options = sys::bpf_prog_load_opts {
-            sz: size_of::<sys::bpf_prog_load_opts>() as _,
-            log_level: level,
-            log_size: size as u32,
-            log_buf: log.as_mut_ptr().cast(),
-            ..Default::default()
-        };
-        let (status, warnings) = quietly(|| load(&mut options));
-        let length = log.iter().position(|&byte| byte == 0).unwrap_or(size);
-        // SAFETY: the caller promises that the descriptor is new.
-        (unsafe { own(status) }, String::from_utf8_lossy(&log[..length]).into_owned(), warnings)
-    };
-
+    // SAFETY: as the caller promises.
+    let offer = |level, size| unsafe { offer(&load, level, size) };
     let (result, totals, warnings) = offer(TOTALS, TOTALS_BYTES);
     let error = match result {
         Ok(fd) => {
@@ -97,13 +128,13 @@ pub(crate) unsafe fn ask(load: impl Fn(&mut sys::bpf_prog_load_opts) -> c_int) -
         .filter(|call| POISONED_BY_MAP.contains(call))
         .map(|call| (call - POISONED_BY_MAP.start) as usize);
     let error_number = error.raw_os_error().filter(|_| processed(&totals) > 0);
-    let failure = Failure { reason, log: tail(log), source: None, error_number };
+    let failure = Failure { reason, log: tail(log), source: None, error_number, stopped_at };
     let verdict = if is_about_attachment(&totals) {
         Verdict::Unverifiable(failure)
     } else {
         Verdict::Rejected(failure)
     };
-    Answer { verdict, fd: None, stopped_at, missing_map }
+    Answer { verdict, fd: None, missing_map }
 }
 
 /// The verdict on a program that the kernel turned away without a word from the verifier.

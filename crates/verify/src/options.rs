@@ -10,6 +10,8 @@ pub struct Options {
     pub(crate) low_capabilities: bool,
     pub(crate) values: Vec<(String, Value)>,
     pub(crate) stub_undefined_functions: bool,
+    #[serde(default)]
+    pub(crate) counts_visits: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) hash_capacity: Option<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -56,6 +58,13 @@ impl Options {
         mask: Vec<u8>,
     ) -> Self {
         self.values.push((variable.to_owned(), Value::Bits { offset, bytes, mask }));
+        self
+    }
+
+    /// Loads each program once more with a full log, to give its [`Work`](crate::Work).
+    #[must_use]
+    pub fn count_visits(mut self, count: bool) -> Self {
+        self.counts_visits = count;
         self
     }
 

@@ -10,6 +10,7 @@ use libbpf_sys as sys;
 use crate::capabilities::Lowered;
 use crate::libbpf::{Object, attempt, c_string, quietly, text};
 use crate::map_sizes::{self, Purpose};
+use crate::trace::Log;
 use crate::{Error, Map, MapShape, MapType, Options, ProgramType, SourceLine, Verdict, log};
 
 /// Tried in order for a program whose section says nothing of its type.
@@ -235,21 +236,39 @@ impl Prepared {
         }
     }
 
+    /// The first `limit` bytes of the full log of a program that has been judged.
+    pub(crate) fn trace(&self, name: &str, options: &Options, limit: usize) -> Result<Log, Error> {
+        let found = self.object.programs().find(|(other, _)| other == name);
+        let (_, program) = found.ok_or(Error::NotFound { kind: "program", name: name.into() })?;
+        let _lowered = Lowered::when(options.low_capabilities)?;
+        // SAFETY: the program belongs to `self.object`, and a clone's descriptor is new.
+        Ok(unsafe { log::trace(|options| self.load(program, options), limit) })
+    }
+
+    /// # Safety
+    /// `program` belongs to `self.object`.
+    unsafe fn load(
+        &self,
+        program: *mut sys::bpf_program,
+        options: &mut sys::bpf_prog_load_opts,
+    ) -> i32 {
+        // SAFETY: the object is prepared.
+        unsafe {
+            let is_xdp = sys::bpf_program__type(program) == sys::BPF_PROG_TYPE_XDP;
+            if let Some(device) = self.device.filter(|_| is_xdp) {
+                options.prog_ifindex = device;
+                options.prog_flags =
+                    sys::bpf_program__flags(program) | sys::BPF_F_XDP_DEV_BOUND_ONLY;
+            }
+            sys::bpf_program__clone(program, options)
+        }
+    }
+
     /// # Safety
     /// `program` belongs to `self.object`.
     unsafe fn offer(&self, program: *mut sys::bpf_program) -> Verdict {
-        // SAFETY: the object is prepared, and a clone's descriptor is new.
-        let answer = unsafe {
-            let is_xdp = sys::bpf_program__type(program) == sys::BPF_PROG_TYPE_XDP;
-            log::ask(|options| {
-                if let Some(device) = self.device.filter(|_| is_xdp) {
-                    options.prog_ifindex = device;
-                    options.prog_flags =
-                        sys::bpf_program__flags(program) | sys::BPF_F_XDP_DEV_BOUND_ONLY;
-                }
-                sys::bpf_program__clone(program, options)
-            })
-        };
+        // SAFETY: as the caller promises, and a clone's descriptor is new.
+        let answer = unsafe { log::ask(|options| self.load(program, options)) };
         let missing = answer.missing_map.and_then(|index| self.object.maps().nth(index));
         if let Some(reason) = missing.and_then(|(name, _)| self.left_out.maps.get(&name)) {
             return Verdict::unverifiable(reason);
@@ -261,7 +280,9 @@ impl Prepared {
         if let Some(reason) = self.left_out.maps.values().next().filter(|_| lacks_arena) {
             return Verdict::unverifiable(reason);
         }
-        if let (Verdict::Rejected(failure), Some(instruction)) = (&mut verdict, answer.stopped_at) {
+        if let Verdict::Rejected(failure) = &mut verdict
+            && let Some(instruction) = failure.stopped_at
+        {
             // SAFETY: as the caller promises.
             failure.source = unsafe { self.source_line(program, instruction) };
         }

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::ProgramType;
+use crate::trace::Visits;
 
 /// One kernel's verdicts on one object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +54,21 @@ pub struct ProgramReport {
     pub program_type: Option<ProgramType>,
     /// The answer.
     pub verdict: Verdict,
+    /// Where the verifier's work went, if that was asked for and it read the code.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub work: Option<Work>,
+}
+
+/// What a verifier did with one program, whether or not it took it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Work {
+    /// Instructions processed.
+    pub processed: u32,
+    /// The instruction at which it gave up.
+    pub stopped_at: Option<u32>,
+    /// By chain of calls. They add up to less than `processed` if the log overflowed.
+    pub visits: Vec<Visits>,
 }
 
 /// Whether a program loads.
@@ -134,11 +150,19 @@ pub struct Failure {
     /// What the kernel returned, if the verifier had read the code by then.
     #[serde(default)]
     pub(crate) error_number: Option<i32>,
+    #[serde(skip)]
+    pub(crate) stopped_at: Option<u32>,
 }
 
 impl Failure {
     pub(crate) fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), log: String::new(), source: None, error_number: None }
+        Self {
+            reason: reason.into(),
+            log: String::new(),
+            source: None,
+            error_number: None,
+            stopped_at: None,
+        }
     }
 }
 

@@ -10,7 +10,11 @@ use crate::device::with_device;
 use crate::libbpf::{own, quietly, text};
 use crate::map_sizes::Purpose;
 use crate::prepare::Prepared;
-use crate::{Error, Options, ProgramReport, ProgramType, Report, Verdict, program};
+use crate::trace::Log;
+use crate::{Error, Options, ProgramReport, ProgramType, Report, Verdict, Work, log, program};
+
+/// The most of a full log that is counted. A million instructions take some hundreds of megabytes.
+const COUNTED_BYTES: usize = 768 << 20;
 
 /// Asks the running kernel's verifier about each program of an ELF object.
 ///
@@ -67,7 +71,11 @@ impl Round {
                 Err(reason) => (None, Verdict::unverifiable(&*reason)),
             };
             may_be_taken |= has_map_of_programs && verdict.is_accepted();
-            let program = ProgramReport { name, section, program_type, verdict };
+            let work = match &prepared {
+                Ok(prepared) if options.counts_visits => work(prepared, &name, &verdict, options)?,
+                _ => None,
+            };
+            let program = ProgramReport { name, section, program_type, verdict, work };
             match program.verdict.failure() {
                 Some(failure) if device.is_none() && failure.reason.contains("device-bound") => {
                     unbound.push(program.name.clone());
@@ -146,6 +154,42 @@ impl Round {
     }
 }
 
+fn work(
+    prepared: &Prepared,
+    name: &str,
+    verdict: &Verdict,
+    options: &Options,
+) -> Result<Option<Work>, Error> {
+    let (processed, stopped_at) = match verdict {
+        Verdict::Accepted(cost) => (cost.processed, None),
+        Verdict::Rejected(failure) => (log::processed(&failure.log), failure.stopped_at),
+        Verdict::Unverifiable(_) => return Ok(None),
+    };
+    let visits = prepared.trace(name, options, COUNTED_BYTES)?.visits();
+    Ok(Some(Work { processed, stopped_at, visits }))
+}
+
+/// Loads each program of `object` that the running kernel can judge, and shows `read` its name and
+/// at most `limit` bytes of its log.
+pub fn read_logs(
+    object: &[u8],
+    options: &Options,
+    limit: usize,
+    mut read: impl FnMut(&str, &Log),
+) -> Result<(), Error> {
+    let adapted = adapt(object, options, Purpose::Verifying, &[])?;
+    check_kernel()?;
+    let prepared =
+        adapted.elf.and_then(|elf| Prepared::new(&elf, options, Purpose::Verifying, &[]));
+    let mut prepared = prepared.map_err(Error::Object)?;
+    for program in adapted.programs {
+        if !matches!(prepared.judge(&program.name, options)?.1, Verdict::Unverifiable(_)) {
+            read(&program.name, &prepared.trace(&program.name, options, limit)?);
+        }
+    }
+    Ok(())
+}
+
 /// Asks the running kernel's verifier about bare bytecode, reported as one program called `raw`.
 ///
 /// Bytecode that uses maps or callbacks is unverifiable, because it does not describe them.
@@ -161,6 +205,7 @@ pub fn verify_raw(
         section: String::new(),
         program_type: Some(program_type),
         verdict: program::offer_raw(code, program_type, &[])?.verdict,
+        work: None,
     };
     Ok(Report {
         kernel: kernel_release(),

@@ -1,6 +1,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use ebpf_opt::Stats;
 use ebpf_opt::check::{Baseline, Comparison, Growth, Limits, Metric, Presence};
 
 use super::stats::measure;
@@ -10,7 +11,8 @@ use crate::flags::FiguresFlags;
 use crate::{comparison, console};
 
 const EXAMPLES: &str = "\
-Figures are slots, stack_depth, maps and tail_calls, and with a verifier, processed and jit_bytes.
+Figures are slots, stack_depth, maps, tail_calls and estimate, and with a verifier, processed and
+jit_bytes. The baseline holds estimates once it has been updated with --kernel.
 
 Examples:
   ebpf-opt check build/*.o --baseline ebpf-baseline.json --update
@@ -46,17 +48,27 @@ pub fn run(args: Args) -> Outcome {
     let inputs = Input::read_all(&args.inputs)?;
     let all = measure(&inputs, &args.figures)?;
     let paths = inputs.iter().map(|input| locate(&input.path)).collect::<Result<Vec<_>, _>>()?;
-    let mut now = Baseline::new();
-    for (name, stats) in baseline.names_for(&paths).into_iter().zip(&all) {
-        now.add(name, stats);
-    }
+    let build = |add: fn(&mut Baseline, String, &Stats)| {
+        let mut build = Baseline::new();
+        baseline
+            .names_for(&paths)
+            .into_iter()
+            .zip(&all)
+            .for_each(|(name, stats)| add(&mut build, name, stats));
+        build
+    };
+    let mut now = build(Baseline::add_with_estimates);
     let comparison = baseline.compare(&now, &limits);
     if args.update {
+        // Estimates may change from release to release, so nobody is held to them unasked.
+        if args.figures.kernel.is_none() && !baseline.has_estimates() {
+            now = build(Baseline::add);
+        }
         now.inherit(&baseline);
         files::write(&args.baseline, now.to_json().as_bytes())?;
     }
     comparison::print(&comparison, args.figures.format)?;
-    explain(&args, &comparison);
+    explain(&args, &comparison, baseline.has_estimates());
     Ok(comparison::status(&comparison, &all))
 }
 
@@ -65,7 +77,7 @@ fn limits(args: &Args) -> Result<Limits, Failure> {
     for &(metric, most) in &args.budget {
         if metric.needs_kernel() && args.figures.verifier().is_none() {
             return Err(Failure::usage(format_args!(
-                "a budget for {metric} needs --verify or --kernel-image"
+                "a budget for {metric} needs --verify or --kernel-image; one for `estimate` needs neither"
             )));
         }
         limits = limits.budget(metric, most);
@@ -120,7 +132,7 @@ fn locate(path: &Path) -> Result<PathBuf, Failure> {
 }
 
 /// Says what was not compared, and what to do next.
-fn explain(args: &Args, comparison: &Comparison) {
+fn explain(args: &Args, comparison: &Comparison, had_estimates: bool) {
     let file = shown(&args.baseline);
     for kernel in &comparison.unchecked_kernels {
         let fate = if args.update { "kept as they were" } else { "not checked" };
@@ -135,6 +147,16 @@ fn explain(args: &Args, comparison: &Comparison) {
     for kernel in &comparison.new_kernels {
         console::warn(format_args!(
             "{file} has no figures of Linux {kernel} to compare with; add them with --update"
+        ));
+    }
+    let figures = comparison.programs.iter().flat_map(|program| &program.figures);
+    let mut estimates = figures.filter(|figure| figure.metric == Metric::Estimate);
+    let is_wanted =
+        had_estimates || args.max_growth.iter().any(|it| it.0 == Some(Metric::Estimate));
+    if is_wanted && estimates.all(|figure| figure.before.is_none()) {
+        let kernel = args.figures.kernel.unwrap_or_default();
+        console::warn(format_args!(
+            "{file} has no estimates for Linux {kernel} to compare with; add them with --update --kernel {kernel}"
         ));
     }
     if comparison

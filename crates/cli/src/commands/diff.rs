@@ -31,7 +31,7 @@ pub fn run(args: Args) -> Outcome {
     let all = measure(&[Input::read(&args.old)?, Input::read(&args.new)?], &args.figures)?;
     let [old, new] = [&all[0], &all[1]].map(|stats| {
         let mut build = Baseline::new();
-        build.add(args.new.to_string_lossy(), stats);
+        build.add_with_estimates(args.new.to_string_lossy(), stats);
         build
     });
     let comparison = old.compare(&new, &Limits::new().max_growth(Growth::Any));

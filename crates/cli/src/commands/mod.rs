@@ -13,6 +13,7 @@ mod inline;
 mod man;
 mod optimize;
 mod passes;
+mod profile;
 mod seccomp;
 mod stats;
 mod verify;
@@ -27,6 +28,7 @@ pub enum Command {
     Guard(guard::Args),
     Heap(heap::Args),
     Verify(verify::Args),
+    Profile(profile::Args),
     Stats(stats::Args),
     Check(check::Args),
     Diff(diff::Args),
@@ -48,6 +50,7 @@ impl Command {
             Command::Guard(args) => guard::run(args),
             Command::Heap(args) => heap::run(args),
             Command::Verify(args) => verify::run(args),
+            Command::Profile(args) => profile::run(args),
             Command::Stats(args) => stats::run(args),
             Command::Check(args) => check::run(args),
             Command::Diff(args) => diff::run(args),

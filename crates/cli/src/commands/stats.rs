@@ -14,7 +14,7 @@ Examples:
   ebpf-opt stats build/*.o
   sudo ebpf-opt stats build/*.o --verify --format csv > figures.csv";
 
-/// Count each program's slots, stack, maps and tail calls, with the functions that it calls
+/// Count each program's slots, stack, maps and tail calls, and estimate the verifier's work
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -58,12 +58,20 @@ pub fn run(args: Args) -> Outcome {
     Ok(verdicts::status(all.iter().map(|stats| &stats.verification)))
 }
 
-/// The figures of each input, with a warning for what a kernel could not judge.
+/// The figures of each input, with a warning for what a kernel could not judge or would reject.
 pub fn measure(inputs: &[Input], flags: &FiguresFlags) -> Result<Vec<Stats>, Failure> {
-    let all = ebpf_opt::stats_all(&files::contents(inputs), flags.verifier().as_ref())
-        .map_err(Failure::among(inputs))?;
+    let all = ebpf_opt::stats_for(
+        &files::contents(inputs),
+        flags.kernel.unwrap_or_default(),
+        flags.verifier().as_ref(),
+    )
+    .map_err(Failure::among(inputs))?;
     for (input, stats) in inputs.iter().zip(&all) {
-        verdicts::warn(&(shown(&input.path) + ": "), &stats.verification);
+        let prefix = shown(&input.path) + ": ";
+        verdicts::warn(&prefix, &stats.verification);
+        for program in stats.programs.iter().filter(|_| stats.verification.is_empty()) {
+            verdicts::warn_estimate(&prefix, &program.name, &program.estimate);
+        }
     }
     Ok(all)
 }
@@ -94,7 +102,9 @@ impl Row<'_> {
 
 fn table(rows: &[Row<'_>]) -> Table {
     let verified = rows.iter().any(|row| row.answer.is_some());
-    let own = ["Object", "Program", "Slots", "Stack", "Maps", "Tail calls"];
+    let series = rows.first().map(|row| format!(" for {}", row.program.estimate.kernel));
+    let estimate = format!("Estimate{}", series.unwrap_or_default());
+    let own = ["Object", "Program", "Slots", "Stack", "Maps", "Tail calls", &estimate];
     let kernels = verified.then_some(["Kernel", "Verdict", "Processed", "JIT bytes"]);
     let mut table = Table::new(own.into_iter().chain(kernels.into_iter().flatten()));
     for row @ Row { path, program, .. } in rows {
@@ -105,6 +115,7 @@ fn table(rows: &[Row<'_>]) -> Table {
             Cell::number(program.stack_depth),
             Cell::number(program.maps),
             Cell::number(program.tail_calls),
+            Cell::number(format_args!("~{}", program.estimate.processed)),
             row.kernel(),
             row.verdict().map(verdicts::cell).unwrap_or_default(),
             row.cost(|cost| cost.processed),
@@ -114,10 +125,10 @@ fn table(rows: &[Row<'_>]) -> Table {
     table
 }
 
-/// The last three columns are ours, and the others veristat's.
+/// The last four columns are ours, and the others veristat's.
 fn csv(rows: &[Row<'_>]) -> Table {
     let headings = "file_name,prog_name,verdict,total_insns,total_states,peak_states,prog_size,\
-        prog_size_jited,prog_type,stack_depth,max_stack_depth,maps,tail_calls,kernel";
+        prog_size_jited,prog_type,stack_depth,max_stack_depth,maps,tail_calls,kernel,estimated_insns";
     let mut table = Table::new(headings.split(','));
     for row @ Row { path, program, .. } in rows {
         table.row([
@@ -135,6 +146,7 @@ fn csv(rows: &[Row<'_>]) -> Table {
             Cell::number(program.maps),
             Cell::number(program.tail_calls),
             row.kernel(),
+            Cell::number(program.estimate.processed),
         ]);
     }
     table

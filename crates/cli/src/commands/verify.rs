@@ -1,6 +1,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use ebpf_opt::KernelVersion;
+
 use crate::failure::{Failure, Outcome};
 use crate::files::{self, Input, shown};
 use crate::flags::{ConstantFlags, Format, FormatFlag, KernelFlags, RawFlags};
@@ -19,6 +21,10 @@ pub struct Args {
     /// The objects
     #[arg(value_name = "IN.o", required = true)]
     inputs: Vec<PathBuf>,
+    /// The oldest kernel that they are meant for. If only newer ones are asked, warns of what it
+    /// would reject [default: 6.1]
+    #[arg(long, value_name = "X.Y")]
+    kernel: Option<KernelVersion>,
     #[command(flatten)]
     raw: RawFlags,
     #[command(flatten)]
@@ -31,7 +37,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let inputs = Input::read_all(&args.inputs)?;
-    let verifier = args.constants.supply(args.kernels.verifier());
+    let verifier =
+        args.constants.supply(args.kernels.verifier()).target(args.kernel.unwrap_or_default());
     let all = match args.raw.program_type {
         None => verifier.verify_each(&files::contents(&inputs)).map_err(Failure::among(&inputs))?,
         Some(program_type) => (inputs.iter())

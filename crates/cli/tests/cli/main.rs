@@ -11,6 +11,7 @@ mod guard;
 mod inputs;
 mod manners;
 mod optimize;
+mod profile;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod seccomp;
 mod settings;

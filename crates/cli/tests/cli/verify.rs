@@ -223,6 +223,7 @@ fn a_program_that_an_older_kernel_rejects_is_retried() {
     folder.run(&format!("{line} -o unchecked.o")).exits(0);
     let run = folder
         .shell(&format!("\"$0\" {line} -o out.o --format json --kernel-image '{}'", old.display()));
+    assert_eq!(run.stderr.matches("booting").count(), 1, "{}", run.stderr);
     assert_eq!(
         verdicts(&run.exits(0).says(&["rewrite regressed and was optimized without the pass"]), 0)
             [0]["verdict"],

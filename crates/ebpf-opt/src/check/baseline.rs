@@ -37,6 +37,9 @@ pub(super) struct Entry {
     tail_calls: u64,
     /// By series.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub estimates: BTreeMap<String, u64>,
+    /// By series.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub kernels: BTreeMap<String, KernelEntry>,
 }
 
@@ -126,6 +129,21 @@ impl Baseline {
 
     /// Records an object under `name`, in place of any that had it.
     pub fn add(&mut self, name: impl Into<String>, stats: &Stats) {
+        self.record(name.into(), stats, false);
+    }
+
+    /// As [`add`](Self::add), with the estimates. Those can change with the version of this crate.
+    pub fn add_with_estimates(&mut self, name: impl Into<String>, stats: &Stats) {
+        self.record(name.into(), stats, true);
+    }
+
+    /// Whether it holds any estimate.
+    pub fn has_estimates(&self) -> bool {
+        self.objects.values().flatten().any(|(_, entry)| !entry.estimates.is_empty())
+    }
+
+    fn record(&mut self, name: String, stats: &Stats, with_estimates: bool) {
+        let is_lowered = stats.verification.iter().any(|answer| answer.low_capabilities);
         let mut programs = Programs::new();
         let mut keys = BTreeMap::<&str, Vec<String>>::new();
         for program in &stats.programs {
@@ -136,11 +154,14 @@ impl Baseline {
                 earlier => format!("{}#{}", program.name, earlier + 1),
             };
             namesakes.push(key.clone());
+            let estimate =
+                (series_name(program.estimate.kernel, is_lowered), program.estimate.processed);
             let entry = Entry {
                 slots: program.slots as u64,
                 stack_depth: program.stack_depth as u64,
                 maps: program.maps as u64,
                 tail_calls: program.tail_calls as u64,
+                estimates: with_estimates.then_some(estimate).into_iter().collect(),
                 kernels: BTreeMap::new(),
             };
             programs.insert(key, entry);
@@ -166,7 +187,7 @@ impl Baseline {
                 }
             }
         }
-        self.objects.insert(name.into(), programs);
+        self.objects.insert(name, programs);
     }
 
     /// Names for the objects at these absolute `paths` that do not depend on where the build lies:
@@ -200,6 +221,9 @@ impl Baseline {
                 for (series, figures) in old.into_iter().flat_map(|old| &old.kernels) {
                     entry.kernels.entry(series.clone()).or_insert_with(|| figures.clone());
                 }
+                for (series, &estimate) in old.into_iter().flat_map(|old| &old.estimates) {
+                    entry.estimates.entry(series.clone()).or_insert(estimate);
+                }
             }
         }
     }
@@ -210,7 +234,11 @@ fn series(verification: &Verification) -> String {
     let version = verification.kernel.parse::<KernelVersion>();
     let series =
         version.map_or_else(|_| verification.kernel.clone(), |version| version.to_string());
-    if verification.low_capabilities { series + "-low-capabilities" } else { series }
+    series_name(series, verification.low_capabilities)
+}
+
+fn series_name(series: impl std::fmt::Display, low_capabilities: bool) -> String {
+    format!("{series}{}", if low_capabilities { "-low-capabilities" } else { "" })
 }
 
 #[cfg(test)]

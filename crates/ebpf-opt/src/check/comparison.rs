@@ -222,6 +222,14 @@ fn program(
         }
         verdicts.push(change);
     }
+    for (kernel, &estimate) in after.into_iter().flat_map(|entry| &entry.estimates) {
+        figures.push(Figure {
+            metric: Metric::Estimate,
+            kernel: Some(kernel.clone()),
+            before: before.and_then(|entry| entry.estimates.get(kernel).copied()),
+            after: Some(estimate),
+        });
+    }
     violations.extend(figures.iter().flat_map(|figure| figure.violations(limits)));
     let flipped =
         |change: &VerdictChange| change.before.is_some_and(|before| before != change.after);

@@ -25,15 +25,18 @@ pub enum Metric {
     Processed,
     /// Bytes of machine code that a kernel made.
     JitBytes,
+    /// Instructions that a model of the verifier walked.
+    Estimate,
 }
 
-const NAMES: [(Metric, &str); 6] = [
+const NAMES: [(Metric, &str); 7] = [
     (Metric::Slots, "slots"),
     (Metric::StackDepth, "stack_depth"),
     (Metric::Maps, "maps"),
     (Metric::TailCalls, "tail_calls"),
     (Metric::Processed, "processed"),
     (Metric::JitBytes, "jit_bytes"),
+    (Metric::Estimate, "estimate"),
 ];
 
 impl Metric {

@@ -6,11 +6,16 @@ use std::collections::{HashMap, HashSet};
 
 use super::retry::Ask;
 use crate::Result;
-use crate::verify::{Question, Verification};
+use crate::verify::{Guests, Question, Verification};
 
-/// Each kernel's answer, by an input's bytes. It serves one set of options.
+/// It serves one set of options.
 #[derive(Default)]
-pub(crate) struct Memory(RefCell<HashMap<Vec<u8>, Vec<Verification>>>);
+pub(crate) struct Memory {
+    /// Each kernel's answer, by an input's bytes.
+    answers: RefCell<HashMap<Vec<u8>, Vec<Verification>>>,
+    /// All attempts and retries share one boot.
+    pub(super) guests: Guests,
+}
 
 impl Memory {
     /// Answers as `ask` would, but shows it no input that it has seen.
@@ -19,7 +24,7 @@ impl Memory {
         questions: &[Question<'_>],
         ask: Ask<'_>,
     ) -> Result<Vec<Vec<Verification>>> {
-        let (mut known, mut seen) = (self.0.borrow_mut(), HashSet::new());
+        let (mut known, mut seen) = (self.answers.borrow_mut(), HashSet::new());
         let new = questions.iter().filter(|question| {
             question.input.is_none()
                 || !known.contains_key(question.bytes) && seen.insert(question.bytes)
@@ -44,6 +49,6 @@ impl Memory {
 
     /// What each kernel said of an input, if they were asked.
     pub fn recall(&self, input: &[u8]) -> Vec<Verification> {
-        self.0.borrow().get(input).cloned().unwrap_or_default()
+        self.answers.borrow().get(input).cloned().unwrap_or_default()
     }
 }

@@ -10,7 +10,9 @@ use ebpf_ir::Object;
 
 pub(crate) use self::memory::Memory;
 use crate::verify::Question;
-use crate::{Error, ErrorKind, Options, Output, ProgramType, Result, settings};
+use crate::{
+    Error, ErrorKind, KernelVersion, Options, Output, ProgramType, Result, input, settings,
+};
 
 /// An object that is ready for the passes.
 pub(crate) struct Rewrite<'a> {
@@ -47,7 +49,7 @@ impl<'a> Origins<'a> {
     /// Asks about bytes in the same form as the origins.
     fn question<'b>(&self, bytes: &'b [u8], input: Option<usize>) -> Question<'b> {
         let raw = if let Origins::Raw(_, program_type) = *self { Some(program_type) } else { None };
-        Question { bytes, input, output_of: None, raw, only: &[] }
+        Question { bytes, input, output_of: None, raw, only: &[], counts_visits: false }
     }
 
     /// Asks about the origins of the rewrite at `position`.
@@ -89,8 +91,19 @@ fn run(rewrites: &[Rewrite<'_>], options: &Options, memory: &Memory) -> Result<V
     let Some(verifier) = &options.verifier else { return Ok(outputs) };
     // The originals are judged with the values that the outputs have frozen.
     let verifier = verifier.clone().assuming(&options.values);
-    let ask = |questions: &[Question<'_>]| memory.ask(questions, &|new| verifier.ask(new));
-    retry::settle_all(rewrites, outputs, options, &ask)
+    let ask = |questions: &[Question<'_>]| {
+        memory.ask(questions, &|new| verifier.ask(new, Some(&memory.guests)))
+    };
+    let mut outputs = retry::settle_all(rewrites, outputs, options, &ask)?;
+    let verifier = verifier.target(KernelVersion(options.target().kernel));
+    for (Rewrite { origins, .. }, Output { bytes, report }) in rewrites.iter().zip(&mut outputs) {
+        let object = match *origins {
+            Origins::Raw(_, program_type) => input::read_raw(bytes, program_type),
+            _ => input::read(bytes, 0),
+        };
+        verifier.doubt(&object?, &mut report.verification)?;
+    }
+    Ok(outputs)
 }
 
 /// An object that was made from several inputs is none of them.

@@ -1,7 +1,7 @@
 //! Showing outputs to kernels, and giving up rewrites until what loaded before loads again.
 //!
 //! A program that regressed is first kept as it was, which is safe. Then each pass in turn is left
-//! out for it, all in one boot, and the smallest result that every kernel accepts wins.
+//! out for it, all in one question, and the smallest result that every kernel accepts wins.
 
 use super::attempt::{self, Concession};
 use super::{Origins, Rewrite, blame};

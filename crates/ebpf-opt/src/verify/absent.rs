@@ -3,7 +3,15 @@
 use super::{OnHang, Question, Verification, Verifier};
 use crate::{Error, ErrorKind, Result};
 
-pub(super) fn ask(_: &Verifier, _: &[Question<'_>], _: OnHang) -> Result<Vec<Vec<Verification>>> {
+#[derive(Default)]
+pub(crate) struct Guests {}
+
+pub(super) fn ask(
+    _: &Verifier,
+    _: &[Question<'_>],
+    _: OnHang,
+    _: Option<&Guests>,
+) -> Result<Vec<Vec<Verification>>> {
     let message = "this build cannot ask a kernel; build it again with the `verify` feature";
     Err(Error::new(ErrorKind::NoKernel, message))
 }

@@ -1,10 +1,13 @@
 //! Puts questions to the running kernel, or to guests.
 
-use std::path::Path;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 
 use ebpf_ir::Object;
 use ebpf_opt_verify as kernel;
 
+use super::report::Work;
 use super::{
     Cost, Failure, OnHang, ProgramVerdict, Progress, Question, Verdict, Verification, Verifier,
 };
@@ -13,10 +16,15 @@ use crate::{Error, ErrorKind, Result, settings};
 type Job<'a> = (&'a [u8], &'a kernel::Options);
 type Answer = std::result::Result<kernel::Report, kernel::Error>;
 
+/// The guests that stay up between questions, by image.
+#[derive(Default)]
+pub(crate) struct Guests(RefCell<HashMap<PathBuf, kernel::Session>>);
+
 pub(super) fn ask(
     verifier: &Verifier,
     questions: &[Question<'_>],
     on_hang: OnHang,
+    guests: Option<&Guests>,
 ) -> Result<Vec<Vec<Verification>>> {
     let options = questions.iter().map(|question| options(verifier, question));
     let options = options.collect::<Result<Vec<_>>>()?;
@@ -34,7 +42,7 @@ pub(super) fn ask(
         by_kernel.push(survey.here()?);
     }
     for image in &verifier.images {
-        by_kernel.push(survey.in_guest(image)?);
+        by_kernel.push(survey.in_guest(image, guests)?);
     }
     let mut answers = vec![Vec::new(); questions.len()];
     for of_kernel in by_kernel {
@@ -45,6 +53,7 @@ pub(super) fn ask(
 
 fn options(verifier: &Verifier, question: &Question<'_>) -> Result<kernel::Options> {
     let options = kernel::Options::new().low_capabilities(verifier.low_capabilities);
+    let options = options.count_visits(question.counts_visits);
     let options = question.only.iter().fold(options, kernel::Options::only);
     if verifier.values.is_empty() || question.raw.is_some() {
         return Ok(options);
@@ -74,9 +83,11 @@ impl Survey<'_> {
     }
 
     /// Boots once, and once more after each object that the guest does not get through.
-    fn in_guest(&self, image: &Path) -> Result<Vec<Verification>> {
+    fn in_guest(&self, image: &Path, guests: Option<&Guests>) -> Result<Vec<Verification>> {
         let guest = kernel::Guest::new(image).kvm(self.verifier.kvm);
         let guest = self.verifier.timeout.into_iter().fold(guest, kernel::Guest::timeout);
+        let kept = guests.and_then(|guests| guests.0.borrow_mut().remove(image));
+        let mut session = kept.unwrap_or_else(|| guest.session(guests.is_some()));
         let mut answers = Vec::new();
         while answers.len() < self.jobs.len() {
             let start = answers.len();
@@ -86,12 +97,7 @@ impl Survey<'_> {
                     listener.0(Progress { image, done, total: self.jobs.len() });
                 }
             };
-            tell(None);
-            let progress = |done| tell(Some(start + done));
-            let booted = match self.raw {
-                Some(program_type) => guest.verify_raw(jobs, program_type, progress),
-                None => guest.verify(jobs, progress),
-            };
+            let booted = session.verify(jobs, self.raw, |done| tell(done.map(|done| start + done)));
             let others_count = start > 0 || self.verifier.images.len() > 1;
             match booted {
                 Ok(given) => {
@@ -109,6 +115,9 @@ impl Survey<'_> {
                 }
                 Err(cause) => return Err(error(cause, None)),
             }
+        }
+        if let Some(guests) = guests {
+            guests.0.borrow_mut().insert(image.to_owned(), session);
         }
         Ok(answers)
     }
@@ -191,6 +200,11 @@ fn verdict(program: &kernel::ProgramReport) -> ProgramVerdict {
             reason: failure.reason.clone(),
             source: failure.source.as_ref().map(ToString::to_string),
             log: failure.log.clone(),
+        }),
+        work: program.work.as_ref().map_or_else(Work::default, |work| Work {
+            processed: work.processed,
+            stopped_at: work.stopped_at,
+            visits: work.visits.iter().map(|it| (it.calls.clone(), it.counts.clone())).collect(),
         }),
         ..ProgramVerdict::new(&program.name, verdict)
     }

@@ -17,6 +17,7 @@
 #[cfg_attr(not(feature = "verify"), path = "absent.rs")]
 mod kernel;
 mod report;
+mod target;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -25,10 +26,11 @@ use std::time::Duration;
 
 use ebpf_ir::setting::Setting;
 
+pub(crate) use self::kernel::Guests;
 #[cfg(feature = "verify")]
 pub(crate) use self::kernel::error as kernel_error;
 pub use self::report::{Cost, Failure, ProgramVerdict, Retry, Verdict, Verification};
-use crate::{ProgramType, Result, Value, input, settings};
+use crate::{KernelVersion, ProgramType, Result, Value, input, settings};
 
 /// Which kernels to ask, and what a loader would tell them.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +38,7 @@ use crate::{ProgramType, Result, Value, input, settings};
 #[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no kernel to tell"))]
 pub struct Verifier {
     images: Vec<PathBuf>,
+    target: KernelVersion,
     kvm: bool,
     timeout: Option<Duration>,
     low_capabilities: bool,
@@ -77,12 +80,21 @@ pub(crate) struct Question<'a> {
     pub raw: Option<ProgramType>,
     /// The programs to ask about; all if empty.
     pub only: &'a [String],
+    /// Whether to count where the verifier's work goes.
+    pub counts_visits: bool,
 }
 
 impl<'a> Question<'a> {
     /// About every program of the ELF object that is the input at `position`.
     pub(crate) fn about(bytes: &'a [u8], position: usize) -> Question<'a> {
-        Question { bytes, input: Some(position), output_of: None, raw: None, only: &[] }
+        Question {
+            bytes,
+            input: Some(position),
+            output_of: None,
+            raw: None,
+            only: &[],
+            counts_visits: false,
+        }
     }
 }
 
@@ -117,6 +129,12 @@ impl Verifier {
     pub fn image(mut self, image: impl Into<PathBuf>) -> Verifier {
         self.images.push(image.into());
         self
+    }
+
+    /// The oldest kernel that the objects are meant for: 6.1 by default, and in a rewrite its own. If
+    /// only newer ones are asked, a verdict says when this one [would reject](ProgramVerdict::rejected_on_target).
+    pub fn target(self, target: KernelVersion) -> Verifier {
+        Verifier { target, ..self }
     }
 
     /// Boots images with KVM, and not under software emulation.
@@ -174,8 +192,10 @@ impl Verifier {
         if let Some(setting) = unknown.first() {
             return Err(settings::no_variable(setting));
         }
-        let mut all = kernel::ask(self, &questions, on_hang)?;
-        for (answers, unread) in all.iter_mut().zip(unread) {
+        let mut all = kernel::ask(self, &questions, on_hang, None)?;
+        for (position, (answers, unread)) in all.iter_mut().zip(unread).enumerate() {
+            let object = input::read(objects[position], position)?;
+            self.doubt(&object, answers).map_err(|error| error.at(position))?;
             answers.iter_mut().for_each(|answer| answer.unread_variables.clone_from(&unread));
         }
         Ok(all)
@@ -184,12 +204,21 @@ impl Verifier {
     /// As [`verify`](Self::verify), for bare bytecode. Code that uses maps or callbacks is
     /// unverifiable, as it does not describe them.
     pub fn verify_raw(&self, code: &[u8], program_type: ProgramType) -> Result<Vec<Verification>> {
-        input::read_raw(code, program_type)?;
+        let object = input::read_raw(code, program_type)?;
         if let Some(setting) = self.values.first() {
             return Err(settings::no_variable(setting));
         }
         let question = Question { raw: Some(program_type), ..Question::about(code, 0) };
-        Ok(self.ask(&[question])?.remove(0))
+        let mut answers = self.ask(&[question], None)?.remove(0);
+        self.doubt(&object, &mut answers).map(|()| answers)
+    }
+
+    pub(crate) fn values(&self) -> &[Setting] {
+        &self.values
+    }
+
+    pub(crate) fn has_low_capabilities(&self) -> bool {
+        self.low_capabilities
     }
 
     /// Adds values that were checked elsewhere.
@@ -199,8 +228,13 @@ impl Verifier {
     }
 
     /// For each question, the answer of each kernel. All are about ELF, or all about bytecode.
-    pub(crate) fn ask(&self, questions: &[Question<'_>]) -> Result<Vec<Vec<Verification>>> {
-        kernel::ask(self, questions, OnHang::Fail)
+    /// With `guests`, what is booted stays up there for the next questions.
+    pub(crate) fn ask(
+        &self,
+        questions: &[Question<'_>],
+        guests: Option<&Guests>,
+    ) -> Result<Vec<Vec<Verification>>> {
+        kernel::ask(self, questions, OnHang::Fail, guests)
     }
 }
 

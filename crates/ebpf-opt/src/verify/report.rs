@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Estimate;
+
 /// One kernel's verdicts on one object.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -49,6 +51,23 @@ pub struct ProgramVerdict {
     /// After a rewrite: what was given up, because a kernel rejected the first attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retry: Option<Retry>,
+    /// If only kernels newer than the [target](super::Verifier::target) were asked: the estimate for
+    /// that, if it ends in a rejection.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected_on_target: Option<Estimate>,
+    #[serde(skip)]
+    pub(crate) work: Work,
+}
+
+/// The calls that led to a function, and how often each of its instructions was processed there.
+pub(crate) type Visits = (Vec<u32>, Vec<(u32, u32)>);
+
+/// What the full log shows, if that was asked for. Instructions are numbered as the kernel got them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Work {
+    pub processed: u32,
+    pub stopped_at: Option<u32>,
+    pub visits: Vec<Visits>,
 }
 
 #[cfg(any(test, feature = "verify"))]
@@ -63,6 +82,8 @@ impl ProgramVerdict {
             original_fails: false,
             cost_before: None,
             retry: None,
+            rejected_on_target: None,
+            work: Work::default(),
         }
     }
 }

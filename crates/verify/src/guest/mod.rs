@@ -4,18 +4,21 @@ mod agent;
 mod archive;
 mod command;
 mod config;
+mod mailbox;
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::ops::ControlFlow;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-pub use self::agent::serve_guest;
+pub use self::agent::{Session, serve_guest};
 pub use self::command::GuestCommand;
 use self::command::{STATUS_LABEL, find_on_path};
+use self::mailbox::Mailbox;
 use crate::Error;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -76,31 +79,22 @@ impl Guest {
         command: &GuestCommand,
         mut on_line: impl FnMut(&str),
     ) -> Result<GuestOutput, Error> {
+        let mut running = self.boot(command, None)?;
+        let heard = running.listen(&mut |line| {
+            on_line(line);
+            ControlFlow::Continue(())
+        });
+        running.end(heard)
+    }
+
+    fn boot(&self, command: &GuestCommand, mailbox: Option<Mailbox>) -> Result<Running, Error> {
         self.check_image()?;
         let qemu = find_on_path("qemu-system-x86_64").ok_or(Error::NoQemu)?;
         let (archive, size) = command.pack(config::find(&self.image).as_deref())?;
-        let mut console = tempfile::tempfile().map_err(Error::during("create a temporary file"))?;
-        let mut qemu =
-            self.start(&qemu, archive, size, &console).map_err(Error::during("start QEMU"))?;
-        let output = read_lines(qemu.0.stdout.take().expect("piped"), self.timeout, &mut on_line);
-        drop(qemu);
-
-        let mut bytes = Vec::new();
-        console
-            .rewind()
-            .and_then(|()| console.read_to_end(&mut bytes))
-            .map_err(Error::during("read the console"))?;
-        let console = String::from_utf8_lossy(&bytes);
-        let status =
-            console.lines().find_map(|line| line.split_once(STATUS_LABEL)?.1.trim().parse().ok());
-        match (output, status) {
-            (Ok(output), Some(status)) => Ok(GuestOutput { status, output }),
-            (Ok(_), None) => Err(Error::GuestStopped(last_words(&console))),
-            (Err(error), _) if error.kind() == io::ErrorKind::TimedOut => {
-                Err(Error::GuestTimeout { limit: self.timeout, console: last_words(&console) })
-            }
-            (Err(error), _) => Err(Error::during("read from QEMU")(error)),
-        }
+        let console = tempfile::tempfile().map_err(Error::during("create a temporary file"))?;
+        let qemu = (self.start(&qemu, archive, size, &console, mailbox.as_ref()))
+            .map_err(Error::during("start QEMU"))?;
+        Ok(Running { qemu, console, mailbox, timeout: self.timeout, output: Vec::new() })
     }
 
     /// Refuses a file that is missing or is no kernel, without booting it.
@@ -129,6 +123,7 @@ impl Guest {
         archive: File,
         archive_size: usize,
         console: &File,
+        mailbox: Option<&Mailbox>,
     ) -> io::Result<Qemu> {
         // The guest holds the archive and its unpacked files, which may fill half of memory.
         let memory = BASE_MEMORY_MIB + 3 * (archive_size >> 20);
@@ -139,15 +134,18 @@ impl Guest {
             .args(["-chardev", "file,id=console,path=/dev/stderr,append=on"])
             .args(["-serial", "chardev:console", "-serial", "file:/dev/stdout", "-kernel"])
             .arg(&self.image)
+            .args(mailbox.into_iter().flat_map(Mailbox::qemu_arguments))
             .stdin(archive)
             .stdout(Stdio::piped())
             .stderr(console.try_clone()?);
-        // SAFETY: the hook makes one system call, which is safe between fork and exec.
+        let inherited = mailbox.map(Mailbox::descriptor);
+        // SAFETY: the hook only makes system calls, which are safe between fork and exec.
         unsafe {
-            // Even if this process is killed, QEMU must not live on.
-            qemu.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
-                0 => Ok(()),
-                _ => Err(io::Error::last_os_error()),
+            qemu.pre_exec(move || {
+                // Even if this process is killed, QEMU must not live on.
+                let has_failed = libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) != 0
+                    || inherited.is_some_and(|fd| libc::fcntl(fd, libc::F_SETFD, 0) != 0);
+                if has_failed { Err(io::Error::last_os_error()) } else { Ok(()) }
             });
         }
         qemu.spawn().map(Qemu)
@@ -155,6 +153,7 @@ impl Guest {
 }
 
 /// A running QEMU, which ends when this is dropped.
+#[derive(Debug)]
 struct Qemu(Child);
 
 impl Drop for Qemu {
@@ -164,34 +163,74 @@ impl Drop for Qemu {
     }
 }
 
-fn read_lines(
-    mut pipe: ChildStdout,
-    patience: Duration,
-    on_line: &mut dyn FnMut(&str),
-) -> io::Result<String> {
-    let (mut output, mut reported) = (Vec::new(), 0);
-    let mut buffer = [0; 4096];
-    loop {
-        let mut wanted = libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: there is one entry, and it lives through the call.
-        let read = match unsafe {
-            libc::poll(&mut wanted, 1, patience.as_millis().try_into().unwrap_or(-1))
-        } {
-            0 => Err(io::ErrorKind::TimedOut.into()),
-            1 => pipe.read(&mut buffer),
-            _ => Err(io::Error::last_os_error()),
-        };
-        let size = match read {
-            Ok(0) => return Ok(String::from_utf8_lossy(&output).into_owned()),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-            read => read?,
-        };
-        for &byte in &buffer[..size] {
-            output.push(byte);
-            if byte == b'\n' {
-                on_line(String::from_utf8_lossy(&output[reported..]).trim_end());
-                reported = output.len();
+/// A guest that has been started.
+#[derive(Debug)]
+struct Running {
+    qemu: Qemu,
+    console: File,
+    mailbox: Option<Mailbox>,
+    timeout: Duration,
+    /// What its command has written since it was last listened to.
+    output: Vec<u8>,
+}
+
+impl Running {
+    /// Reads until the output ends, or until `on_line` breaks off at a line after which it is silent.
+    fn listen(
+        &mut self,
+        on_line: &mut dyn FnMut(&str) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
+        let (pipe, output) = (self.qemu.0.stdout.as_mut().expect("piped"), &mut self.output);
+        let (mut buffer, mut reported) = ([0; 4096], 0);
+        output.clear();
+        loop {
+            let mut wanted =
+                libc::pollfd { fd: pipe.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+            let patience = self.timeout.as_millis().try_into().unwrap_or(-1);
+            // SAFETY: there is one entry, and it lives through the call.
+            let read = match unsafe { libc::poll(&mut wanted, 1, patience) } {
+                0 => Err(io::ErrorKind::TimedOut.into()),
+                1 => pipe.read(&mut buffer),
+                _ => Err(io::Error::last_os_error()),
+            };
+            let size = match read {
+                Ok(0) => return Ok(ControlFlow::Continue(())),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                read => read?,
+            };
+            for &byte in &buffer[..size] {
+                output.push(byte);
+                if byte == b'\n' {
+                    if on_line(String::from_utf8_lossy(&output[reported..]).trim_end()).is_break() {
+                        return Ok(ControlFlow::Break(()));
+                    }
+                    reported = output.len();
+                }
             }
+        }
+    }
+
+    /// Stops the guest, and says how its command ended. `heard` is how listening did.
+    fn end(self, heard: io::Result<ControlFlow<()>>) -> Result<GuestOutput, Error> {
+        let Self { qemu, mut console, timeout, output, .. } = self;
+        drop(qemu);
+        let mut bytes = Vec::new();
+        console
+            .rewind()
+            .and_then(|()| console.read_to_end(&mut bytes))
+            .map_err(Error::during("read the console"))?;
+        let console = String::from_utf8_lossy(&bytes);
+        let status =
+            console.lines().find_map(|line| line.split_once(STATUS_LABEL)?.1.trim().parse().ok());
+        match (heard, status) {
+            (Ok(_), Some(status)) => {
+                Ok(GuestOutput { status, output: String::from_utf8_lossy(&output).into_owned() })
+            }
+            (Ok(_), None) => Err(Error::GuestStopped(last_words(&console))),
+            (Err(error), _) if error.kind() == io::ErrorKind::TimedOut => {
+                Err(Error::GuestTimeout { limit: timeout, console: last_words(&console) })
+            }
+            (Err(error), _) => Err(Error::during("read from QEMU")(error)),
         }
     }
 }
