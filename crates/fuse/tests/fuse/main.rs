@@ -21,9 +21,13 @@ use ebpf_opt_verify::testing;
 fn in_guests() {
     let samples = tempfile::tempdir().unwrap();
     random::save_samples(samples.path());
+    let outputs = tempfile::tempdir().unwrap();
+    neighbours::save_outputs(outputs.path());
     let filter = env::var("EBPF_OPT_GUEST_TESTS").unwrap_or("stock_".to_owned());
     testing::on_stock_kernels(&[&filter], |command| {
         let command = command.tool("ip").tool("xdp-loader").share(support::libxdp_objects());
+        let command =
+            command.share(outputs.path()).env(neighbours::FOLDER_VARIABLE, outputs.path());
         command.share(samples.path()).env(random::FOLDER_VARIABLE, samples.path())
     });
 }

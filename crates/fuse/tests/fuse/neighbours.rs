@@ -1,26 +1,57 @@
 //! A program means the same, and costs the verifier about the same, beside another as alone.
 
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
 use ebpf_ir::{Object, Op, Reloc};
 use ebpf_opt::fuse::{Chain, Layout, Member};
 use ebpf_opt::inline::{Inliner, Slot};
-use ebpf_opt::verify::{Verification, Verifier};
 use ebpf_opt::{Level, Options};
 use ebpf_opt_oracle::link::link;
 use ebpf_opt_oracle::machine::Machine;
-use ebpf_opt_verify::testing;
+use ebpf_opt_verify::{self as verify, testing};
 
 use crate::support::*;
 
-/// For each stock kernel, what it makes of each object.
-fn on_stock_kernels(objects: &[Vec<u8>]) -> Vec<Vec<Verification>> {
-    let objects = Vec::from_iter(objects.iter().map(Vec::as_slice));
-    let ask = |image| Verifier::new().image(image).verify_all(&objects).unwrap().concat();
-    testing::stock_kernels().into_iter().map(ask).collect()
+pub const FOLDER_VARIABLE: &str = "EBPF_OPT_NEIGHBOURS";
+const TARGETS: [&str; 2] = ["reads", "lends"];
+const CHAINS: [[&str; 2]; 12] = [
+    ["spills", "reads"],
+    ["spills", "lends"],
+    ["xdp_asks", "xdp_last"],
+    ["xdp_computes", "xdp_last"],
+    ["xdp_shifts", "xdp_last"],
+    ["tc_asks", "tc_last"],
+    ["egress_asks", "egress_last"],
+    ["connect_asks", "connect_last"],
+    ["tracepoint_asks", "tracepoint_last"],
+    ["lsm_asks", "lsm_last"],
+    ["tc_keeps", "tc_last"],
+    ["egress_keeps", "egress_last"],
+];
+
+/// Writes the outputs for the tests in a guest, where making them is slow.
+pub fn save_outputs(folder: &Path) {
+    let [apart, linked] = ["chains/neighbours.o", "chains/linked_neighbours.o"].map(fixture);
+    for members in CHAINS {
+        fs::write(folder.join(members.join("-")), fuse(chain_of(&apart, &members)).bytes).unwrap();
+    }
+    for target in TARGETS {
+        let inliner = Inliner::new("in.o", &linked).slot(Slot::new("next", 0, target));
+        let output = inliner.inline(&Options::new()).unwrap();
+        assert_eq!(output.report.tail_calls.inlined[0].targets, [target]);
+        fs::write(folder.join(target), output.bytes).unwrap();
+    }
 }
 
-fn processed(answer: &Verification, program: &str) -> u32 {
-    let program = answer.programs.iter().find(|own| own.name == program).unwrap();
-    program.cost.unwrap_or_else(|| panic!("{}: {program:#?}", answer.kernel)).processed
+fn saved_outputs() -> Option<PathBuf> {
+    env::var_os(FOLDER_VARIABLE).filter(|_| testing::in_guest()).map(PathBuf::from)
+}
+
+fn processed(bytes: &[u8], program: &str) -> u32 {
+    let report = verify::verify(bytes, &verify::Options::new().only(program)).unwrap();
+    let program = report.programs.iter().find(|own| own.name == program).unwrap();
+    program.verdict.cost().unwrap_or_else(|| panic!("{program:#?}")).processed
 }
 
 fn ops(bytes: &[u8], function: &str) -> Vec<Op> {
@@ -30,44 +61,23 @@ fn ops(bytes: &[u8], function: &str) -> Vec<Op> {
 }
 
 #[test]
-fn members_cost_together_what_they_cost_apart() {
+#[ignore = "needs a guest"]
+fn stock_members_cost_together_what_they_cost_apart() {
+    let Some(folder) = saved_outputs() else { return };
     let bytes = fixture("chains/neighbours.o");
-    let chains = [
-        ["spills", "reads"],
-        ["spills", "lends"],
-        ["xdp_asks", "xdp_last"],
-        ["xdp_computes", "xdp_last"],
-        ["xdp_shifts", "xdp_last"],
-        ["tc_asks", "tc_last"],
-        ["egress_asks", "egress_last"],
-        ["connect_asks", "connect_last"],
-        ["tracepoint_asks", "tracepoint_last"],
-        ["lsm_asks", "lsm_last"],
-        ["tc_keeps", "tc_last"],
-        ["egress_keeps", "egress_last"],
-    ];
-    let mut objects = Vec::from(chains.map(|members| fuse(chain_of(&bytes, &members)).bytes));
-    objects.push(bytes);
-    for answers in on_stock_kernels(&objects) {
-        for (members, fused) in chains.iter().zip(&answers) {
-            let apart: u32 = members.iter().map(|own| processed(&answers[chains.len()], own)).sum();
-            let together = processed(fused, "fused");
-            assert!(together <= apart * 3 / 2 + 200, "{members:?}: {apart} became {together}");
-        }
+    for members in CHAINS {
+        let apart: u32 = members.iter().map(|member| processed(&bytes, member)).sum();
+        let together = processed(&fs::read(folder.join(members.join("-"))).unwrap(), "fused");
+        assert!(together <= apart * 3 / 2 + 200, "{members:?}: {apart} became {together}");
     }
 }
 
 #[test]
-fn a_target_finds_no_pointer_in_the_frame() {
-    let bytes = fixture("chains/linked_neighbours.o");
-    let outputs = ["reads", "lends"].map(|target| {
-        let inliner = Inliner::new("in.o", &bytes).slot(Slot::new("next", 0, target));
-        let output = inliner.inline(&Options::new()).unwrap();
-        assert_eq!(output.report.tail_calls.inlined[0].targets, [target]);
-        output.bytes
-    });
-    for answer in on_stock_kernels(&outputs).concat() {
-        assert!(processed(&answer, "spills") < 1000);
+#[ignore = "needs a guest"]
+fn stock_a_target_finds_no_pointer_in_the_frame() {
+    let Some(folder) = saved_outputs() else { return };
+    for target in TARGETS {
+        assert!(processed(&fs::read(folder.join(target)).unwrap(), "spills") < 1000);
     }
 }
 
