@@ -63,6 +63,11 @@ impl Error {
         self.kind
     }
 
+    /// The choice that fusing or inlining needs from the user, if that is the error.
+    pub fn unsettled(&self) -> Option<&crate::fuse::Unsettled> {
+        self.cause.downcast_ref()
+    }
+
     /// The position, from 0, of the input that it is about, if it is about one.
     pub fn input(&self) -> Option<usize> {
         self.input

@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use ebpf_opt::fuse::{Chain, Hook, Layout, Merge, Report};
+use ebpf_opt::fuse::{Chain, Hook, Layout, Merge, Report, Unsettled};
 use ebpf_opt::printable;
 
 use super::inline::{self, SlotFlags};
@@ -85,6 +85,22 @@ fn renaming(text: &str) -> Result<(String, String, String), &'static str> {
     Ok((member.to_owned(), old.trim().to_owned(), new.trim().to_owned()))
 }
 
+/// For `map_err`: as [`Failure::among`], with the flags that settle what the library would not.
+pub fn failure(inputs: &[Input]) -> impl Fn(ebpf_opt::Error) -> Failure {
+    move |error| {
+        let hint = match error.unsettled() {
+            Some(Unsettled::TailCallBudget { .. }) => {
+                "; accept that with --share-tail-calls, or make the calls fewer or known with --inline-tail-calls and --closed MAP".to_owned()
+            }
+            Some(Unsettled::PinnedNamesake { name, .. }) => {
+                format!("; give --share {0}, or --rename MEMBER:{0}=NEW", printable(name))
+            }
+            _ => return Failure::among(inputs)(error),
+        };
+        Failure::usage(format_args!("{}{hint}", Failure::among(inputs)(error)))
+    }
+}
+
 impl RuleFlags {
     /// Whether any was given, which makes even one program a chain.
     #[cfg(feature = "verify")]
@@ -154,7 +170,7 @@ pub fn run(args: Args) -> Outcome {
         args.slots.slots(&inputs[count..], &names[count..]).into_iter().fold(chain, Chain::slot);
     let options = args.rewrite.options();
 
-    let output = chain.fuse(&options).map_err(Failure::among(&inputs))?;
+    let output = chain.fuse(&options).map_err(failure(&inputs))?;
     files::write_output(&args.output, file_name, &output.bytes)?;
     output.report.warnings.iter().for_each(console::warn);
     summary::warn(&output.report.optimization);

@@ -107,7 +107,7 @@ pub fn run(args: Args) -> Outcome {
     inliner = args.license.into_iter().fold(inliner, Inliner::license);
     let options = args.rewrite.options();
 
-    let output = inliner.inline(&options).map_err(Failure::among(&inputs))?;
+    let output = inliner.inline(&options).map_err(fuse::failure(&inputs))?;
     files::write_output(&args.output, &args.input, &output.bytes)?;
     let report = &output.report;
     report.warnings.iter().for_each(console::warn);

@@ -32,7 +32,7 @@ fn flags_settle_what_is_refused() {
     folder.run(&format!("{line} blocked_ports=x")).exits(2).says(&["balancer.o:stats=lb_stats"]);
 
     let line = "fuse tail_calls.o:dispatch tail_calls.o:dispatch --share handlers -o out.o";
-    folder.run(line).exits(2).says(&["33 tail calls"]);
+    folder.run(line).exits(2).says(&["33 tail calls", "--share-tail-calls"]);
     folder.run(&format!("{line} --share-tail-calls")).exits(0).says(&["budget of 33"]);
     folder.run(&format!("{line} --closed handlers")).exits(0);
 }

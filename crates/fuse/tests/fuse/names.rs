@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ebpf_ir::Object;
-use ebpf_opt::fuse::{Chain, Member};
+use ebpf_opt::fuse::{Chain, Member, Unsettled};
 use ebpf_opt::inline::{Inliner, Slot};
 use ebpf_opt::{ErrorKind, Options};
 
@@ -89,7 +89,8 @@ fn a_pinned_map_does_not_pass_for_its_namesake() {
     let pins = filter("pins", &[]);
     let own = filter("own", &[("verdict_counts", "totals"), ("blocked_ports", "verdict_counts")]);
     let chain = chain_of_files(&[&pins, &own]);
-    assert_refused(chain.clone(), &["verdict_counts", "pinned"]);
+    let error = assert_refused(chain.clone(), &["verdict_counts", "pinned"]);
+    assert!(matches!(error.unsettled(), Some(Unsettled::PinnedNamesake { .. })));
     let maps = maps(&fuse(chain.rename("own", "verdict_counts", "ports")).bytes);
     assert!(maps.iter().eq(["blocked_ports", "ports", "totals", "verdict_counts"]));
 }

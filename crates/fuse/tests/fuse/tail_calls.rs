@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd};
 
 use ebpf_ir::Object;
+use ebpf_opt::fuse::Unsettled;
 use ebpf_opt::inline::{Inliner, Report, Slot};
 use ebpf_opt::{Options, Output};
 use ebpf_opt_verify::{Loaded, testing};
@@ -134,7 +135,8 @@ fn stock_misses_count_as_they_did() {
 fn members_share_a_budget_only_if_it_lasts_or_the_user_says_so() {
     let bytes = fixture("tail_calls.o");
     let twice = chain_of(&bytes, &["dispatch"; 2]).share("handlers");
-    assert_refused(twice.clone(), &["33 tail calls", "dispatch calls a slot"]);
+    let error = assert_refused(twice.clone(), &["33 tail calls", "dispatch calls a slot"]);
+    assert!(matches!(error.unsettled(), Some(Unsettled::TailCallBudget { .. })));
     assert!(fuse(twice.share_tail_calls(true)).report.warnings[0].contains("budget of 33"));
 
     let many =
