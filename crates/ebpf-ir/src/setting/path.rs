@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
-use super::{Misfit, listed, value};
+use super::misfit::{Misfit, listed};
+use super::number::integer;
 use crate::TypeId;
 use crate::btf::{Btf, Kind, Member};
 
@@ -26,7 +27,7 @@ impl Part {
         while !steps.is_empty() {
             (self, steps) = if let Some(rest) = steps.strip_prefix('[') {
                 let (index, rest) = rest.split_once(']').ok_or(Misfit::Syntax)?;
-                (self.element(btf, value::integer(index).ok_or(Misfit::Syntax)?)?, rest)
+                (self.element(btf, integer(index).ok_or(Misfit::Syntax)?)?, rest)
             } else {
                 let rest = steps.strip_prefix('.').ok_or(Misfit::Syntax)?;
                 let (name, rest) = rest.split_at(rest.find(['.', '[']).unwrap_or(rest.len()));

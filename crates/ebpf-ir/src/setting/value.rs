@@ -2,8 +2,9 @@
 
 use std::ops::RangeInclusive;
 
+use super::misfit::{MAX_BYTES, Misfit, listed};
+use super::number::integer;
 use super::path::Part;
-use super::{MAX_BYTES, Misfit, listed};
 use crate::btf::{Btf, Kind, Type};
 use crate::{Endian, TypeId};
 
@@ -219,16 +220,6 @@ fn within(text: &str, value: i128, range: RangeInclusive<i128>) -> Result<i128, 
     let (least, most) = (*range.start(), *range.end());
     let misfit = || Misfit::OutOfRange { value: text.to_owned(), least, most };
     range.contains(&value).then_some(value).ok_or_else(misfit)
-}
-
-/// A decimal, `0x` hexadecimal or `0b` binary number.
-pub(super) fn integer(text: &str) -> Option<i128> {
-    let text = text.trim().to_lowercase();
-    let (sign, digits) = text.split_at(usize::from(text.starts_with(['-', '+'])));
-    let prefixed = |(prefix, radix)| Some((digits.strip_prefix(prefix)?, radix));
-    let (digits, radix) =
-        [("0x", 16), ("0b", 2)].into_iter().find_map(prefixed).unwrap_or((digits, 10));
-    i128::from_str_radix(&format!("{sign}{digits}"), radix).ok()
 }
 
 fn truth(text: &str) -> Option<i128> {
