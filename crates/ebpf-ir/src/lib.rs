@@ -15,6 +15,7 @@ pub mod btf;
 mod cfg;
 mod condition;
 pub mod context;
+pub mod dataflow;
 mod effects;
 mod elf;
 mod encoding;
@@ -36,7 +37,7 @@ mod target;
 pub mod text;
 mod version;
 
-pub use cfg::{Block, Cfg, Opaque, Order, Terminator, Violation};
+pub use cfg::{Block, Builder, Cfg, Dominators, Loop, Opaque, Order, Terminator, Violation};
 pub use condition::{Condition, Relation};
 pub use effects::Role;
 pub use elf::ForeignFormat;

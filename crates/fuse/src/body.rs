@@ -1,6 +1,7 @@
 //! A program's code, made ready to share a frame and registers with other programs.
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, State, speculates, stack_depth};
+use ebpf_ir::dataflow::{Domain, Forward};
 use ebpf_ir::helpers::{Argument, Helper};
 use ebpf_ir::{
     Address, Callee, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet, Size, Terminator,
@@ -165,23 +166,31 @@ impl Body {
     }
 }
 
-/// What a function leaves in its frame, and what it must_be_clean to find there.
+/// The stack words that every path has stored whole, and those of which it has written any part.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Fresh {
+    replaced: StackWords,
+    touched: StackWords,
+}
+
+impl Domain for Fresh {
+    fn join(&mut self, other: &Fresh) {
+        self.replaced &= other.replaced;
+        self.touched &= other.touched;
+    }
+}
+
+/// What a function leaves in its frame, and what it must not find there.
 ///
 /// With `CAP_PERFMON` it may read a stack word that it has not written, as on a path that no run takes.
 fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residue) {
     let (mut residue, mut must_be_clean) = (Residue::default(), Residue::default());
-    // The stack words that every path has stored whole, and those of which it has written any part.
-    let mut fresh = vec![(StackWords::MAX, StackWords::MAX); cfg.block_bound()];
-    fresh[cfg.entry().index()] = (0, 0);
+    let (mut states, mut current) =
+        (Forward::once(cfg, order, cfg.entry(), Fresh::default()), None);
     Flow::walk(cfg, order, env, |block, op, state| {
-        let (replaced, touched) = fresh[block.index()];
-        let Some(op) = op else {
-            for next in cfg[block].terminator.successors() {
-                let theirs = &mut fresh[next.index()];
-                *theirs = (theirs.0 & replaced, theirs.1 & touched);
-            }
-            return;
-        };
+        let fresh = current.take().or_else(|| states.enter(block)).unwrap_or_default();
+        let Some(op) = op else { return states.leave(cfg, block, &fresh) };
+        let Fresh { replaced, touched } = fresh;
         let usage = state.frame_use(op, env);
         let (read, written) = (usage.reads.words() & !touched, usage.writes.words());
         let is_whole = usage.exact && matches!(op, Op::Store { size: Size::B8, .. });
@@ -191,10 +200,10 @@ fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residu
             if is_whole || !env.guards_pointer_spills() { 0 } else { written & !replaced };
         must_be_clean.spills |= if usage.runs_code { read | written & !replaced } else { 0 };
         must_be_clean.written |= if op.access().is_some() { read } else { 0 };
-        fresh[block.index()] = (
-            replaced | if is_whole { written } else { 0 },
-            touched | if usage.exact { written } else { 0 },
-        );
+        current = Some(Fresh {
+            replaced: replaced | if is_whole { written } else { 0 },
+            touched: touched | if usage.exact { written } else { 0 },
+        });
     });
     (residue, must_be_clean)
 }

@@ -2,14 +2,24 @@
 //!
 //! Ranges would not do: a filter that returns 0 or 7 never returns 3.
 
+use ebpf_ir::dataflow::{Domain, Forward};
 use ebpf_ir::helpers::Helper;
-use ebpf_ir::{AluOp, BlockId, Cfg, Entity, Op, Operand, Order, Reg, Terminator};
+use ebpf_ir::{AluOp, BlockId, Cfg, Op, Operand, Order, Reg, Terminator};
 
 const MAX_CONSTANTS: usize = 8;
 
 /// The values that a register may hold, in order. None stands for any.
 type Values = Option<Vec<u64>>;
-type Registers = [Values; Reg::COUNT];
+
+#[derive(Clone, Default, PartialEq)]
+struct Registers([Values; Reg::COUNT]);
+
+impl Domain for Registers {
+    fn join(&mut self, other: &Registers) {
+        let differing = self.0.iter_mut().zip(&other.0).filter(|(a, b)| a != b);
+        differing.for_each(|(a, b)| *a = union(a, b));
+    }
+}
 
 fn gather(values: impl Iterator<Item = u64>) -> Values {
     let mut values: Vec<u64> = values.collect();
@@ -24,7 +34,7 @@ fn union(one: &Values, other: &Values) -> Values {
 
 fn pairs(registers: &Registers, left: &Values, right: Operand) -> Option<Vec<(u64, u64)>> {
     let (left, right) = match right {
-        Operand::Reg(reg) => (left.as_ref()?, registers[reg.index()].as_deref()?),
+        Operand::Reg(reg) => (left.as_ref()?, registers.0[reg.index()].as_deref()?),
         Operand::Imm(imm) => (left.as_ref()?, &[imm as u64][..]),
         Operand::Core(_) => return None,
     };
@@ -34,15 +44,15 @@ fn pairs(registers: &Registers, left: &Values, right: Operand) -> Option<Vec<(u6
 fn step(registers: &mut Registers, op: &Op) {
     let result = match *op {
         Op::Alu { op, width, dst, src } => {
-            let left = if op == AluOp::Mov { &Some(vec![0]) } else { &registers[dst.index()] };
+            let left = if op == AluOp::Mov { &Some(vec![0]) } else { &registers.0[dst.index()] };
             let pairs = pairs(registers, left, src);
             pairs.and_then(|pairs| gather(pairs.into_iter().map(|(a, b)| op.apply(width, a, b))))
         }
         _ => op.as_constant().map(|(_, value)| vec![value]),
     };
-    op.defs().iter().for_each(|reg| registers[reg.index()] = None);
+    op.defs().iter().for_each(|reg| registers.0[reg.index()] = None);
     if let Some(dst) = op.pure_result() {
-        registers[dst.index()] = result;
+        registers.0[dst.index()] = result;
     }
 }
 
@@ -72,42 +82,22 @@ pub(crate) fn has_plain_verdicts(cfg: &Cfg) -> bool {
 }
 
 fn verdicts_by(cfg: &Cfg, step: impl Fn(&mut Registers, &Op)) -> Option<Vec<i32>> {
-    let order = Order::new(cfg);
-    let mut waiting: Vec<Option<Registers>> = vec![None; cfg.block_bound()];
-    waiting[cfg.entry().index()] = Some(Registers::default());
-    let mut found = Some(Vec::new());
-    for &id in order.blocks() {
-        let arrived = waiting[id.index()].take();
-        let Some(mut registers) =
-            (if order.is_loop_header(id) { Some(Registers::default()) } else { arrived })
-        else {
-            continue;
+    let (order, mut found) = (Order::new(cfg), Some(Vec::new()));
+    let transfer = |id: BlockId, registers: &mut Registers| {
+        cfg[id].insns.iter().for_each(|insn| step(registers, &insn.op));
+        if cfg[id].terminator == Terminator::Exit {
+            found = union(&found, &registers.0[0]);
+        }
+    };
+    let refine = |id: BlockId, is_taken, registers: &Registers| {
+        let Terminator::Branch { condition, .. } = cfg[id].terminator else {
+            return Some(registers.clone());
         };
-        cfg[id].insns.iter().for_each(|insn| step(&mut registers, &insn.op));
-        let mut successors: Vec<BlockId> = cfg[id].terminator.successors().collect();
-        match cfg[id].terminator {
-            Terminator::Exit => found = union(&found, &registers[0]),
-            Terminator::Branch { condition, taken, next } => {
-                if let Some(pairs) =
-                    pairs(&registers, &registers[condition.left.index()], condition.right)
-                {
-                    let edge = |(a, b)| {
-                        if condition.relation.holds(condition.width, a, b) { taken } else { next }
-                    };
-                    let possible: Vec<BlockId> = pairs.into_iter().map(edge).collect();
-                    successors.retain(|block| possible.contains(block));
-                }
-            }
-            Terminator::Jump(_) | Terminator::MayGoto { .. } => {}
-        }
-        for next in successors {
-            let known = waiting[next.index()].get_or_insert_with(|| registers.clone());
-            known
-                .iter_mut()
-                .zip(&registers)
-                .filter(|(a, b)| a != b)
-                .for_each(|(a, b)| *a = union(a, b));
-        }
-    }
+        let goes_here = |(a, b)| condition.relation.holds(condition.width, a, b) == is_taken;
+        let pairs = pairs(registers, &registers.0[condition.left.index()], condition.right);
+        pairs.is_none_or(|pairs| pairs.into_iter().any(goes_here)).then(|| registers.clone())
+    };
+    let mut forward = Forward::assuming(cfg, &order, Registers::default());
+    forward.sweep_refining(cfg, order.blocks(), transfer, refine);
     Some(found?.into_iter().map(|value| value as i32).collect())
 }

@@ -10,7 +10,6 @@ mod body;
 mod chain;
 mod constants;
 mod describe;
-mod emit;
 mod error;
 mod hook;
 mod inline;

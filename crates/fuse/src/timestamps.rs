@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use ebpf_ir::analysis::{Environment, Flow, Globals, Kind, State};
+use ebpf_ir::dataflow::Forward;
 use ebpf_ir::{
     BlockId, Callee, CoreId, FuncId, Object, Offset, Op, Order, Place, ProgramType, Reg, Reloc,
     Size, Slot, Target, Wide,
@@ -137,13 +138,10 @@ impl Search<'_> {
             readers.extend((one.surely_reads_type && !one.has_settings).then_some(block));
             users.extend(one.may_use_time_first.then_some(block));
         });
-        let mut unread = HashSet::from([cfg.entry()]);
-        for block in order.blocks().iter().filter(|block| !readers.contains(block)) {
-            if unread.contains(block) || order.is_loop_header(*block) {
-                all.may_use_time_first |= users.contains(block);
-                unread.extend(cfg[*block].terminator.successors());
-            }
-        }
+        Forward::assuming(&cfg, &order, true).sweep(&cfg, order.blocks(), |block, is_unread| {
+            *is_unread &= !readers.contains(&block);
+            all.may_use_time_first |= *is_unread && users.contains(&block);
+        });
         all.has_settings |= self.has_settings(id);
         self.known.insert((id, has_context), all);
         all

@@ -5,8 +5,25 @@
 //! needs no analysis beforehand at all.
 
 use super::frame::ByteSet;
-use super::{Environment, MAX_ROUNDS, State};
-use crate::{BlockId, Cfg, Entity, Op, Order, Terminator};
+use super::{Environment, State};
+use crate::dataflow::{Domain, Forward};
+use crate::{BlockId, Cfg, Op, Order, Terminator};
+
+impl Domain for State {
+    fn join(&mut self, other: &State) {
+        State::join(self, other);
+    }
+
+    fn widen(&mut self, other: &State) -> bool {
+        let before = self.clone();
+        State::widen(self, other);
+        *self != before
+    }
+
+    fn worst() -> Option<State> {
+        Some(State::worst())
+    }
+}
 
 /// One walk through a function: [`Flow::enter`] each block of the order, step through it, and [`Flow::leave`] it.
 ///
@@ -14,34 +31,19 @@ use crate::{BlockId, Cfg, Entity, Op, Order, Terminator};
 /// may drop edges or move them to later blocks that are outside loops.
 pub struct Flow<'a> {
     order: &'a Order,
-    /// The states at the start of blocks that are still to come.
-    waiting: Vec<Option<Box<State>>>,
+    states: Forward<'a, Box<State>>,
     /// States that are done with. They are too large for the allocator's fast path.
     #[allow(clippy::vec_box, reason = "the boxes are what is reused")]
     spare: Vec<Box<State>>,
-    /// Whether no back edge has brought anything new.
-    settled: bool,
     env: Environment<'a>,
 }
 
 impl<'a> Flow<'a> {
     /// Starts a walk, after finding what holds at the header of each loop.
     pub fn new(cfg: &Cfg, order: &'a Order, env: &Environment<'a>) -> Flow<'a> {
-        let waiting = vec![None; cfg.block_bound()];
-        let mut flow =
-            Flow { order, waiting, spare: Vec::new(), settled: !order.has_loops(), env: *env };
-        for round in 0.. {
-            flow.follow(cfg.entry(), Box::new(State::entry(env)));
-            if flow.settled {
-                break;
-            }
-            if round == MAX_ROUNDS {
-                let headers = order.blocks().iter().filter(|&&block| order.is_loop_header(block));
-                headers
-                    .for_each(|block| flow.waiting[block.index()] = Some(Box::new(State::worst())));
-                break;
-            }
-            flow.settled = true;
+        let states = Forward::repeated(cfg, order);
+        let mut flow = Flow { order, states, spare: Vec::new(), env: *env };
+        while flow.states.restart(Box::new(State::entry(env))) {
             flow.visit(cfg, env, |_, _, _| {});
         }
         flow
@@ -76,13 +78,11 @@ impl<'a> Flow<'a> {
 
     /// The state at the start of a block, unless no edge leads to it any more.
     pub fn enter(&mut self, block: BlockId) -> Option<Box<State>> {
-        let waiting = &mut self.waiting[block.index()];
-        if !self.order.is_loop_header(block) {
-            return waiting.take();
+        if self.order.is_loop_header(block) {
+            // Relying on zeros makes them live, which a backward walk cannot tell a header any more.
+            self.states.waiting(block).as_mut()?.nonzero_bytes = ByteSet::ALL;
         }
-        // Relying on zeros makes them live, which a backward walk cannot tell a header any more.
-        waiting.as_mut()?.nonzero_bytes = ByteSet::ALL;
-        waiting.clone()
+        self.states.enter(block)
     }
 
     /// Hands the state at the end of `block` on to its successors.
@@ -100,14 +100,7 @@ impl<'a> Flow<'a> {
     ) -> Terminator {
         let mut send = |flow: &mut Flow, target: &mut BlockId, mut state: Box<State>| {
             *target = route(*target, &mut state);
-            match &mut flow.waiting[target.index()] {
-                Some(header) if flow.order.is_back_edge(block, *target) => {
-                    let before = State::clone(header);
-                    header.widen(&state);
-                    flow.settled &= **header == before;
-                }
-                _ => flow.follow(*target, state),
-            }
+            flow.spare.extend(flow.states.send(block, *target, state));
         };
         if let Terminator::Branch { condition, .. } = terminator {
             state.test(condition);
@@ -140,15 +133,5 @@ impl<'a> Flow<'a> {
         let Some(mut spare) = self.spare.pop() else { return Box::new(state.clone()) };
         State::clone_from(&mut spare, state);
         spare
-    }
-
-    fn follow(&mut self, target: BlockId, state: Box<State>) {
-        match &mut self.waiting[target.index()] {
-            Some(waiting) => {
-                waiting.join(&state);
-                self.spare.push(state);
-            }
-            empty => *empty = Some(state),
-        }
     }
 }

@@ -1,13 +1,29 @@
 //! Carries needs backwards through a function.
 
-use super::{Environment, MAX_ROUNDS, Needs, Notes};
-use crate::{BlockId, Cfg, Entity, Order};
+use super::{Environment, Needs, Notes};
+use crate::dataflow::{Backward, Domain};
+use crate::{BlockId, Cfg, Order};
+
+impl Domain for Needs {
+    fn join(&mut self, other: &Needs) {
+        Needs::join(self, other);
+    }
+
+    fn widen(&mut self, other: &Needs) -> bool {
+        let before = std::mem::replace(self, *other);
+        self.round_up();
+        self.join(&before);
+        *self != before
+    }
+
+    fn worst() -> Option<Needs> {
+        Some(Needs::EVERYTHING)
+    }
+}
 
 /// What is needed at the start of each block.
 #[derive(Clone, Debug, Default)]
-pub struct Liveness {
-    entries: Vec<Needs>,
-}
+pub struct Liveness(Backward<Needs>);
 
 impl Liveness {
     /// Works out the needs of every block.
@@ -17,61 +33,38 @@ impl Liveness {
 
     /// Like [`Liveness::new`], in this memory.
     pub fn renewed(self, cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> Liveness {
-        let mut liveness = self.emptied_for(cfg);
-        if !(0..MAX_ROUNDS).any(|_| liveness.round(cfg, order, notes, env)) {
-            let headers = order.blocks().iter().filter(|&&block| order.is_loop_header(block));
-            headers.for_each(|block| liveness.entries[block.index()] = Needs::EVERYTHING);
-            liveness.round(cfg, order, notes, env);
-        }
-        liveness
+        Liveness(self.0.emptied_for(cfg).settled(order, |block, known| {
+            let mut needs = known.after(cfg, block);
+            needs.step_terminator(cfg[block].terminator, notes.at_end(block));
+            for (insn, note) in cfg[block].insns.iter().zip(notes.of(block)).rev() {
+                needs.step(&insn.op, note, env);
+            }
+            needs
+        }))
     }
 
     /// Works out only what a walk in postorder cannot, which is the needs of loops' headers. The
     /// walker gives those of each block to [`Liveness::set`], and may rewrite it first.
     pub fn for_walk(self, cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> Liveness {
-        if order.has_loops() { self.renewed(cfg, order, notes, env) } else { self.emptied_for(cfg) }
-    }
-
-    fn emptied_for(mut self, cfg: &Cfg) -> Liveness {
-        self.entries.clear();
-        self.entries.resize(cfg.block_bound(), Needs::default());
-        self
-    }
-
-    /// Says whether the headers' needs have stopped growing.
-    fn round(&mut self, cfg: &Cfg, order: &Order, notes: &Notes, env: &Environment) -> bool {
-        let mut settled = true;
-        for &block in order.blocks().iter().rev() {
-            let mut needs = self.after(cfg, block);
-            needs.step_terminator(cfg[block].terminator, notes.at_end(block));
-            for (insn, note) in cfg[block].insns.iter().zip(notes.of(block)).rev() {
-                needs.step(&insn.op, note, env);
-            }
-            if order.is_loop_header(block) {
-                needs.round_up();
-                needs.join(self.before(block));
-                settled &= needs == *self.before(block);
-            }
-            self.set(block, needs);
+        if order.has_loops() {
+            self.renewed(cfg, order, notes, env)
+        } else {
+            Liveness(self.0.emptied_for(cfg))
         }
-        settled
     }
 
     /// What is needed at the start of a block.
     pub fn before(&self, block: BlockId) -> &Needs {
-        &self.entries[block.index()]
+        &self.0[block]
     }
 
     /// What is needed after a block's terminator.
     pub fn after(&self, cfg: &Cfg, block: BlockId) -> Needs {
-        let mut successors = cfg[block].terminator.successors().map(|next| self.before(next));
-        let mut needs = successors.next().copied().unwrap_or_default();
-        successors.for_each(|other| needs.join(other));
-        needs
+        self.0.after(cfg, block)
     }
 
     /// Records what is needed at the start of a block.
     pub fn set(&mut self, block: BlockId, needs: Needs) {
-        self.entries[block.index()] = needs;
+        self.0[block] = needs;
     }
 }

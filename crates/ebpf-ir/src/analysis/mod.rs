@@ -42,6 +42,3 @@ pub use state::{Origin, State};
 pub use summary::Summary;
 pub use value::{Extension, Kind, Region, Value};
 pub use verifier_needs::VerifierNeeds;
-
-/// Loops are walked this often at most. If that is not enough, their headers assume the worst.
-const MAX_ROUNDS: usize = 12;

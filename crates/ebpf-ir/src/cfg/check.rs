@@ -10,6 +10,7 @@
 use thiserror::Error;
 
 use super::{Cfg, Order, Terminator};
+use crate::dataflow::Forward;
 use crate::{BlockId, Condition, Entity, Op, Operand, Reg, RegSet};
 
 /// A broken invariant, with the block at fault.
@@ -63,27 +64,20 @@ impl Cfg {
 
     /// The instructions that name a register which no path has set, or a call has clobbered.
     pub fn unset_reads(&self) -> Vec<(BlockId, Op)> {
-        let mut set_on_entry = vec![RegSet::EMPTY; self.block_bound()];
-        set_on_entry[self.entry().index()] = RegSet::ARGUMENTS | Reg::R10;
         let order = Order::new(self);
+        let (mut forward, mut reads) = (Forward::repeated(self, &order), Vec::new());
         loop {
-            let (mut reads, mut settled) = (Vec::new(), true);
-            for &block in order.blocks() {
-                let mut set = set_on_entry[block.index()];
+            let is_last = !forward.restart(RegSet::ARGUMENTS | Reg::R10);
+            forward.sweep(self, order.blocks(), |block, set: &mut RegSet| {
                 for op in self[block].insns.iter().map(|insn| insn.op) {
                     let (implicit_uses, clobbered) = op.implicit_regs();
-                    if !(op.uses() - implicit_uses - set).is_empty() {
+                    if is_last && !(op.uses() - implicit_uses - *set).is_empty() {
                         reads.push((block, op));
                     }
-                    set = (set | op.defs()) - (clobbered - Reg::R0);
+                    *set = (*set | op.defs()) - (clobbered - Reg::R0);
                 }
-                for next in self[block].terminator.successors() {
-                    let grows = !(set - set_on_entry[next.index()]).is_empty();
-                    settled &= !(grows && order.is_back_edge(block, next));
-                    set_on_entry[next.index()] |= set;
-                }
-            }
-            if settled {
+            });
+            if is_last {
                 return reads;
             }
         }

@@ -3,8 +3,11 @@
 //! Offsets exist only in [`Cfg::lift`] and [`Cfg::lower`]. In between, blocks have lasting ids, every
 //! edge is explicit, and the order of the blocks in memory is a list of its own.
 
+mod builder;
 mod check;
+mod dominators;
 mod lift;
+mod loops;
 mod lower;
 mod move_frame;
 mod order;
@@ -12,8 +15,11 @@ mod relax;
 
 use std::ops::{Index, IndexMut};
 
+pub use builder::Builder;
 pub use check::Violation;
+pub use dominators::Dominators;
 pub use lift::Opaque;
+pub use loops::Loop;
 pub use order::Order;
 
 use crate::{BlockId, Condition, Entity, Insn, LineId, Reg, RegSet, SymbolId};

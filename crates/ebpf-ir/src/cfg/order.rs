@@ -1,8 +1,5 @@
 //! The order in which the verifier discovers blocks, and the loops among them.
 
-use petgraph::algo::kosaraju_scc;
-use petgraph::graph::DiGraph;
-
 use super::Cfg;
 use crate::{BlockId, Entity};
 
@@ -45,23 +42,58 @@ impl Order {
     }
 
     fn find_loops(&mut self, cfg: &Cfg) {
-        let edges = || {
-            let from =
-                |&block: &BlockId| cfg[block].terminator.successors().map(move |to| (block, to));
-            self.blocks.iter().flat_map(from)
-        };
         let mut headers = vec![false; cfg.block_bound()];
-        for (_, to) in edges().filter(|&(from, to)| self.is_back_edge(from, to)) {
-            headers[to.index()] = true;
-        }
-        if headers.contains(&true) {
-            let graph = DiGraph::<(), ()>::from_edges(edges().map(|(from, to)| (from.0, to.0)));
-            self.in_loop = headers.clone();
-            for component in kosaraju_scc(&graph).iter().filter(|component| component.len() > 1) {
-                component.iter().for_each(|node| self.in_loop[node.index()] = true);
+        for &from in &self.blocks {
+            for to in cfg[from].terminator.successors() {
+                headers[to.index()] |= self.is_back_edge(from, to);
             }
         }
         self.headers = headers;
+        if self.headers.contains(&true) {
+            let (predecessors, mut marks) =
+                (self.predecessors(cfg), vec![false; cfg.block_bound()]);
+            // An outer loop comes first, and marks all of its inner ones.
+            self.headers().for_each(|header| _ = self.mark_loop(header, &predecessors, &mut marks));
+            self.in_loop = marks;
+        }
+    }
+
+    /// Marks and returns the unmarked blocks that lead back to `header` by none that comes before it.
+    /// The header leads to each of those, even in a loop with several ways in.
+    pub(super) fn mark_loop(
+        &self,
+        header: BlockId,
+        predecessors: &[Vec<BlockId>],
+        marks: &mut [bool],
+    ) -> Vec<BlockId> {
+        let (mut blocks, mut pending) = (Vec::new(), vec![header]);
+        while let Some(block) = pending.pop() {
+            if self.position(block) >= self.position(header)
+                && !std::mem::replace(&mut marks[block.index()], true)
+            {
+                blocks.push(block);
+                pending.extend(&predecessors[block.index()]);
+            }
+        }
+        blocks
+    }
+
+    /// For each block, by index, the reachable blocks that lead to it, each once and in order.
+    pub fn predecessors(&self, cfg: &Cfg) -> Vec<Vec<BlockId>> {
+        let mut predecessors = vec![Vec::new(); cfg.block_bound()];
+        for &from in &self.blocks {
+            for to in cfg[from].terminator.successors() {
+                if predecessors[to.index()].last() != Some(&from) {
+                    predecessors[to.index()].push(from);
+                }
+            }
+        }
+        predecessors
+    }
+
+    /// The headers of the loops, in order.
+    pub fn headers(&self) -> impl Iterator<Item = BlockId> {
+        self.blocks.iter().copied().filter(|&block| self.is_loop_header(block))
     }
 
     /// The reachable blocks in reverse postorder: each stands before its successors, back edges apart.

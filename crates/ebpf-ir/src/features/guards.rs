@@ -11,12 +11,11 @@
 
 use std::collections::BTreeMap;
 
-use petgraph::algo::dominators::simple_fast;
-use petgraph::graph::{DiGraph, NodeIndex};
-
 use super::facts::Facts;
+use crate::dataflow::{Domain, Forward};
 use crate::{
-    AluOp, BlockId, Cfg, Entity, FuncId, Op, Operand, Order, Place, Reg, Terminator, Wide,
+    AluOp, BlockId, Cfg, Dominators, Entity, FuncId, Op, Operand, Order, Place, Reg, Terminator,
+    Wide,
 };
 
 /// Finding where the edges of guards meet can take quadratic time, so a larger function has none.
@@ -45,11 +44,21 @@ impl Value {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 struct Values {
     regs: [Value; 11],
     /// The spills that are not [`Value::Other`], by frame offset.
     spills: BTreeMap<i16, Value>,
+}
+
+impl Domain for Values {
+    fn join(&mut self, other: &Values) {
+        self.regs.iter_mut().zip(other.regs).for_each(|(own, other)| *own = own.with(other));
+        self.spills.retain(|offset, own| {
+            *own = own.with(other.spills.get(offset).copied().unwrap_or_default());
+            *own != Value::Other
+        });
+    }
 }
 
 impl Values {
@@ -59,14 +68,6 @@ impl Values {
             Operand::Imm(_) => Value::Constant,
             Operand::Core(_) => Value::Setting,
         }
-    }
-
-    fn join(&mut self, other: &Values) {
-        self.regs.iter_mut().zip(other.regs).for_each(|(own, other)| *own = own.with(other));
-        self.spills.retain(|offset, own| {
-            *own = own.with(other.spills.get(offset).copied().unwrap_or_default());
-            *own != Value::Other
-        });
     }
 
     fn apply(&mut self, facts: &Facts, op: Op) {
@@ -125,11 +126,9 @@ impl Walk {
         if facts.object.is_program(function) {
             entry.regs[Reg::R1.index()] = Value::Context;
         }
-        let mut waiting = BTreeMap::from([(cfg.entry(), entry)]);
         let (mut is_guard, mut stores_to_context) =
             (vec![false; cfg.block_bound()], vec![false; cfg.block_bound()]);
-        for &id in order.blocks() {
-            let mut values = waiting.remove(&id).unwrap_or_default();
+        Forward::once(cfg, order, cfg.entry(), entry).sweep(cfg, order.blocks(), |id, values| {
             for insn in &cfg[id].insns {
                 if let Op::Store { to, src: Operand::Imm(_), .. } = insn.op {
                     stores_to_context[id.index()] |= values.of(to.base) == Value::Context;
@@ -140,15 +139,7 @@ impl Walk {
                 is_guard[id.index()] =
                     values.of(condition.left).with(values.of(condition.right)) == Value::Setting;
             }
-            for next in
-                cfg[id].terminator.successors().filter(|&next| !order.is_back_edge(id, next))
-            {
-                waiting
-                    .entry(next)
-                    .and_modify(|known| known.join(&values))
-                    .or_insert_with(|| values.clone());
-            }
-        }
+        });
         let certain = match order.blocks().len() <= MAX_BLOCKS && is_guard.contains(&true) {
             true => past_guards(cfg, &is_guard),
             false => order.blocks().to_vec(),
@@ -160,25 +151,15 @@ impl Walk {
 
 /// The blocks that are reached if each guard leads straight to where its edges meet.
 fn past_guards(cfg: &Cfg, is_guard: &[bool]) -> Vec<BlockId> {
-    let end = cfg.block_bound();
-    let mut reversed = DiGraph::<(), ()>::new();
-    (0..=end).for_each(|_| _ = reversed.add_node(()));
-    for (id, block) in cfg.blocks() {
-        let exit = (block.terminator == Terminator::Exit).then_some(end);
-        for next in block.terminator.successors().map(BlockId::index).chain(exit) {
-            reversed.add_edge(NodeIndex::new(next), NodeIndex::new(id.index()), ());
-        }
-    }
-    let post_dominators = simple_fast(&reversed, NodeIndex::new(end));
-    let (mut certain, mut pending, mut seen) = (Vec::new(), vec![cfg.entry()], vec![false; end]);
+    let (meetings, mut seen) = (Dominators::to_exit(cfg), vec![false; cfg.block_bound()]);
+    let (mut certain, mut pending) = (Vec::new(), vec![cfg.entry()]);
     while let Some(id) = pending.pop() {
         if std::mem::replace(&mut seen[id.index()], true) {
             continue;
         }
         certain.push(id);
         if is_guard[id.index()] {
-            let meeting = post_dominators.immediate_dominator(NodeIndex::new(id.index()));
-            pending.extend(meeting.map(NodeIndex::index).filter(|&at| at != end).map(BlockId::new));
+            pending.extend(meetings.nearest(id));
         } else {
             pending.extend(cfg[id].terminator.successors());
         }

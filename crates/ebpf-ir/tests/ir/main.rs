@@ -3,6 +3,7 @@
 mod addresses;
 mod bad_input;
 mod code;
+mod graphs;
 mod limits;
 mod objects;
 

@@ -4,7 +4,7 @@
 //! stack slot holds anything of use. See [`Glue::agrees_in_frame`] for the exception.
 
 use ebpf_ir::{
-    Address, AluOp, BlockId, Callee, Cfg, FuncId, Offset, Op, Reg, RegSet, Relation, Size,
+    Address, AluOp, BlockId, Builder, Callee, Cfg, FuncId, Offset, Op, Reg, RegSet, Relation, Size,
     SwapOrder, Target, Terminator,
 };
 
@@ -13,7 +13,6 @@ use super::hazards::Mends;
 use super::layout::Placement;
 use super::sockets::{SK_ASSIGN, SK_LOOKUP_REPLACE};
 use crate::body::Residue;
-use crate::emit::Emitter;
 use crate::hook::{Hook, Rule, Verdicts};
 
 pub(super) const CONTEXT: Reg = Reg::R6;
@@ -80,7 +79,8 @@ impl Glue<'_> {
         identity: Option<FuncId>,
         target: Target,
     ) -> (Cfg, Vec<BlockId>) {
-        let mut code = Emitter::new(target);
+        let mut cfg = Cfg::default();
+        let mut code = Builder::new(&mut cfg, target);
         let starts: Vec<BlockId> = (0..=pieces.len()).map(|_| code.label()).collect();
         code.ops([Op::mov(CONTEXT, Reg::R1)]);
         if self.agrees_in_frame {
@@ -120,12 +120,12 @@ impl Glue<'_> {
         }
         code.begin(starts[pieces.len()]);
         self.finish(&mut code);
-        code.cfg.remove_unreachable();
-        (code.cfg, starts)
+        cfg.remove_unreachable();
+        (cfg, starts)
     }
 
     /// Shows the verifier that a verdict which it knows nothing of is in an LSM hook's range.
-    fn bound(&self, code: &mut Emitter) {
+    fn bound(&self, code: &mut Builder) {
         if self.hook == Hook::Lsm {
             let (illegal, done) = (code.label(), code.label());
             code.ops([Op::alu64(AluOp::Lsh, VERDICT, 32), Op::alu64(AluOp::Arsh, VERDICT, 32)]);
@@ -138,7 +138,7 @@ impl Glue<'_> {
     }
 
     /// Each member has an exit of its own, so that no jump grows with the chain.
-    fn stop_or_continue(&self, code: &mut Emitter, link: &Link, next: BlockId) {
+    fn stop_or_continue(&self, code: &mut Builder, link: &Link, next: BlockId) {
         let can_return =
             |verdict: &&i32| link.verdicts.as_ref().is_none_or(|all| all.contains(verdict));
         let tested = tested_verdict(code, link);
@@ -169,7 +169,7 @@ impl Glue<'_> {
         }
     }
 
-    fn accumulate(&self, code: &mut Emitter, index: usize, next: BlockId) {
+    fn accumulate(&self, code: &mut Builder, index: usize, next: BlockId) {
         let is_tidy = |all: &Vec<i32>| all.iter().all(|verdict| verdict & !self.mask == 0);
         let link = &self.links[index];
         if link.is_global || !link.verdicts.as_ref().is_some_and(is_tidy) {
@@ -204,7 +204,7 @@ impl Glue<'_> {
         code.end(Terminator::Jump(next));
     }
 
-    fn finish(&self, code: &mut Emitter) {
+    fn finish(&self, code: &mut Builder) {
         match self.rule {
             Rule::UntilVerdict { end, .. } => return code.ops([Op::mov(VERDICT, end)]),
             Rule::Ignored => return,
@@ -244,7 +244,7 @@ impl Glue<'_> {
 /// Where the verifier can decide a test, it must keep exact all that the number was made of, and
 /// Linux 6.1 all numbers if a call lies on the way. Paths that it merged in the member alone would
 /// then each be walked to the end. It knows nothing of a number whose bytes were swapped, even twice.
-fn tested_verdict(code: &mut Emitter, link: &Link) -> Reg {
+fn tested_verdict(code: &mut Builder, link: &Link) -> Reg {
     if !link.is_costly_to_test || link.is_global {
         return VERDICT;
     }
@@ -258,13 +258,13 @@ fn call(callee: Callee, arguments: usize) -> Op {
 }
 
 /// Zeroes words of the context. Linux 6.1 stores no immediate there.
-fn clear(code: &mut Emitter, words: &[i16]) {
+fn clear(code: &mut Builder, words: &[i16]) {
     code.ops(words.first().map(|_| Op::mov(Reg::R0, 0)));
     code.ops(words.iter().map(|&word| Op::store(Size::B4, Address::new(CONTEXT, word), Reg::R0)));
 }
 
 /// Writes a member's blocks, and goes on where its exits lead.
-fn splice(code: &mut Emitter, member: &Cfg) {
+fn splice(code: &mut Builder, member: &Cfg) {
     let (blocks, after) = (code.cfg.import(member), code.label());
     code.end(Terminator::Jump(blocks[0]));
     for block in blocks {

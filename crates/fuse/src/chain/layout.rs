@@ -114,12 +114,12 @@ pub(super) fn subprogram(object: &mut Object, link: &Link, name: &str) -> FuncId
 /// other verdict. They would take a test of that verdict for decided, and delete it. Of a global
 /// function's result they assume nothing.
 pub(super) fn opaque_identity(object: &mut Object, fused: &str) -> ebpf_ir::Result<FuncId> {
-    use ebpf_ir::{AluOp, Op, Reg};
-    let mut emitter = crate::emit::Emitter::new(Target::default());
-    emitter.ops([Op::alu32(AluOp::Mov, Reg::R0, Reg::R1)]);
+    use ebpf_ir::{AluOp, Builder, Cfg, Op, Reg};
+    let mut cfg = Cfg::default();
+    Builder::new(&mut cfg, Target::default()).ops([Op::alu32(AluOp::Mov, Reg::R0, Reg::R1)]);
     let name = describe::unused_name(object, &format!("{fused}_verdict"));
     let section = describe::text_section(object);
-    let function = object.add_function(&name, Binding::Global, section, emitter.cfg.lower()?);
+    let function = object.add_function(&name, Binding::Global, section, cfg.lower()?);
     let btf = object.btf.get_or_insert_default();
     let int = describe::integer(btf, "int", 4);
     let prototype = describe::prototype(btf, Some(int));

@@ -1,9 +1,10 @@
 //! What an `sk_lookup` program may do with its choice of a socket.
 
 use ebpf_ir::analysis::{Environment, Flow, Globals};
+use ebpf_ir::dataflow::Forward;
 use ebpf_ir::{
-    BlockId, Callee, Cfg, Entity, FuncId, Object, Op, Operand, Order, Reg, RegSet, Relation,
-    Target, Terminator, Width,
+    BlockId, Callee, Cfg, FuncId, Object, Op, Operand, Order, Reg, RegSet, Relation, Target,
+    Terminator, Width,
 };
 
 use super::Link;
@@ -51,23 +52,24 @@ pub(super) fn may_choose_none(
 
 fn replaces_unchecked(cfg: &Cfg, env: &Environment) -> bool {
     let (order, mut found) = (Order::new(cfg), false);
-    // For each block, the registers that are not NULL on any way into it.
-    let mut waiting: Vec<Option<RegSet>> = vec![None; cfg.block_bound()];
+    // The registers that may be NULL.
+    let (mut states, mut current) =
+        (Forward::assuming(cfg, &order, RegSet::WRITABLE | Reg::R10), None);
     Flow::walk(cfg, &order, env, |block, op, state| {
-        let checked = *waiting[block.index()].get_or_insert(RegSet::EMPTY);
+        let unchecked = current.take().or_else(|| states.enter(block)).unwrap_or(RegSet::WRITABLE);
         if let Some(op) = op {
             let flags = state[Reg::R3].as_constant();
             let replaces = flags.is_none_or(|flags| flags & SK_LOOKUP_REPLACE as u64 != 0);
-            found |= assigns(op) && replaces && !checked.contains(Reg::R2);
-            let copy = op.as_copy().filter(|&(_, src)| checked.contains(src));
-            waiting[block.index()] = Some((checked - op.defs()) | copy.map(|(dst, _)| dst));
+            found |= assigns(op) && replaces && unchecked.contains(Reg::R2);
+            let copy = op.as_copy().filter(|&(_, src)| !unchecked.contains(src));
+            current = Some((unchecked | op.defs()) - RegSet::from(copy.map(|(dst, _)| dst)));
             return;
         }
         let terminator = cfg[block].terminator;
-        for next in terminator.successors().filter(|&next| !order.is_loop_header(next)) {
+        for next in terminator.successors() {
             let tested = null_test(terminator).filter(|&(_, if_not_null)| if_not_null == next);
-            let checked = tested.map_or(checked, |(reg, _)| checked | state.copies(reg) | reg);
-            waiting[next.index()] = Some(waiting[next.index()].unwrap_or(checked) & checked);
+            let checked = tested.map_or(RegSet::EMPTY, |(reg, _)| state.copies(reg) | reg);
+            states.send(block, next, unchecked - checked);
         }
     });
     found

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use ebpf_ir::analysis::{Bounds, Environment, Flow, Kind, Span, State};
+use ebpf_ir::dataflow::{Domain, Forward};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{
     AluOp, BlockId, Callee, Cfg, Entity, FuncId, Op, Operand, Order, Reg, Relation, SectionId,
@@ -42,7 +43,7 @@ fn is_tail_call(op: &Op) -> bool {
 
 /// Constants that pass through the stack. The verifier loses track of most, which is what a
 /// `volatile` index is for; we need not.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 struct StackConstants {
     stored: Vec<(Span, u64)>,
     /// Those that were loaded again, and what was computed from them.
@@ -75,7 +76,9 @@ impl StackConstants {
         };
         op.defs().iter().for_each(|reg| self.loaded[reg.index()] = result);
     }
+}
 
+impl Domain for StackConstants {
     fn join(&mut self, other: &StackConstants) {
         self.stored.retain(|stored| other.stored.contains(stored));
         for (mine, theirs) in self.loaded.iter_mut().zip(other.loaded) {
@@ -128,16 +131,14 @@ pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Array
     split_at_calls(cfg);
     separate_calls(cfg);
     let (mut sites, order) = (Vec::new(), Order::new(cfg));
-    let mut waiting: Vec<Option<StackConstants>> = vec![None; cfg.block_bound()];
+    let (mut states, mut current) =
+        (Forward::assuming(cfg, &order, StackConstants::default()), None);
     Flow::walk(cfg, &order, env, |block, op, state| {
+        let constants = current.get_or_insert_with(|| states.enter(block).unwrap_or_default());
         let Some(op) = op else {
-            let constants = waiting[block.index()].take().unwrap_or_default();
-            for next in cfg[block].terminator.successors().filter(|&to| !order.is_loop_header(to)) {
-                waiting[next.index()].get_or_insert_with(|| constants.clone()).join(&constants);
-            }
-            return;
+            states.leave(cfg, block, constants);
+            return current = None;
         };
-        let constants = waiting[block.index()].get_or_insert_default();
         if is_tail_call(op) {
             let array = match (state[Reg::R2].kind, state[Reg::R2].offset().as_constant()) {
                 (Kind::Map { family, .. }, Some(offset)) => {
@@ -181,17 +182,14 @@ fn count_misses(cfg: &Cfg, order: &Order, sites: &mut [Site]) {
     let repeats = sites.iter().any(|site| site.may_miss && order.in_loop(site.block));
     let mut by_block: BTreeMap<BlockId, &mut Site> =
         sites.iter_mut().map(|site| (site.block, site)).collect();
-    let mut misses = vec![0; cfg.block_bound()];
-    for &block in order.blocks() {
-        let mut missed =
-            if repeats && order.in_loop(block) { TOO_MANY } else { misses[block.index()] };
+    Forward::once(cfg, order, cfg.entry(), 0).sweep(cfg, order.blocks(), |block, missed| {
+        if repeats && order.in_loop(block) {
+            *missed = TOO_MANY;
+        }
         if let Some(site) = by_block.get_mut(&block) {
-            site.calls = TOO_MANY.min(missed + 1);
+            site.calls = TOO_MANY.min(*missed + 1);
             // What follows a sure hit runs only once no call is left.
-            missed = if site.may_miss { site.calls } else { 0 };
+            *missed = if site.may_miss { site.calls } else { 0 };
         }
-        for next in cfg[block].terminator.successors() {
-            misses[next.index()] = misses[next.index()].max(missed);
-        }
-    }
+    });
 }

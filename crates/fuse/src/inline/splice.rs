@@ -5,12 +5,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ebpf_ir::{AluOp, BlockId, Cfg, FuncId, Insn, Op, Reg, Relation, Target, Terminator};
+use ebpf_ir::{AluOp, BlockId, Builder, Cfg, FuncId, Insn, Op, Reg, Relation, Target, Terminator};
 
 use super::graph::{MAX_CALLS, Region};
 use super::sites::Site;
 use crate::body::{Body, Residue};
-use crate::emit::Emitter;
 
 /// Holds the count while a program runs.
 pub(super) const COUNT: Reg = Reg::R7;
@@ -21,7 +20,7 @@ const INDEX: Reg = Reg::R3;
 const FEW_SLOTS: usize = 4;
 
 struct Splicer<'a> {
-    code: Emitter,
+    code: Builder<'a>,
     region: &'a Region,
     starts: HashMap<FuncId, BlockId>,
     /// The trees that choose among targets. Sites with the same choice share one.
@@ -34,7 +33,8 @@ pub(super) fn splice(
     bodies: &[(Body, &[Site])],
     target: Target,
 ) -> (Cfg, Vec<BlockId>) {
-    let mut code = Emitter::new(target);
+    let mut cfg = Cfg::default();
+    let mut code = Builder::new(&mut cfg, target);
     let starts: HashMap<FuncId, BlockId> =
         region.functions.iter().map(|&id| (id, code.label())).collect();
     let mut splicer = Splicer { code, region, starts, choices: BTreeMap::new() };
@@ -61,8 +61,9 @@ pub(super) fn splice(
         splicer.code.begin(block);
         choose(&mut splicer.code, &slots);
     }
-    splicer.code.cfg.remove_unreachable();
-    (splicer.code.cfg, region.functions.iter().map(|id| splicer.starts[id]).collect())
+    let starts = region.functions.iter().map(|id| splicer.starts[id]).collect();
+    cfg.remove_unreachable();
+    (cfg, starts)
 }
 
 impl Splicer<'_> {
@@ -136,7 +137,7 @@ impl Splicer<'_> {
 }
 
 /// Goes to `hit` if the index, which is at least `least`, lies in one of the runs.
-fn admit(code: &mut Emitter, runs: &[(u32, u32)], least: u32, hit: BlockId, miss: BlockId) {
+fn admit(code: &mut Builder, runs: &[(u32, u32)], least: u32, hit: BlockId, miss: BlockId) {
     if let [(first, last)] = *runs {
         if first == last {
             code.branch32(INDEX, Relation::Ne, first as i32, miss);
@@ -159,7 +160,7 @@ fn admit(code: &mut Emitter, runs: &[(u32, u32)], least: u32, hit: BlockId, miss
 }
 
 /// Goes to the block of the slot that the index is known to be one of.
-fn choose(code: &mut Emitter, slots: &[(u32, BlockId)]) {
+fn choose(code: &mut Builder, slots: &[(u32, BlockId)]) {
     if slots.iter().all(|slot| slot.1 == slots[0].1) {
         return code.end(Terminator::Jump(slots[0].1));
     }
