@@ -37,7 +37,7 @@ mod target;
 pub mod text;
 mod version;
 
-pub use cfg::{Block, Builder, Cfg, Dominators, Loop, Opaque, Order, Terminator, Violation};
+pub use cfg::{Block, Builder, Cfg, Dominators, Loop, Opaque, Order, Seams, Terminator, Violation};
 pub use condition::{Condition, Relation};
 pub use effects::Role;
 pub use elf::ForeignFormat;

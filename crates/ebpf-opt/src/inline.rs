@@ -16,8 +16,8 @@ pub use ebpf_opt_fuse::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls
 use ebpf_opt_fuse::{Inlined, NewName, Settings};
 use serde::Serialize;
 
-use crate::fuse::{Choices, Files, Member, Merge, convert, finish, whole};
-use crate::rewrite::{Memory, Origins, Rewrite};
+use crate::fuse::{Choices, Files, Member, Merge, convert, renamed, whole};
+use crate::rewrite::{self, Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
 
 /// What a loader puts in one slot of a program array.
@@ -185,7 +185,7 @@ fn attempt(
     options: &Options,
     memory: &Memory,
 ) -> Result<Attempt> {
-    let Inlined { object, tail_calls, merge, made_of, seams, warnings } =
+    let Inlined { object, tail_calls, merge, made_of, warnings } =
         ebpf_opt_fuse::inline(&files.inputs(), settings).map_err(convert)?;
     let mut sizes: BTreeMap<String, Size> = (tail_calls.inlined.iter())
         .map(|function| {
@@ -205,7 +205,8 @@ fn attempt(
     let mut joined = made_of.clone();
     joined.retain(|(name, _)| sizes.values().any(|size| size.runs_in.contains(name)));
     let origins = Origins::Derived { inputs: files.contents(), made_of };
-    let finished = finish(Rewrite { object, origins }, (&merge, &seams), options, memory);
+    let finished =
+        rewrite::finish_attempt(Rewrite { object, origins }, &renamed(options, &merge), memory);
     let finished = finished.and_then(|output| {
         whole::check(files, &joined, &output, whole::Settings::Any, options).map(|()| output)
     });

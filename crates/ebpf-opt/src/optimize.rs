@@ -1,7 +1,5 @@
 //! The optimizer alone.
 
-use ebpf_opt_fuse::SeamPass;
-
 use crate::rewrite::{Origins, Rewrite, finish, finish_all};
 use crate::{Options, Output, ProgramType, Result, input};
 
@@ -56,8 +54,6 @@ pub struct Pass {
 
 /// The passes, in the order in which they run. Those named `seam-…` run only on joined programs.
 pub fn passes() -> Vec<Pass> {
-    let seams = SeamPass::all().map(|pass| Pass { name: pass.name(), summary: pass.summary() });
-    let own =
-        ebpf_opt_peephole::passes().map(|pass| Pass { name: pass.name, summary: pass.summary });
-    seams.chain(own).collect()
+    let passes = ebpf_opt_peephole::passes();
+    passes.map(|pass| Pass { name: pass.name, summary: pass.summary }).collect()
 }

@@ -1,7 +1,7 @@
 //! Fuses chains of programs, and turns tail calls into jumps.
 //!
 //! ```text
-//! objects -> link -> inline -> chain -> seams -> one object
+//! objects -> link -> inline -> chain -> one object
 //! ```
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
@@ -16,7 +16,6 @@ mod inline;
 mod limits;
 mod link;
 pub mod report;
-mod seams;
 mod survey;
 mod timestamps;
 
@@ -27,7 +26,6 @@ pub use crate::error::{Error, Result, Unsettled};
 use crate::error::{list, refuse};
 pub use crate::hook::Hook;
 pub use crate::inline::{Inlined, Slot, inline};
-pub use crate::seams::{Rewrites, SeamPass, Tally};
 
 /// The longest name that every kernel takes for a function or a variable.
 const MAX_NAME_BYTES: usize = 120;
@@ -89,8 +87,6 @@ pub struct Settings {
     pub closed: Vec<String>,
     /// For a function of the output, how many tail-call targets it may take in at most.
     pub target_limits: std::collections::BTreeMap<String, usize>,
-    /// How work that one program repeats after another may be removed.
-    pub seams: Rewrites,
     /// Whether only the report is wanted, so that nothing is [`Unsettled`].
     pub is_outline: bool,
 }

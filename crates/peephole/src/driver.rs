@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use ebpf_ir::{FuncId, Object};
 
-use crate::function::{Observer, Optimizer};
+use crate::function::Optimizer;
 use crate::pipeline::PassSet;
 use crate::rounds::{Attempt, Restrictions};
+use crate::watch::Observer;
 use crate::{Error, FunctionReport, Options, Pass, PassReport, Report, freeze};
 
 /// Optimizes `object` in place. The result does not depend on the number of threads.

@@ -10,8 +10,21 @@ impl Fuel {
         Fuel(limit.map(AtomicUsize::new))
     }
 
+    pub fn left(&self) -> usize {
+        self.0.as_ref().map_or(usize::MAX, |left| left.load(Ordering::Relaxed))
+    }
+
     pub fn is_left(&self) -> bool {
-        self.0.as_ref().is_none_or(|left| left.load(Ordering::Relaxed) > 0)
+        self.left() > 0
+    }
+
+    /// Lets `work` spend from this budget, or not at all, and counts what it spends.
+    pub fn lend<T>(&self, may_spend: bool, work: impl FnOnce(&Fuel) -> T) -> (T, usize) {
+        let budget = if may_spend { self.left() } else { 0 };
+        let own = Fuel::new(Some(budget));
+        let (result, spent) = (work(&own), budget - own.left());
+        self.0.iter().for_each(|left| _ = left.fetch_sub(spent, Ordering::Relaxed));
+        (result, spent)
     }
 
     /// Pays for one rewrite, or says that it must not be made.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use ebpf_ir::analysis::{Environment, Globals};
 use ebpf_ir::series::Ability;
-use ebpf_ir::{Cfg, Code, FuncId, Object, Opaque, Reloc, Slot};
+use ebpf_ir::{Code, FuncId, Object, Opaque, Reloc, Slot};
 
 use crate::fuel::Fuel;
 use crate::landmarks::{Conventions, Landmarks};
@@ -13,22 +13,8 @@ use crate::pipeline::{PassSet, Pipeline, Watcher};
 use crate::signatures::Signatures;
 use crate::tally::Tally;
 use crate::unit::{Change, Context, Unit};
+use crate::watch::{Observer, Watch};
 use crate::{Error, Options};
-
-/// One step that changed a function. Block ids mean the same on both sides.
-pub struct Step<'a> {
-    /// The function.
-    pub function: FuncId,
-    /// The passes that fired.
-    pub passes: &'a [&'static str],
-    /// The function before.
-    pub before: &'a Cfg,
-    /// The function after.
-    pub after: &'a Cfg,
-}
-
-/// Is shown each step within a function, from any thread.
-pub type Observer<'a> = &'a (dyn Fn(&Step) + Sync);
 
 pub(crate) enum Outcome {
     Kept(Opaque),
@@ -41,9 +27,9 @@ pub(crate) struct Optimizer<'a> {
     pub options: &'a Options,
     pub enabled: PassSet,
     pub globals: Globals,
-    uses_arena: bool,
-    observer: Option<Observer<'a>>,
-    conventions: Conventions,
+    pub uses_arena: bool,
+    pub observer: Option<Observer<'a>>,
+    pub conventions: Conventions,
     pub fuel: Fuel,
 }
 
@@ -90,29 +76,14 @@ impl<'a> Optimizer<'a> {
         };
         let mut unit = Unit::new(cfg, cx);
         let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
-        let reads_unset = !unit.cfg().unset_reads().is_empty();
-        let check = |passes: &[&str], cfg: &Cfg| {
-            fault(cfg, reads_unset).map_or(Ok(()), |fault| {
-                let function = object.function_name(id).into_owned();
-                Err(Error::Broken { passes: passes.join(", "), function, fault })
-            })
-        };
-        let mut previous = self.observer.map(|_| unit.cfg().clone());
+        let mut watch = Watch::new(object, id, unit.cfg(), self.options.check, self.observer);
         let pipeline = Pipeline::new(PassSet(self.enabled.0 & !skipped.0));
-        let tally = self.run_passes(&pipeline, &mut unit, &mut |passes, after| {
-            if self.options.check {
-                check(passes, after)?;
-            }
-            if let (Some(observer), Some(before)) = (self.observer, &mut previous) {
-                observer(&Step { function: id, passes, before, after });
-                before.clone_from(after);
-            }
-            Ok(())
-        })?;
+        let tally =
+            self.run_passes(&pipeline, &mut unit, &mut |passes, after| watch.step(passes, after))?;
         if tally.rewrites() == 0 {
             return Ok(Outcome::Unchanged);
         }
-        check(&["a pass"], unit.cfg())?;
+        watch.check(&["a pass"], unit.cfg())?;
         let mut is_recognised = true;
         unit.edit(|cfg, _| {
             is_recognised = landmarks.restore(cfg, &self.conventions);
@@ -143,14 +114,6 @@ impl<'a> Optimizer<'a> {
         }
         Ok(tally)
     }
-}
-
-/// What is wrong with a graph that a pass has left. An original may read unset registers itself.
-fn fault(cfg: &Cfg, may_read_unset: bool) -> Option<String> {
-    cfg.check().err().map(|violation| violation.to_string()).or_else(|| {
-        let (block, op) = cfg.unset_reads().pop().filter(|_| !may_read_unset)?;
-        Some(format!("`{op}` in {block} reads an unset register"))
-    })
 }
 
 /// The unit's code, if it is to take the place of `old`. `maps` is what `old` names, where there is an arena.

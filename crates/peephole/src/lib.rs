@@ -5,7 +5,7 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | The driver | `driver`, `back_off`, `choices`, `rounds`, `function`, `pipeline` |
+//! | The driver | `driver`, `back_off`, `choices`, `rounds`, `function`, `joined`, `pipeline`, `watch` |
 //! | The table | `passes/mod` |
 //! | The passes | `passes/*` |
 //! | What passes use | `forward`, `backward`, `memory`, `unit`, `webs`, `handovers`, `options`, `fuel`, `tally` |
@@ -23,6 +23,7 @@ mod freeze;
 mod fuel;
 mod function;
 mod handovers;
+mod joined;
 mod landmarks;
 mod map_references;
 mod memory;
@@ -37,11 +38,12 @@ mod stubs;
 mod tally;
 mod uncalled;
 mod unit;
+mod watch;
 mod webs;
 
 pub use driver::{optimize, optimize_observed};
 pub use error::Error;
-pub use function::{Observer, Step};
 pub use options::{Level, Options};
 pub use passes::{Pass, passes};
 pub use report::{BackOff, FunctionReport, PassReport, Report};
+pub use watch::{Observer, Step};

@@ -80,7 +80,7 @@ impl Pipeline {
                 (Body::Whole(run) | Body::Late(run), _) => {
                     pipeline.stages.push(Stage::Whole(index, run))
                 }
-                (Body::Calls, _) => {}
+                (Body::Seams(_) | Body::Calls, _) => {}
             }
             if !matches!(pass.body, Body::Late(_) | Body::Calls) {
                 pipeline.early = pipeline.stages.len();

@@ -82,6 +82,12 @@ impl Optimizer<'_> {
         let removable = uncalled::removable_functions(&object, &(&restrictions.keep | &leave));
         let undeclared =
             if self.options.level == Level::Size { RegSet::EMPTY } else { RegSet::ARGUMENTS };
+        for (id, _) in original.functions.iter() {
+            if let Some((code, tally)) = self.run_across_seams(original, id, restrictions.of(id))? {
+                (object.functions[id].code, object.functions[id].seams) = (code, None);
+                work.insert(id, tally);
+            }
+        }
         let mut signatures = Signatures::new(&object);
         let mut pending: BTreeSet<FuncId> = object.functions.iter().map(|(id, _)| id).collect();
         for _ in 0..MAX_ROUNDS {

@@ -12,6 +12,7 @@ mod lower;
 mod move_frame;
 mod order;
 mod relax;
+mod seams;
 
 use std::ops::{Index, IndexMut};
 
@@ -21,6 +22,7 @@ pub use dominators::Dominators;
 pub use lift::Opaque;
 pub use loops::Loop;
 pub use order::Order;
+pub use seams::Seams;
 
 use crate::{BlockId, Condition, Entity, Insn, LineId, Reg, RegSet, SymbolId};
 

@@ -9,14 +9,15 @@ mod maps;
 mod raw;
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 pub use maps::{MapDefinition, MapStyle, map_type};
 use object::elf;
 
 use crate::btf::{Btf, StringOffset};
 use crate::{
-    Cfg, Code, CoreId, Endian, FuncId, LineId, Opaque, ProgramType, SectionId, Slot, SymbolId,
-    Table, TypeId,
+    Cfg, Code, CoreId, Endian, FuncId, LineId, Opaque, ProgramType, Seams, SectionId, Slot,
+    SymbolId, Table, TypeId,
 };
 
 /// What a section holds.
@@ -218,12 +219,14 @@ pub struct Function {
     pub pinned: bool,
     /// Why its body must stay as it is, where that is not to be seen in the body itself.
     pub kept: Option<Opaque>,
+    /// Where its programs meet, if it was joined from several. This is not written.
+    pub seams: Option<Arc<Seams>>,
 }
 
 impl Function {
     /// A function with no symbol and no type.
     pub fn new(section: SectionId, code: Code) -> Function {
-        Function { section, symbol: None, btf: None, code, pinned: false, kept: None }
+        Function { section, symbol: None, btf: None, code, pinned: false, kept: None, seams: None }
     }
 
     /// The function's graph, or why it must be kept as it is.

@@ -69,7 +69,7 @@ impl<'a> Files<'a> {
         Ok(position)
     }
 
-    /// Hides from the seams the numbers that a loader will replace.
+    /// Hides from the analyses of members the numbers that a loader will replace.
     pub fn with_placeholders(mut self, options: &Options) -> Files<'a> {
         self.objects
             .iter_mut()
@@ -98,7 +98,6 @@ impl<'a> Files<'a> {
             keep: options.keep.clone(),
             slots: self.slots.clone(),
             closed,
-            seams: super::seams::allowed(options),
             ..Settings::default()
         }
     }

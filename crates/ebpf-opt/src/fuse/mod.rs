@@ -13,20 +13,18 @@
 //! ```
 
 mod inputs;
-mod seams;
 pub(crate) mod whole;
 
 pub use ebpf_opt_fuse::report::{Layout, MemberReport, Merge, NameKind, Rename};
-use ebpf_opt_fuse::{ChainOptions, Fused, NewName, Rewrites, Settings};
+use ebpf_opt_fuse::{ChainOptions, Fused, NewName, Settings};
 pub use ebpf_opt_fuse::{Hook, MAX_MEMBERS, Unsettled};
 use serde::Serialize;
 
 pub use self::inputs::Member;
 pub(crate) use self::inputs::{Choices, Files, convert};
-pub(crate) use self::seams::finish;
 use crate::inline::{Slot, TailCalls};
-use crate::rewrite::{Memory, Origins, Rewrite};
-use crate::{Error, ErrorKind, Options, Output, Result};
+use crate::rewrite::{self, MemberWork, Memory, Origins, Rewrite};
+use crate::{Error, ErrorKind, Level, Options, Output, Result};
 
 /// Programs that run one after another at one hook.
 #[derive(Clone, Debug)]
@@ -168,14 +166,18 @@ impl<'a> Chain<'a> {
             ));
         }
         let files = Files::read(&self.members, &self.slots)?.with_placeholders(options);
-        let mut settings = files.settings(&self.choices, options);
+        let settings = files.settings(&self.choices, options);
         let memory = Memory::default();
-        let mut attempt = self.attempt(&files, &settings, options, &memory);
+        let mut attempt = self.attempt(&files, &settings, (options, options), &memory);
         let is_rejected = |error: &Error| !error.rejected_programs().is_empty();
-        if attempt.as_ref().is_err_and(is_rejected) && settings.seams.allows_any() {
-            settings.seams = Rewrites::default();
-            attempt = self.attempt(&files, &settings, options, &memory).map(|mut output| {
-                let warning = "the verifier rejected the result, so repeated work between members was left in";
+        if attempt.as_ref().is_err_and(is_rejected)
+            && self.options.inline_tail_calls
+            && options.level != Level::Off
+        {
+            // What was done to the members before they were joined is beyond the usual retries.
+            let off = options.clone().level(Level::Off);
+            attempt = self.attempt(&files, &settings, (&off, options), &memory).map(|mut output| {
+                let warning = "the verifier rejected the result, so repeated work between inlined programs was left in";
                 output.report.warnings.push(warning.to_owned());
                 output
             });
@@ -195,20 +197,29 @@ impl<'a> Chain<'a> {
     #[cfg(feature = "verify")]
     pub(crate) fn outline(&self) -> Result<Fused> {
         let files = Files::read(&self.members, &[])?;
-        let mut settings = files.settings(&self.choices, &Options::new().level(crate::Level::Off));
+        let mut settings = files.settings(&self.choices, &Options::new().level(Level::Off));
         // Licences have no bearing on any of that, so none may stand in the way.
         (settings.license, settings.is_outline) = (Some("GPL".to_owned()), true);
-        ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, &settings)
-            .map_err(convert)
+        ebpf_opt_fuse::fuse(
+            &files.inputs(),
+            self.members.len(),
+            &self.options,
+            &settings,
+            |_, _| {},
+        )
+        .map_err(convert)
     }
 
     fn attempt(
         &self,
         files: &Files,
         settings: &Settings,
-        options: &Options,
+        (for_members, options): (&Options, &Options),
         memory: &Memory,
     ) -> Result<Output<Report>> {
+        let mut work = Ok(MemberWork::default());
+        let before_joining =
+            |object: &mut _, members: &[_]| work = MemberWork::run(object, members, for_members);
         let Fused {
             object,
             program,
@@ -219,18 +230,26 @@ impl<'a> Chain<'a> {
             merge,
             tail_calls,
             made_of,
-            seams,
             warnings,
             ..
-        } = ebpf_opt_fuse::fuse(&files.inputs(), self.members.len(), &self.options, settings)
-            .map_err(convert)?;
+        } = ebpf_opt_fuse::fuse(
+            &files.inputs(),
+            self.members.len(),
+            &self.options,
+            settings,
+            before_joining,
+        )
+        .map_err(convert)?;
         let mut joined = made_of.clone();
         joined.retain(|(name, parts)| *name == program || parts.len() > 1);
         let origins = Origins::Derived { inputs: files.contents(), made_of };
-        let output = finish(Rewrite { object, origins }, (&merge, &seams), options, memory)?;
+        let (work, mut rest) = (work?, renamed(options, &merge));
+        rest.fuel = rest.fuel.map(|fuel| fuel - work.rewrites());
+        let output = rewrite::finish_attempt(Rewrite { object, origins }, &rest, memory)?;
         // A refusal has no way out, so it rests on the settings that the objects have.
         whole::check(files, &joined, &output, whole::Settings::AsInObject, options)?;
-        let Output { bytes, report: optimization } = output;
+        let Output { bytes, report: mut optimization } = output;
+        work.add_to(&mut optimization, &program);
         let rule = rule.to_owned();
         Ok(Output {
             bytes,
@@ -266,4 +285,15 @@ impl<'a> Chain<'a> {
         let advice = "The verifier's limit is 1000000 processed instructions; past it, split the chain. Each member's share";
         Error::new(ErrorKind::Rejected, format!("{error}\n{advice}: {shares}"))
     }
+}
+
+/// The options for a merged object, in which the functions to keep may have new names.
+pub(crate) fn renamed(options: &Options, merge: &Merge) -> Options {
+    let new_names = |name: &String| {
+        let renames = merge.renames.iter();
+        let renames = renames.filter(|it| it.kind == NameKind::Function && it.from == *name);
+        let names: Vec<String> = renames.map(|rename| rename.to.clone()).collect();
+        if names.is_empty() { vec![name.clone()] } else { names }
+    };
+    Options { keep: options.keep.iter().flat_map(new_names).collect(), ..options.clone() }
 }

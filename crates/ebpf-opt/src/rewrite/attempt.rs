@@ -99,7 +99,7 @@ fn stages(object: &Object, concessions: &[Concession]) -> Vec<Stage> {
 }
 
 /// The options, without the names that are meant for other objects.
-fn settings(object: &Object, options: &Options) -> peephole::Options {
+pub(super) fn settings(object: &Object, options: &Options) -> peephole::Options {
     peephole::Options {
         level: if options.level == Level::Size {
             peephole::Level::Size
@@ -107,8 +107,8 @@ fn settings(object: &Object, options: &Options) -> peephole::Options {
             peephole::Level::Speed
         },
         target: options.target(),
-        only: options.passes.as_deref().map(own_passes),
-        skip: own_passes(&options.skip),
+        only: options.passes.clone(),
+        skip: options.skip.clone(),
         keep: options
             .keep
             .iter()
@@ -121,13 +121,7 @@ fn settings(object: &Object, options: &Options) -> peephole::Options {
     }
 }
 
-/// Leaves out the passes of the seams, which have run by now if they run at all.
-fn own_passes(names: &[String]) -> Vec<String> {
-    let is_own = |name: &&String| peephole::passes().any(|pass| pass.name == *name);
-    names.iter().filter(is_own).cloned().collect()
-}
-
-fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {
+pub(super) fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {
     for pass in done.passes.iter().filter(|pass| pass.rewrites > 0) {
         let position =
             passes.iter().position(|known| known.name == pass.name).unwrap_or_else(|| {
@@ -143,7 +137,7 @@ fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) {
     }
 }
 
-fn back_off(done: &peephole::BackOff, object: &Object) -> BackOff {
+pub(super) fn back_off(done: &peephole::BackOff, object: &Object) -> BackOff {
     let name = |&id: &FuncId| object.function_name(id).into_owned();
     BackOff {
         program: name(&done.program),

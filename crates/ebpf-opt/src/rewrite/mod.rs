@@ -1,6 +1,7 @@
 //! The end that all rewrites share: run the passes, write the object, and ask the kernels.
 
 mod attempt;
+mod members;
 mod memory;
 mod retry;
 #[cfg(test)]
@@ -8,6 +9,7 @@ mod tests;
 
 use ebpf_ir::Object;
 
+pub(crate) use self::members::MemberWork;
 pub(crate) use self::memory::Memory;
 use crate::verify::Question;
 use crate::{

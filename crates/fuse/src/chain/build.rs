@@ -1,8 +1,10 @@
 //! Writes the fused program: places the members, joins them, and checks the verifier's limits.
 
+use std::sync::Arc;
+
 use ebpf_ir::analysis::Globals;
 use ebpf_ir::series::Ability;
-use ebpf_ir::{FuncId, Object};
+use ebpf_ir::{FuncId, Object, Seams};
 
 use super::attachment::Attachment;
 use super::cost::calls_functions;
@@ -12,7 +14,6 @@ use super::layout::{self, Placement};
 use super::{Link, Selected};
 use crate::hook::{Hook, Rule};
 use crate::limits::{ResourceUse, STACK_BYTES};
-use crate::seams::{self, Rewrites, Seams};
 use crate::{Error, Result, Settings, describe, timestamps};
 
 #[derive(Clone, Copy)]
@@ -26,12 +27,7 @@ pub(super) struct Builder<'a> {
 
 impl Builder<'_> {
     /// Gives `fused` its code. Returns, for each member that is not flat, the reason.
-    pub fn build(
-        &self,
-        object: &mut Object,
-        fused: FuncId,
-        rewrites: &mut Rewrites,
-    ) -> Result<Vec<Option<String>>> {
+    pub fn build(&self, object: &mut Object, fused: FuncId) -> Result<Vec<Option<String>>> {
         let Builder { attachment, members, links, mends, settings } = *self;
         let (target, globals) = (settings.target, Globals::new(object));
         let mut resources = ResourceUse::new(&globals, target);
@@ -62,28 +58,28 @@ impl Builder<'_> {
         let name = object.function_name(fused).into_owned();
         let identity =
             needs_identity.then(|| layout::opaque_identity(object, &name)).transpose()?;
-        let (mut cfg, starts) = glue.emit(&pieces, identity, target);
+        let (cfg, starts) = glue.emit(&pieces, identity, target);
+        object.functions[fused].code = cfg.lower()?;
         // The seams take the frame for dead between members, and a read of the type for one that may go.
         let reads_type = |link: &Link| timestamps::may_read_type(object, link.function);
-        if !agrees_in_frame && !links.iter().any(reads_type) {
+        if let Some(program_type) = attachment.program_type()
+            && !agrees_in_frame
+            && !links.iter().any(reads_type)
+        {
             let speculates = |piece: &Piece| match piece {
                 Piece::Flat(body) => body.speculates,
                 Piece::Call(_) => false,
             };
             let speculating = pieces.iter().zip(&starts).filter(|(piece, _)| speculates(piece));
-            let seams = Seams {
-                function: fused,
-                globals: &globals,
-                starts: &starts,
-                speculating: &Vec::from_iter(speculating.map(|(_, &start)| start)),
+            object.functions[fused].seams = Some(Arc::new(Seams {
+                speculating: speculating.map(|(_, &start)| start).collect(),
+                cfg,
+                starts,
                 context: CONTEXT,
-                program_type: attachment.program_type(),
-                arrays: &[],
-                target,
-            };
-            seams::optimize(&mut cfg, &seams, rewrites);
+                program_type,
+                arrays: Vec::new(),
+            }));
         }
-        object.functions[fused].code = cfg.lower()?;
         if let Some(prototype) =
             links.iter().find_map(|link| describe::prototype_of(object, link.function))
         {

@@ -10,7 +10,7 @@ use ebpf_opt_walk::{Conditions, MAX_PROCESSED, Program, Surroundings};
 
 use super::Link;
 use super::build::Builder;
-use crate::{Error, Result, Rewrites};
+use crate::{Error, Result};
 
 pub(super) fn calls_functions(object: &Object, link: &Link) -> bool {
     object.functions[link.function].code.referenced_functions().next().is_some()
@@ -22,14 +22,13 @@ pub(super) fn build(
     builder: Builder,
     keeps_depth: &[bool],
     (object, fused): (&mut Object, FuncId),
-    rewrites: &mut Rewrites,
 ) -> Result<Vec<Option<String>>> {
     let (links, target) = (builder.links, builder.settings.target);
     let callers =
         Vec::from_iter((0..links.len()).filter(|&at| calls_functions(object, &links[at])));
     if callers.len() < 2 || target.has(Ability::PrecisionAcrossCalls) || builder.settings.is_outline
     {
-        return builder.build(object, fused, rewrites);
+        return builder.build(object, fused);
     }
     let cost = |object: &Object, surroundings: &Surroundings, root| {
         let conditions = Conditions { keeps_going: true, ..Conditions::new(target.kernel) };
@@ -40,9 +39,9 @@ pub(super) fn build(
         Vec::from_iter(links.iter().map(|link| cost(object, &surroundings, link.function)));
     let apart: u64 = shares.iter().sum();
     let attempt = |links: &[Link]| -> Result<_> {
-        let (mut object, mut rewrites) = (object.clone(), rewrites.clone());
-        let placements = Builder { links, ..builder }.build(&mut object, fused, &mut rewrites)?;
-        Ok((cost(&object, &Surroundings::new(&object), fused), object, rewrites, placements))
+        let mut object = object.clone();
+        let placements = Builder { links, ..builder }.build(&mut object, fused)?;
+        Ok((cost(&object, &Surroundings::new(&object), fused), object, placements))
     };
     let mut best = attempt(links)?;
     if best.0 > MAX_PROCESSED.min(apart * 3 / 2 + 200) {
@@ -54,7 +53,7 @@ pub(super) fn build(
         best = attempt(&links).ok().filter(|other| other.0 < best.0).unwrap_or(best);
     }
     let (together, placements);
-    (together, *object, *rewrites, placements) = best;
+    (together, *object, placements) = best;
     if together > MAX_PROCESSED && apart <= MAX_PROCESSED {
         let names = builder.members.iter().map(|member| member.program.clone());
         return Err(Error::Limit {

@@ -27,7 +27,7 @@ use crate::hook::{Hook, XDP_PASS};
 use crate::link::{self, Linked, Root};
 use crate::report::{Layout, MemberReport, Merge, TailCalls};
 use crate::survey::{Maps, Survey};
-use crate::{Inputs, MAX_NAME_BYTES, Result, Rewrites, Settings, describe, inline};
+use crate::{Inputs, MAX_NAME_BYTES, Result, Settings, describe, inline};
 
 /// The most members that one chain can have.
 pub const MAX_MEMBERS: usize = 4096;
@@ -72,18 +72,20 @@ pub struct Fused {
     pub tail_calls: Option<TailCalls>,
     /// Each program of the object, with the inputs and programs whose code it holds.
     pub made_of: Vec<(String, Vec<(usize, String)>)>,
-    /// What was done across the seams.
-    pub seams: Rewrites,
     /// What may not be as the user expects.
     pub warnings: Vec<String>,
 }
 
 /// Fuses the first `members` inputs. Any others are there for slots to name.
+///
+/// Members that have taken in their tail calls lose their own seams in the chain, so `before_joining`
+/// is given them first.
 pub fn fuse(
     inputs: &Inputs,
     members: usize,
     chain: &ChainOptions,
     settings: &Settings,
+    before_joining: impl FnOnce(&mut Object, &[FuncId]),
 ) -> Result<Fused> {
     let name = chain.name.as_deref().unwrap_or("fused");
     if name != describe::identifier(name) || name.len() > MAX_NAME_BYTES {
@@ -104,12 +106,12 @@ pub fn fuse(
     let functions = linked.roots[..members.len()].to_vec();
     let mut warnings = Vec::new();
     let arrays = inline::Arrays::new(&linked, members.len(), settings)?;
-    let mut seams = settings.seams.clone();
     let inlined = chain.inline_tail_calls.then(|| {
         let world = inline::World { arrays: &arrays, members: &functions, settings };
-        inline::run(&mut linked.object, world, &mut seams, &mut warnings)
+        inline::run(&mut linked.object, world, &mut warnings)
     });
     let inlined = inlined.transpose()?;
+    before_joining(&mut linked.object, &functions);
     let Linked { mut object, new_program, origins, report: merge, .. } = linked;
     let fused = new_program.expect("the linker was asked for it");
 
@@ -141,9 +143,8 @@ pub fn fuse(
         mends: &mends,
         settings,
     };
-    let placements = cost::build(builder, &tracers, (&mut object, fused), &mut seams)?;
+    let placements = cost::build(builder, &tracers, (&mut object, fused))?;
     hazards::check_depth(&members, &tracers, &placements)?;
-    functions.iter().for_each(|&member| seams.credit(member, fused));
     annotate(&mut object, name, hook, &members, &links);
     let kept =
         |id: &FuncId| origins.get(id).is_some_and(|origin| settings.keep.contains(&origin.1));
@@ -183,7 +184,6 @@ pub fn fuse(
         merge,
         tail_calls: inlined.map(|inlined| inlined.report),
         made_of,
-        seams,
         warnings,
     })
 }

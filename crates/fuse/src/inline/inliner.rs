@@ -1,9 +1,10 @@
 //! Decides which tail calls of an object become jumps.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use ebpf_ir::analysis::{Environment, Globals};
-use ebpf_ir::{Code, FuncId, Object, Reg, RegSet};
+use ebpf_ir::{FuncId, Function, Object, Reg, RegSet, Seams};
 
 use super::graph::{self, Callers, Graph, MAX_CALLS, Region};
 use super::obstacles::Obstacles;
@@ -13,7 +14,7 @@ use super::splice::{COUNT, splice};
 use super::{World, runs};
 use crate::body::Body;
 use crate::limits::ResourceUse;
-use crate::{Result, Rewrites, Settings, seams, timestamps};
+use crate::{Result, Settings, timestamps};
 
 const REJECTED: &str = "the verifier rejects more of it inlined";
 
@@ -36,7 +37,6 @@ struct Inliner<'a> {
     at_limit: &'a HashMap<FuncId, String>,
     object: Object,
     resources: ResourceUse<'a>,
-    rewrites: Rewrites,
     record: Record,
 }
 
@@ -44,7 +44,6 @@ struct Inliner<'a> {
 pub(crate) fn run(
     object: &mut Object,
     world: World,
-    rewrites: &mut Rewrites,
     warnings: &mut Vec<String>,
 ) -> Result<Outcome> {
     let (globals, settings) = (&Globals::new(object), world.settings);
@@ -89,7 +88,6 @@ pub(crate) fn run(
             at_limit: &at_limit,
             object: object.clone(),
             resources: ResourceUse::new(globals, settings.target),
-            rewrites: rewrites.clone(),
             record: Record::new(object, callers),
         };
         too_large.clear();
@@ -99,8 +97,8 @@ pub(crate) fn run(
                 .extend(shortfall.filter(|_| counting.contains(&entry)).map(|why| (entry, why)));
         }
         if too_large.is_empty() {
-            let Inliner { object: inlined, rewrites: made, record, .. } = inliner;
-            (*object, *rewrites) = (inlined, made);
+            let Inliner { object: inlined, record, .. } = inliner;
+            *object = inlined;
             return Ok(record.finish(object, warnings));
         }
     }
@@ -157,11 +155,11 @@ impl Inliner<'_> {
         let mut shortfall = (allowed < all).then(|| REJECTED.to_owned());
         // The most functions that are known to fit, and the fewest that are known not to.
         let (mut fitting, mut failing, mut count) = (0, allowed + 1, allowed);
-        let (mut best, rewrites) = (None, self.rewrites.clone());
+        let mut best = None;
         while fitting + 1 < failing && !(is_whole && count < all) {
-            let (region, mut rewrites) = (self.region(entry, count - 1), rewrites.clone());
-            match self.attempt(&region, &mut rewrites)? {
-                None => (fitting, best, self.rewrites) = (count, Some(region), rewrites),
+            let region = self.region(entry, count - 1);
+            match self.attempt(&region)? {
+                None => (fitting, best) = (count, Some(region)),
                 Some(excess) => {
                     shortfall.get_or_insert(format!("{name} would need {excess}"));
                     failing = count;
@@ -191,7 +189,7 @@ impl Inliner<'_> {
     }
 
     /// Gives the region's first function the code of all, or leaves it and says what it would exceed.
-    fn attempt(&mut self, region: &Region, rewrites: &mut Rewrites) -> Result<Option<String>> {
+    fn attempt(&mut self, region: &Region) -> Result<Option<String>> {
         let entry = region.functions[0];
         let changes = |site: &Site| {
             !region.keeps(site) || site.hits.iter().any(|hit| region.targets.contains(&hit.1))
@@ -199,10 +197,10 @@ impl Inliner<'_> {
         if !self.facts.callers[&entry].sites.iter().any(changes) {
             return Ok(None);
         }
-        let Some(code) = self.build(region, rewrites)? else {
+        let Some(joined) = self.build(region)? else {
             return Ok(Some("a frame that cannot be moved".to_owned()));
         };
-        if self.object.slots() + code.slots.len() > ebpf_ir::limits::SLOTS {
+        if self.object.slots() + joined.code.slots.len() > ebpf_ir::limits::SLOTS {
             return Ok(Some(format!("an object of more than {} slots", ebpf_ir::limits::SLOTS)));
         }
         let mut affected = vec![entry];
@@ -215,19 +213,19 @@ impl Inliner<'_> {
             affected.iter().flat_map(|&id| inliner.resources.needs(&inliner.object, id)).collect()
         };
         let before = measure(self);
-        let old = std::mem::replace(&mut self.object.functions[entry].code, code);
+        let old = std::mem::replace(&mut self.object.functions[entry], joined);
         let excess = measure(self)
             .into_iter()
             .zip(before)
             .find(|(now, before)| now.amount > now.limit.max(before.amount));
         let Some((need, _)) = excess else { return Ok(None) };
-        self.object.functions[entry].code = old;
+        self.object.functions[entry] = old;
         affected.iter().for_each(|&id| self.resources.forget(id));
         Ok(Some(format!("{} {}, and the limit is {}", need.amount, need.what, need.limit)))
     }
 
-    fn build(&self, region: &Region, rewrites: &mut Rewrites) -> Result<Option<Code>> {
-        let Facts { original, globals, settings, callers, bodies, .. } = self.facts;
+    fn build(&self, region: &Region) -> Result<Option<Function>> {
+        let Facts { original, settings, callers, bodies, .. } = self.facts;
         let body = |id: &FuncId| {
             let sites = &callers[id].sites[..];
             let carried = RegSet::from((region.counts && !sites.is_empty()).then_some(COUNT));
@@ -236,26 +234,25 @@ impl Inliner<'_> {
         let Some(bodies) = region.functions.iter().map(body).collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
-        let (mut cfg, starts) = splice(region, &bodies, settings.target);
+        let (cfg, starts) = splice(region, &bodies, settings.target);
+        let mut joined =
+            Function { code: cfg.lower()?, ..original.functions[region.functions[0]].clone() };
         // The verifier must go on meeting a read of the type, although nothing may need its value.
-        if !region.functions.iter().any(|&id| timestamps::may_read_type(original, id)) {
-            let program_type = self.object.program_type(region.functions[0]);
-            let arrays: Vec<_> =
-                bodies.iter().flat_map(|body| body.1).filter_map(|site| site.array).collect();
+        if let Some(program_type) = self.object.program_type(region.functions[0])
+            && !region.functions.iter().any(|&id| timestamps::may_read_type(original, id))
+        {
+            let sites = bodies.iter().flat_map(|body| body.1);
             let speculating = bodies.iter().zip(&starts).filter(|((body, _), _)| body.speculates);
-            let seams = seams::Seams {
-                function: region.functions[0],
-                globals,
-                starts: &starts[1..],
-                speculating: &Vec::from_iter(speculating.map(|(_, &start)| start)),
+            joined.seams = Some(Arc::new(Seams {
+                cfg,
+                starts: starts[1..].to_vec(),
+                speculating: speculating.map(|(_, &start)| start).collect(),
                 context: Reg::R1,
                 program_type,
-                arrays: &arrays,
-                target: settings.target,
-            };
-            seams::optimize(&mut cfg, &seams, rewrites);
+                arrays: sites.filter_map(|site| site.array).collect(),
+            }));
         }
-        Ok(Some(cfg.lower()?))
+        Ok(Some(joined))
     }
 }
 

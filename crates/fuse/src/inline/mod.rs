@@ -20,7 +20,7 @@ use self::runs::Runs;
 use crate::error::{list, refuse, usage};
 use crate::link::{self, Linked, Root};
 use crate::report::{Merge, TailCalls};
-use crate::{Inputs, Result, Rewrites, Settings, describe, program_named};
+use crate::{Inputs, Result, Settings, describe, program_named};
 
 /// What is known around an object's tail calls.
 #[derive(Clone, Copy)]
@@ -55,8 +55,6 @@ pub struct Inlined {
     pub merge: Merge,
     /// Each program of the object, with the inputs and programs whose code it holds.
     pub made_of: Vec<(String, Vec<(usize, String)>)>,
-    /// What was done across the seams.
-    pub seams: Rewrites,
     /// What may not be as the user expects.
     pub warnings: Vec<String>,
 }
@@ -93,15 +91,15 @@ pub fn inline(inputs: &Inputs, settings: &Settings) -> Result<Inlined> {
     if is_merged {
         describe::complete(&mut linked.object);
     }
-    let (mut warnings, mut seams) = (Vec::new(), settings.seams.clone());
+    let mut warnings = Vec::new();
     let world =
         World { arrays: &Arrays::new(&linked, own_roots, settings)?, members: &[], settings };
-    let outcome = run(&mut linked.object, world, &mut seams, &mut warnings)?;
+    let outcome = run(&mut linked.object, world, &mut warnings)?;
     let Linked { object, origins, report: merge, .. } = linked;
     let parts = |id| outcome.parts(id).iter().map(|part| origins[part].clone()).collect();
     let made_of =
         object.programs().map(|id| (object.function_name(id).into_owned(), parts(id))).collect();
-    Ok(Inlined { object, tail_calls: outcome.report, merge, made_of, seams, warnings })
+    Ok(Inlined { object, tail_calls: outcome.report, merge, made_of, warnings })
 }
 
 /// The program of each slot. One that names no file is looked for in the first `own` inputs.

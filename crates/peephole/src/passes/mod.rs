@@ -21,6 +21,7 @@ mod merge_stores;
 mod merge_tails;
 mod narrow;
 mod reuse;
+pub(crate) mod seams;
 mod share_edges;
 mod sign_extend;
 mod sink_addresses;
@@ -42,6 +43,8 @@ use crate::{Level, Options, backward, forward};
 /// How a pass is run.
 #[derive(Clone, Copy)]
 pub(crate) enum Body {
+    /// Ahead of all others, and only on a function that fusing or inlining has joined.
+    Seams(seams::Step),
     /// In one walk with its neighbours of the same kind.
     Forward(forward::Rule),
     Backward(backward::Rule),
@@ -74,6 +77,11 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// Whether it runs only on joined functions.
+    pub fn crosses_seams(&self) -> bool {
+        matches!(self.body, Body::Seams(_))
+    }
+
     pub(crate) fn suits(&self, options: &Options) -> bool {
         match self.when {
             When::Always => true,
@@ -94,13 +102,18 @@ const fn pass(name: &'static str, when: When, body: Body, summary: &'static str)
     Pass { name, summary, when, body }
 }
 
-use Body::{Backward, Calls, Forward, Late, Whole};
+use Body::{Backward, Calls, Forward, Late, Seams, Whole};
 use When::{Always, ForSize, Modern};
 
 /// Rules that share a walk are tried in this order. Passes that only read the same analyses stand
 /// together, so that a quiet round makes each analysis once.
 #[rustfmt::skip]
 pub(crate) static PASSES: &[Pass] = &[
+    pass("seam-tests",       Modern,  Seams(seams::Step::Tests),      "In fuse and inline, drop or jump past tests that an earlier program has answered"),
+    pass("seam-reuse",       Modern,  Seams(seams::Step::Reuse),      "In fuse and inline, reuse what an earlier program read from the packet or the context"),
+    pass("seam-dead-code",   Modern,  Seams(seams::Step::DeadCode),   "In fuse and inline, remove what the joined programs no longer need"),
+    pass("seam-branches",    Modern,  Seams(seams::Step::Branches),   "In fuse and inline, remove the copies and jumps between tests"),
+    pass("seam-search",      Modern,  Seams(seams::Step::Search),     "In fuse and inline, turn many tests of one value into a binary search"),
     pass("branches",         Always,  Whole(branches::run),            "Skip jumps to jumps, and join blocks that always follow each other"),
     pass("constants",        Always,  Forward(constants::RULE),        "Propagate and fold constants, and fold branches that they decide"),
     pass("core-offsets",     Always,  Forward(core_offsets::RULE),     "Add CO-RE field offsets as immediates"),
@@ -138,6 +151,7 @@ pub(crate) static PASSES: &[Pass] = &[
 /// A pass, one that must come after it, and why. The build fails with the reason if the table disagrees.
 #[rustfmt::skip]
 const ORDER: &[(&str, &str, &str)] = &[
+    ("seam-search",    "branches",         "only the graph as it was joined shows where programs start"),
     ("branches",       "constants",        "joined blocks give the rules longer runs of instructions"),
     ("constants",      "reuse",            "an immediate is better than a copy of a constant"),
     ("core-offsets",   "forward-stores",   "a filled offset becomes an immediate, and not a copy"),

@@ -5,6 +5,7 @@
 //! passes: constants dead-code     by default the pass that the file is named after, or else all
 //! section: tc                     by default xdp
 //! flags: size strict 6.12 limit=3 the level, alignment, oldest kernel and frozen variables
+//! seams: 1 3                      the blocks at which joined programs start, with the context in `r6`
 //!     r0 = 1
 //!     exit
 //! fn1                             a static function
@@ -19,11 +20,13 @@
 use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ebpf_ir::setting::Setting;
 use ebpf_ir::{
-    Binding, CoreReloc, Endian, Object, Place, Section, Symbol, SymbolKind, TypeId, text,
+    Binding, BlockId, CoreReloc, Endian, Entity, Object, Place, ProgramType, Reg, Seams, Section,
+    Symbol, SymbolKind, TypeId, text,
 };
 use ebpf_opt_peephole::{Level, Options, Step, optimize, optimize_observed, passes};
 
@@ -58,11 +61,15 @@ fn parse(source: &str, file: &str) -> (Object, Options) {
     let only = passes().any(|pass| pass.name == file).then(|| vec![file.to_owned()]);
     let mut options = Options { only, check: true, ..Options::default() };
     let (mut section, mut bodies) = ("xdp", vec![String::new()]);
+    let mut starts = Vec::new();
     for line in source.lines().skip(1) {
         match line.split_once(": ") {
             Some(("passes", "all")) => options.only = None,
             Some(("passes", names)) => {
                 options.only = Some(names.split(' ').map(String::from).collect())
+            }
+            Some(("seams", blocks)) => {
+                starts.extend(blocks.split(' ').map(|block| BlockId::new(block.parse().unwrap())))
             }
             Some(("section", name)) => section = name,
             Some(("flags", flags)) => flags.split(' ').for_each(|flag| set(&mut options, flag)),
@@ -82,6 +89,20 @@ fn parse(source: &str, file: &str) -> (Object, Options) {
     for (index, body) in bodies.iter().enumerate() {
         let code = text::assemble(body).unwrap_or_else(|error| panic!("{error} in {source}"));
         object.add_function(&format!("fn{index}"), Binding::Local, sections[index.min(1)], code);
+    }
+    if !starts.is_empty() {
+        object.mark_placeholders(&options.placeholders);
+        let program = object.programs().next().unwrap();
+        let cfg = object.functions[program].lift().unwrap();
+        object.functions[program].code = cfg.lower().unwrap();
+        object.functions[program].seams = Some(Arc::new(Seams {
+            cfg,
+            starts,
+            speculating: Vec::new(),
+            context: Reg::R6,
+            program_type: ProgramType::Xdp,
+            arrays: Vec::new(),
+        }));
     }
     (object, options)
 }

@@ -6,13 +6,13 @@ use ebpf_ir::{BlockId, Cfg, Insn, Op, Reg, RegSet};
 
 use super::state::State;
 use super::values::{Class, Value, Values};
-use super::{Rewrites, SeamPass};
+use crate::fuel::Fuel;
 
 const MAX_AVAILABLE: usize = 24;
 
 /// What a round reuses. Numbers come first, as they often leave no use for the pointers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reusable {
+pub(crate) enum Reusable {
     Numbers,
     Pointers,
     Nothing,
@@ -40,11 +40,11 @@ pub(super) struct Available {
 }
 
 /// An instruction that computes an available value.
-pub(super) struct Repeat {
-    pub value: Value,
+pub(crate) struct Repeat {
+    pub(super) value: Value,
     origin: Place,
-    pub place: Place,
-    pub free: RegSet,
+    pub(super) place: Place,
+    pub(super) free: RegSet,
 }
 
 impl Available {
@@ -114,7 +114,7 @@ pub(super) fn note(
 }
 
 /// Replaces repeats by copies as far as there are registers, and says whether there were any.
-pub(super) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>, rewrites: &mut Rewrites) -> bool {
+pub(crate) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>, fuel: &Fuel) -> bool {
     let mut by_origin: BTreeMap<Place, Vec<Repeat>> = BTreeMap::new();
     repeats.into_iter().for_each(|repeat| by_origin.entry(repeat.origin).or_default().push(repeat));
     let mut taken_until: [Option<Place>; Reg::COUNT] = [None; Reg::COUNT];
@@ -129,7 +129,7 @@ pub(super) fn apply(cfg: &mut Cfg, repeats: Vec<Repeat>, rewrites: &mut Rewrites
                 .map(|rest| free = rest)
                 .is_some()
         });
-        repeats.retain(|_| rewrites.take(SeamPass::Reuse));
+        repeats.retain(|_| fuel.take());
         // The lowest registers need not be saved by the machine code's prologue.
         let (Some(last), Some(holder)) = (repeats.last(), free.iter().next()) else { continue };
         taken_until[holder.index()] = Some(last.place);

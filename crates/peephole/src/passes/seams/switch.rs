@@ -9,12 +9,12 @@
 
 use std::collections::BTreeMap;
 
+use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
     Block, BlockId, Cfg, Condition, Entity, Operand, Order, Reg, Relation, Terminator, Width,
 };
 
-use super::live::Liveness;
-use super::{Rewrites, SeamPass};
+use crate::fuel::Fuel;
 
 /// Shorter runs are as fast in line.
 const MIN_CASES: usize = 8;
@@ -46,17 +46,15 @@ fn outside_loops(order: &Order) -> impl DoubleEndedIterator<Item = BlockId> {
 }
 
 /// Removes the copies and the empty blocks that stand between tests.
-pub(super) fn straighten(cfg: &mut Cfg, rewrites: &mut Rewrites) {
+pub(crate) fn straighten(cfg: &mut Cfg, fuel: &Fuel) {
     let order = Order::new(cfg);
-    let liveness = Liveness::new(cfg, &order);
+    let liveness = LiveRegisters::new(cfg, &order);
     for block in outside_loops(&order).rev() {
-        test_original(cfg, block, &liveness, rewrites);
+        test_original(cfg, block, &liveness, fuel);
         let mut terminator = cfg[block].terminator;
         terminator.retarget(|next| match cfg[next] {
             Block { ref insns, terminator: Terminator::Jump(onward), .. }
-                if insns.is_empty()
-                    && !order.in_loop(next)
-                    && rewrites.take(SeamPass::Branches) =>
+                if insns.is_empty() && !order.in_loop(next) && fuel.take() =>
             {
                 onward
             }
@@ -67,9 +65,9 @@ pub(super) fn straighten(cfg: &mut Cfg, rewrites: &mut Rewrites) {
     cfg.remove_unreachable();
 }
 
-pub(super) fn make_searches(cfg: &mut Cfg, rewrites: &mut Rewrites) {
+pub(crate) fn make_searches(cfg: &mut Cfg, fuel: &Fuel) {
     let order = Order::new(cfg);
-    let (liveness, predecessors) = (Liveness::new(cfg, &order), cfg.predecessor_counts());
+    let (liveness, predecessors) = (LiveRegisters::new(cfg, &order), cfg.predecessor_counts());
     let (mut is_absorbed, mut trees) = (vec![false; cfg.block_bound()], BTreeMap::new());
     for block in outside_loops(&order) {
         let Some(first) = case(cfg[block].terminator).filter(|_| !is_absorbed[block.index()])
@@ -90,10 +88,7 @@ pub(super) fn make_searches(cfg: &mut Cfg, rewrites: &mut Rewrites) {
             otherwise = next.different;
         }
         // The verifier would tell the leaves apart if the value were still of use.
-        if cases.len() >= MIN_CASES
-            && !liveness.at(otherwise).contains(first.reg)
-            && rewrites.take(SeamPass::Search)
-        {
+        if cases.len() >= MIN_CASES && !liveness[otherwise].contains(first.reg) && fuel.take() {
             let mut blocks = Vec::new();
             let root =
                 search(cfg, (&first, &liveness), &Vec::from_iter(cases), otherwise, &mut blocks);
@@ -108,7 +103,7 @@ pub(super) fn make_searches(cfg: &mut Cfg, rewrites: &mut Rewrites) {
 }
 
 /// Tests the source of a copy that was made only to be tested.
-fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness, rewrites: &mut Rewrites) {
+fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &LiveRegisters, fuel: &Fuel) {
     let Block { insns, terminator: Terminator::Branch { condition, taken, next }, .. } =
         &mut cfg[block]
     else {
@@ -118,8 +113,8 @@ fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness, rewrites: &
         insns.last().filter(|insn| !insn.frozen).and_then(|insn| insn.op.as_copy())
         && condition.left == copy
         && condition.right.imm().is_some()
-        && !(liveness.at(*taken) | liveness.at(*next)).contains(copy)
-        && rewrites.take(SeamPass::Branches)
+        && !(liveness[*taken] | liveness[*next]).contains(copy)
+        && fuel.take()
     {
         condition.left = source;
         insns.pop();
@@ -129,7 +124,7 @@ fn test_original(cfg: &mut Cfg, block: BlockId, liveness: &Liveness, rewrites: &
 /// Writes a search for `cases`, which are in order, and returns its first block.
 fn search(
     cfg: &mut Cfg,
-    run @ (like, liveness): (&Case, &Liveness),
+    run @ (like, liveness): (&Case, &LiveRegisters),
     cases: &[(u64, BlockId)],
     otherwise: BlockId,
     layout: &mut Vec<BlockId>,
@@ -145,7 +140,7 @@ fn search(
     };
     // Behind a range the verifier no longer has a constant.
     let is_range = cases.len() > 2
-        && !liveness.at(target).contains(like.reg)
+        && !liveness[target].contains(like.reg)
         && cases.iter().zip(0..).all(|(&case, step)| case == (first.wrapping_add(step), target));
     cfg[block].terminator = if is_range {
         let condition = test(Relation::Ge, first);

@@ -1,30 +1,31 @@
 //! One walk through a joined function: drops the tests whose answers are known, and sends each
 //! edge as far as what it has learnt leads.
 
+use ebpf_ir::dataflow::{Forward, LiveRegisters};
 use ebpf_ir::{
     AluOp, Block, BlockId, Cfg, Entity, Insn, Op, Order, Reg, RegSet, Terminator, Width,
 };
 use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
-use super::live::Liveness;
+use super::Surroundings;
 use super::reuse::{self, Place, Repeat, Reusable};
 use super::state::State;
 use super::values::{Class, Value, Values};
-use super::{Rewrites, SeamPass, Surroundings};
+use crate::fuel::Fuel;
 
 /// The steps that each edge may look ahead. For going further, all edges share this many times the
 /// function's length, which keeps a round linear.
 const OWN_STEPS: usize = 48;
 const SHARED_LOOK_AHEAD: usize = 8;
 
-pub(super) struct Threader<'a> {
+pub(crate) struct Threader<'a> {
     around: &'a Surroundings<'a>,
     /// The blocks made here, by what they hold.
     stubs: HashMap<(Vec<Op>, Terminator), BlockId>,
 }
 
 /// What a walk leaves for the passes after it.
-pub(super) struct Findings {
+pub(crate) struct Findings {
     /// The instructions that repeat an earlier program's.
     pub repeats: Vec<Repeat>,
     /// The loads from memory that another CPU may reach.
@@ -35,13 +36,13 @@ pub(super) struct Findings {
 
 struct Walk<'a> {
     around: &'a Surroundings<'a>,
-    rewrites: &'a mut Rewrites,
+    fuel: &'a Fuel,
     stubs: &'a mut HashMap<(Vec<Op>, Terminator), BlockId>,
     cfg: &'a mut Cfg,
-    order: Order,
-    liveness: Liveness,
+    order: &'a Order,
+    liveness: LiveRegisters,
     values: Values,
-    waiting: Vec<Option<State>>,
+    states: Forward<'a, State>,
     /// The stubs that edges now lead to.
     used_stubs: Vec<BlockId>,
     /// The registers that new edges rely on, which `liveness` does not know.
@@ -50,7 +51,7 @@ struct Walk<'a> {
     offset: HashSet<Value>,
     shared_loads: HashSet<(BlockId, Op)>,
     edges: u64,
-    fuel: usize,
+    shared_steps: usize,
     has_changed: bool,
 }
 
@@ -59,27 +60,30 @@ impl<'a> Threader<'a> {
         Threader { around, stubs: HashMap::default() }
     }
 
-    pub fn run(&mut self, cfg: &mut Cfg, reusable: Reusable, rewrites: &mut Rewrites) -> Findings {
+    pub fn run(&mut self, cfg: &mut Cfg, reusable: Reusable, fuel: &Fuel) -> Findings {
         // Dead code is removed from stubs as from any block.
         self.stubs.retain(|(ops, end), &mut id| {
             cfg[id].terminator == *end && cfg[id].insns.iter().map(|insn| &insn.op).eq(ops)
         });
         let order = Order::new(cfg);
+        let mut values = Values::new();
+        let mut entry = State::unknown(&mut values);
+        entry.start(Reg::R1, RegSet::ARGUMENTS);
         let mut walk = Walk {
             around: self.around,
-            rewrites,
+            fuel,
             stubs: &mut self.stubs,
-            liveness: Liveness::new(cfg, &order),
-            values: Values::new(),
-            waiting: vec![None; cfg.block_bound()],
+            liveness: LiveRegisters::new(cfg, &order),
+            values,
+            states: Forward::once(cfg, &order, cfg.entry(), entry),
             used_stubs: Vec::new(),
             relied_on: self.around.context.into(),
             offset: HashSet::default(),
             shared_loads: HashSet::default(),
             edges: 0,
-            fuel: SHARED_LOOK_AHEAD * (cfg.slots() + cfg.layout.len()),
+            shared_steps: SHARED_LOOK_AHEAD * (cfg.slots() + cfg.layout.len()),
             has_changed: false,
-            order,
+            order: &order,
             cfg,
         };
         let mut repeats = walk.run(reusable);
@@ -100,11 +104,8 @@ impl<'a> Threader<'a> {
 impl Walk<'_> {
     fn run(&mut self, reusable: Reusable) -> Vec<Repeat> {
         let mut repeats = Vec::new();
-        let mut entry = State::unknown(&mut self.values);
-        entry.start(Reg::R1, RegSet::ARGUMENTS);
-        self.waiting[self.cfg.entry().index()] = Some(entry);
-        for (position, block) in self.order.blocks().to_vec().into_iter().enumerate() {
-            let arrived = self.waiting[block.index()].take();
+        for (position, &block) in self.order.blocks().iter().enumerate() {
+            let arrived = self.states.enter(block);
             let state = if self.order.is_loop_header(block) {
                 Some(State::unknown(&mut self.values))
             } else {
@@ -112,7 +113,7 @@ impl Walk<'_> {
             };
             let Some(mut state) = state else { continue };
             if self.around.starts.contains(&block) {
-                state.start(self.around.context, self.liveness.at(block));
+                state.start(self.around.context, self.liveness[block]);
             }
             if self.around.speculating.contains(&block) {
                 reuse::forget_numbers(&mut state, &self.values);
@@ -133,11 +134,12 @@ impl Walk<'_> {
         block: BlockId,
         reusable: Reusable,
     ) -> Vec<Repeat> {
-        let (insns, at_end) = (&self.cfg[block].insns, self.liveness.after(self.cfg, block));
+        let insns = &self.cfg[block].insns;
+        let at_end = self.liveness.before(self.cfg, block, insns.len());
         let (mut live, mut live_after) = (at_end, vec![RegSet::EMPTY; insns.len()]);
         for (index, insn) in insns.iter().enumerate().rev() {
-            live_after[index] = live.read;
-            live.step_back(&insn.op);
+            live_after[index] = live;
+            live = (live - insn.op.defs()) | insn.op.uses();
         }
         let mut repeats = Vec::new();
         for (index, insn) in insns.iter().enumerate() {
@@ -159,7 +161,7 @@ impl Walk<'_> {
                 &self.values,
             ));
         }
-        let (mut live, mut needed) = (at_end.read, Vec::new());
+        let (mut live, mut needed) = (at_end, Vec::new());
         for (index, Insn { op, .. }) in insns.iter().enumerate().rev() {
             let is_dead = op.pure_result().is_some_and(|dst| !live.contains(dst));
             let repeat = repeats.pop_if(|repeat| repeat.place.index == index);
@@ -194,9 +196,9 @@ impl Walk<'_> {
                 if state.is_lost_on_verifier(
                     test,
                     holds,
-                    self.liveness.at(edge(holds)),
+                    self.liveness[edge(holds)],
                     &self.values,
-                ) && self.rewrites.take(SeamPass::Tests) =>
+                ) && self.fuel.take() =>
             {
                 self.has_changed = true;
                 return self.cfg[block].terminator =
@@ -227,12 +229,9 @@ impl Walk<'_> {
     }
 
     fn arrive(&mut self, block: BlockId, state: State) {
-        match &mut self.waiting[block.index()] {
-            Some(known) => {
-                known.join(&state, self.around.starts.contains(&block), &mut self.values)
-            }
-            empty => *empty = Some(state),
-        }
+        let is_start = self.around.starts.contains(&block);
+        let join = |known: &mut State, other: &State| known.join(other, is_start, &mut self.values);
+        self.states.arrive_by(block, state, join);
     }
 
     /// An exit to go to in place of `target`, which no run comes to.
@@ -244,7 +243,7 @@ impl Walk<'_> {
     /// The block that runs `ops` and exits, unless it is not `target` and no rewrite is left.
     fn exit(&mut self, ops: Vec<Op>, target: BlockId) -> Option<BlockId> {
         let key = (ops, Terminator::Exit);
-        if self.stubs.get(&key) != Some(&target) && !self.rewrites.take(SeamPass::Tests) {
+        if self.stubs.get(&key) != Some(&target) && !self.fuel.take() {
             return None;
         }
         let stub = *self.stubs.entry(key).or_insert_with_key(|(ops, end)| {
@@ -257,12 +256,10 @@ impl Walk<'_> {
     /// Where an edge to `target` should lead instead.
     fn route(&mut self, target: BlockId, mut state: State) -> BlockId {
         match self.look_ahead(target, &state) {
-            Some((ops, Terminator::Jump(start)))
-                if start == target || self.rewrites.take(SeamPass::Tests) =>
-            {
+            Some((ops, Terminator::Jump(start))) if start == target || self.fuel.take() => {
                 if start != target {
                     self.relied_on |=
-                        ops.iter().fold(self.liveness.at(start), |regs, op| regs | op.uses());
+                        ops.iter().fold(self.liveness[start], |regs, op| regs | op.uses());
                 }
                 for op in &ops {
                     state.step(op, &mut self.values, self.around);
@@ -302,22 +299,23 @@ impl Walk<'_> {
             return None;
         }
         let (mut state, mut best, mut answers) = (from.clone(), None, 0);
-        let mut own_fuel = OWN_STEPS;
+        let mut own_steps = OWN_STEPS;
         while !self.order.in_loop(block) {
             if self.around.starts.contains(&block) {
-                let ops = self.restore(self.liveness.at(block), from, &state);
+                let ops = self.restore(self.liveness[block], from, &state);
                 best = ops
                     .filter(|ops| answers > 0 || ops.is_empty())
                     .map(|ops| (ops, Terminator::Jump(block)))
                     .or(best);
-                state.start(self.around.context, self.liveness.at(block));
+                state.start(self.around.context, self.liveness[block]);
             }
             let Block { insns, terminator, .. } = &self.cfg[block];
-            let fuel = if own_fuel > insns.len() { &mut own_fuel } else { &mut self.fuel };
-            if *fuel <= insns.len() || !insns.iter().all(is_skippable) {
+            let steps =
+                if own_steps > insns.len() { &mut own_steps } else { &mut self.shared_steps };
+            if *steps <= insns.len() || !insns.iter().all(is_skippable) {
                 break;
             }
-            *fuel -= insns.len() + 1;
+            *steps -= insns.len() + 1;
             for insn in insns {
                 if state.loads_shared(&insn.op, &self.values) {
                     return best;
