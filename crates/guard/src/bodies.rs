@@ -5,13 +5,12 @@ use std::ops::Range;
 
 use ebpf_ir::analysis::{Environment, Globals, stack_depth};
 use ebpf_ir::btf::{self, Btf, Parameter};
+use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
-    BlockId, Callee, Cfg, Entity, FuncId, Object, Op, Opaque, Order, Place, RegSet, SymbolId,
-    TypeId,
+    BlockId, Callee, Cfg, FuncId, Loop, Object, Op, Opaque, Order, Place, RegSet, SymbolId, TypeId,
 };
 
-use crate::loops::{Loop, Loops, unroll};
-use crate::places::live_registers;
+use crate::loops::{Loops, unroll};
 use crate::{Error, Settings};
 
 /// Twice what Linux allows.
@@ -127,7 +126,7 @@ impl Bodies {
         });
         let (mut order, env) =
             (Order::new(&cfg), Environment::new(object, &self.globals, id, settings.target));
-        let mut arguments = live_registers(&cfg, &order)[cfg.entry().index()] & RegSet::ARGUMENTS;
+        let mut arguments = LiveRegisters::new(&cfg, &order)[cfg.entry()] & RegSet::ARGUMENTS;
         if !object.is_static(id) {
             arguments |= self.declared_arguments(object, Callee::Function(id)).unwrap_or_default();
         }

@@ -2,7 +2,8 @@
 
 use std::ops::{BitOr, BitOrAssign, Sub};
 
-use ebpf_ir::{Address, BlockId, Cfg, Entity, Op, Operand, Order, Reg, RegSet};
+use ebpf_ir::dataflow::{Domain, Forward};
+use ebpf_ir::{Address, Cfg, Op, Operand, Order, Reg, RegSet};
 
 /// Registers, and 8-byte slots that are addressed from `r10`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,21 +87,10 @@ impl<T: Into<Places>> Sub<T> for Places {
     }
 }
 
-/// Solves a backward problem. `before` works out a block's set from those of all blocks.
-pub(crate) fn solve_backward<T: Copy + Default + PartialEq>(
-    cfg: &Cfg,
-    order: &Order,
-    mut before: impl FnMut(BlockId, &[T]) -> T,
-) -> Vec<T> {
-    let mut sets = vec![T::default(); cfg.block_bound()];
-    let mut is_settled = false;
-    while !std::mem::replace(&mut is_settled, true) {
-        for &block in order.blocks().iter().rev() {
-            let set = before(block, &sets);
-            is_settled &= std::mem::replace(&mut sets[block.index()], set) == set;
-        }
+impl Domain for Places {
+    fn join(&mut self, other: &Places) {
+        *self |= *other;
     }
-    sets
 }
 
 /// The places at the start of each block that `step` brings there along some path.
@@ -110,31 +100,7 @@ pub(crate) fn spread_forward(
     at_entry: Places,
     step: impl Fn(&mut Places, &Op),
 ) -> Vec<Places> {
-    let mut sets = vec![Places::EMPTY; cfg.block_bound()];
-    sets[cfg.entry().index()] = at_entry;
-    let mut is_settled = false;
-    while !std::mem::replace(&mut is_settled, true) {
-        for &block in order.blocks() {
-            let mut set = sets[block.index()];
-            cfg[block].insns.iter().for_each(|insn| step(&mut set, &insn.op));
-            for next in cfg[block].terminator.successors() {
-                is_settled &= set - sets[next.index()] == Places::EMPTY;
-                sets[next.index()] |= set;
-            }
-        }
-    }
-    sets
-}
-
-/// The registers that are read later, at the start of each block.
-pub(crate) fn live_registers(cfg: &Cfg, order: &Order) -> Vec<RegSet> {
-    solve_backward(cfg, order, |block, live| live_before(cfg, live, block, 0))
-}
-
-/// Those before an instruction, given those at the start of each block.
-pub(crate) fn live_before(cfg: &Cfg, live: &[RegSet], block: BlockId, index: usize) -> RegSet {
-    let terminator = cfg[block].terminator;
-    let after = terminator.successors().fold(terminator.uses(), |all, to| all | live[to.index()]);
-    let insns = cfg[block].insns[index..].iter().rev();
-    insns.fold(after, |live, insn| (live - insn.op.defs()) | insn.op.uses())
+    Forward::solve(cfg, order, at_entry, |block, set| {
+        cfg[block].insns.iter().for_each(|insn| step(set, &insn.op));
+    })
 }

@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, stack_reach};
+use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
-    Block, BlockId, Callee, Cfg, Entity, FuncId, Insn, LineId, Object, Op, Order, Reg, RegSet,
-    SymbolId, Target, Terminator, Wide,
+    Block, BlockId, Builder, Callee, Cfg, FuncId, Insn, LineId, Loop, Object, Op, Order, Reg,
+    RegSet, SymbolId, Target, Terminator, Wide,
 };
 
 use crate::Error;
 use crate::bodies::Bodies;
 use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, Table};
-use crate::edit::{Cursor, Stack};
+use crate::edit::Stack;
 use crate::guards;
 use crate::kinds::{Analysis, Fact, InstanceId, Point, Role};
-use crate::loops::{Choice, Loop};
-use crate::places::{live_before, live_registers};
+use crate::loops::Choice;
 use crate::report::Guards;
 use crate::variables::Variables;
 
@@ -50,8 +50,8 @@ pub(crate) fn line_of(object: &Object, cfg: &Cfg, shape: &Loop) -> Option<LineId
 
 /// Each point, with the registers that are live before it.
 fn live_at(cfg: &Cfg, points: impl Iterator<Item = Point>) -> BTreeMap<Point, RegSet> {
-    let live = live_registers(cfg, &Order::new(cfg));
-    points.map(|(block, index)| ((block, index), live_before(cfg, &live, block, index))).collect()
+    let live = LiveRegisters::new(cfg, &Order::new(cfg));
+    points.map(|(block, index)| ((block, index), live.before(cfg, block, index))).collect()
 }
 
 impl Plan<'_> {
@@ -108,7 +108,7 @@ impl Plan<'_> {
 
         let first = cfg.split_block(start, 0);
         cfg.layout.insert(1, first);
-        let mut cursor = Cursor { cfg: &mut cfg, block: start, line: None };
+        let mut cursor = Builder::at(&mut cfg, start);
         if let Some((entry, _)) = self.heap.as_ref().filter(|_| is_root && self.prepares_heap[id]) {
             entry.write(&mut cursor, body.arguments);
             canceller.iter().for_each(|canceller| canceller.note_disabled(&mut cursor, Reg::R0));
@@ -215,20 +215,13 @@ impl Plan<'_> {
         canceller: &Canceller,
     ) {
         let body = &self.bodies[self.analysis.instances[id].function];
-        let live = live_registers(&body.cfg, &body.order);
+        let live = LiveRegisters::new(&body.cfg, &body.order);
         for target in &self.choices[id].cancellable {
             let (header, line) = (target.shape.header, line_of(object, &body.cfg, target.shape));
             let mut entrances = target.shape.entrances.clone();
             entrances.extend((header == body.cfg.entry()).then(|| cfg.entry()));
             let number = line.map_or(0, |line| object.lines[line].number());
-            canceller.add_point(
-                cfg,
-                stack,
-                target,
-                &entrances,
-                live[header.index()],
-                (line, number),
-            );
+            canceller.add_point(cfg, stack, target, &entrances, live[header], (line, number));
         }
     }
 
@@ -247,9 +240,10 @@ impl Plan<'_> {
         let mut facts = originals
             .filter(|(_, insn)| is_call(&insn.op))
             .map(|(index, _)| instance.facts.get(&(block, index)));
-        let Block { terminator, terminator_line, .. } = cfg[block];
+        let (terminator, terminator_line) =
+            (cfg[block].terminator, cfg[block].terminator_line.take());
         let insns = std::mem::take(&mut cfg[block].insns);
-        let mut cursor = Cursor { cfg, block, line: None };
+        let mut cursor = Builder::at(cfg, block);
         for (index, insn) in insns.into_iter().map(Some).chain([None]).enumerate() {
             cursor.line = insn.map_or(terminator_line, |insn| insn.line);
             if let Some((canceller, &live)) = canceller.as_ref().zip(gates.get(&(block, index))) {
@@ -258,7 +252,7 @@ impl Plan<'_> {
             let Some(insn) = insn else { break };
             match is_call(&insn.op).then(|| facts.next()).flatten().flatten() {
                 Some(fact) => self.call(&mut cursor, stack, insn, fact, canceller),
-                None => cursor.cfg[cursor.block].insns.push(insn),
+                None => cursor.insns([insn]),
             }
         }
         if terminator == Terminator::Exit {
@@ -273,7 +267,7 @@ impl Plan<'_> {
 
     fn call(
         &self,
-        cursor: &mut Cursor,
+        cursor: &mut Builder,
         stack: &mut Stack,
         insn: Insn,
         fact: &Fact,
@@ -285,7 +279,7 @@ impl Plan<'_> {
             callee.map(|it| fact.callback_argument.map_or(self.channel(it), Channel::Boxed));
         match canceller {
             Some(it) => it.call(cursor, stack, insn, &CallDuty::of(fact, &self.table, channel)),
-            None => cursor.cfg[cursor.block].insns.push(insn),
+            None => cursor.insns([insn]),
         }
         cursor.ops(afterwards.into_iter().flatten());
     }

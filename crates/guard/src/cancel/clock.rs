@@ -6,18 +6,17 @@
 //! more often, on a path that costs the other rounds nothing.
 
 use ebpf_ir::analysis::FRAME_BYTES;
+use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
-    Address, AluOp, AtomicOp, BlockId, Callee, Entity, FuncId, KernelVersion, Object, Op, Reg,
+    Address, AluOp, AtomicOp, BlockId, Builder, Callee, FuncId, KernelVersion, Object, Op, Reg,
     RegSet, Relation, Size,
 };
 use ebpf_opt_walk::{Conditions, Program, Surroundings};
 
 use super::{Canceller, LOOKS, STARTED};
 use crate::bodies::{Bodies, Body};
-use crate::edit::{Cursor, test};
 use crate::kinds::Analysis;
 use crate::loops::{Cancellable, Choice, Clock};
-use crate::places::live_registers;
 use crate::resources::Handle;
 
 const KTIME_GET_NS: i32 = 5;
@@ -42,8 +41,8 @@ pub(super) fn most_saved<'a>(
     body: &Body,
     loops: impl IntoIterator<Item = &'a Cancellable<'a>>,
 ) -> Option<usize> {
-    let live = live_registers(&body.cfg, &body.order);
-    loops.into_iter().map(|it| clobbered(live[it.shape.header.index()]).len()).max()
+    let live = LiveRegisters::new(&body.cfg, &body.order);
+    loops.into_iter().map(|it| clobbered(live[it.shape.header]).len()).max()
 }
 
 /// By instance, whether the chains of calls through it leave room to save those registers.
@@ -110,7 +109,7 @@ pub(crate) fn give_clocks(
 
 impl Canceller {
     /// Goes to `late` if the time is up. Keeps the `live` registers.
-    pub(super) fn look_at_clock(&self, cursor: &mut Cursor, live: RegSet, late: BlockId) {
+    pub(super) fn look_at_clock(&self, cursor: &mut Builder, live: RegSet, late: BlockId) {
         let saved = Vec::from_iter(clobbered(live).iter().zip(self.saves.iter().copied()));
         // Reading the zeros keeps the optimizer from dropping the stores that make them.
         let read =
@@ -140,7 +139,7 @@ impl Canceller {
             Op::alu64(AluOp::Sub, Reg::R0, Reg::R3),
             Op::alu64(AluOp::And, Reg::R0, 0xffff),
         ]);
-        cursor.branch(test(Reg::R0, Relation::Gt, LIMIT_TICKS), late);
+        cursor.branch(Reg::R0, Relation::Gt, LIMIT_TICKS, late);
         cursor.ops(saved.iter().map(|&(reg, slot)| Op::load(Size::B8, reg, slot)));
         // Within a loop, 6.12 tells states apart even by slots that are never read again. What was
         // left here would multiply its work.

@@ -2,10 +2,11 @@
 //! contents, and finds out whether the run is disabled. A gate acts on that later.
 
 use ebpf_ir::{
-    Address, AluOp, AtomicOp, BlockId, Op, Reg, RegSet, Relation, Size, SymbolId, Terminator,
+    Address, AluOp, AtomicOp, BlockId, Builder, Op, Reg, RegSet, Relation, Size, SymbolId,
+    Terminator,
 };
 
-use crate::edit::{Cursor, address_of, test};
+use crate::edit::{address_of, test};
 use crate::guards::HeapMap;
 use crate::heap::Heap;
 use crate::layout::{Control, FOREIGN_HEAP, STAMP_FILLING, STAMP_FRESH};
@@ -18,13 +19,13 @@ pub(crate) struct HeapEntry<'a> {
 
 impl HeapEntry<'_> {
     /// Leaves zero in `r0` if the heap is fit for use. Keeps `arguments`.
-    pub fn write(&self, cursor: &mut Cursor, arguments: RegSet) {
+    pub fn write(&self, cursor: &mut Builder, arguments: RegSet) {
         let mut free = (RegSet::WRITABLE - arguments - Reg::R0).iter();
         let [a, b, c, d] =
             [(); 4].map(|()| free.next().expect("the callee-saved registers are free"));
-        let (give_up, prepare) = (cursor.label(), cursor.label());
+        let (give_up, prepare) = (cursor.label_at_end(), cursor.label_at_end());
         cursor.ops([self.map.point(b, 0), Op::load(Size::B8, Reg::R0, Address::new(b, 0))]);
-        cursor.branch(test(Reg::R0, Relation::Ne, self.heap.stamp as i32), prepare);
+        cursor.branch(Reg::R0, Relation::Ne, self.heap.stamp as i32, prepare);
         let ready = cursor.block;
         cursor.ops([
             address_of(a, self.control, 0),
@@ -45,27 +46,27 @@ impl HeapEntry<'_> {
     /// `control` and `stamp` point to the two maps.
     fn prepare(
         &self,
-        cursor: &mut Cursor,
+        cursor: &mut Builder,
         [control, stamp, work, value]: [Reg; 4],
         ready: BlockId,
         refuse: BlockId,
     ) {
         let word = |word: Control| Address::new(control, word.offset());
-        let (fill, foreign) = (cursor.label(), cursor.label());
+        let (fill, foreign) = (cursor.label_at_end(), cursor.label_at_end());
         let atomic = |op, src| Op::Atomic { op, size: Size::B8, at: Address::new(stamp, 0), src };
         cursor.ops([
             Op::mov(Reg::R0, STAMP_FRESH as i32),
             Op::mov(work, STAMP_FILLING as i32),
             atomic(AtomicOp::CompareExchange, work),
         ]);
-        cursor.branch(test(Reg::R0, Relation::Eq, STAMP_FRESH as i32), fill);
+        cursor.branch(Reg::R0, Relation::Eq, STAMP_FRESH as i32, fill);
         // Wait for whoever came first, for as long as a loop may run.
         cursor.ops([Op::load(Size::B8, work, word(Control::Fuel))]);
         cursor.go_on(Terminator::Jump);
         let wait = cursor.block;
         cursor.ops([Op::load(Size::B8, Reg::R0, Address::new(stamp, 0))]);
-        cursor.branch(test(Reg::R0, Relation::Eq, self.heap.stamp as i32), ready);
-        cursor.branch(test(Reg::R0, Relation::Ne, STAMP_FILLING as i32), foreign);
+        cursor.branch(Reg::R0, Relation::Eq, self.heap.stamp as i32, ready);
+        cursor.branch(Reg::R0, Relation::Ne, STAMP_FILLING as i32, foreign);
         cursor.go_on(|next| Terminator::MayGoto { taken: refuse, next });
         cursor.ops([Op::alu64(AluOp::Add, work, -1)]);
         cursor.end(Terminator::Branch {
@@ -92,7 +93,7 @@ impl HeapEntry<'_> {
             Op::alu64(AluOp::Add, stamp, 8),
             Op::alu64(AluOp::Add, work, -8),
         ]);
-        cursor.branch(test(work, Relation::Ne, 0), copy);
+        cursor.branch(work, Relation::Ne, 0, copy);
         cursor.ops([
             self.map.point(stamp, 0),
             Op::mov(work, self.heap.stamp as i32),

@@ -11,12 +11,12 @@
 
 use std::collections::BTreeSet;
 
+use ebpf_ir::dataflow::Backward;
 use ebpf_ir::{BlockId, Entity, Op};
 
 use super::table::is_releasable;
 use crate::bodies::{Bodies, Body};
 use crate::kinds::{Analysis, Fact, Instance, Point, Role, SiteId};
-use crate::places::solve_backward;
 
 struct Uses<'a> {
     analysis: &'a Analysis,
@@ -50,11 +50,11 @@ pub(crate) fn gates(bodies: &Bodies, analysis: &Analysis) -> Vec<Vec<Point>> {
         at_once: vec![false; count],
         always: vec![false; count],
     };
-    let mut ahead = vec![Vec::new(); count];
+    let mut ahead = vec![Backward::default(); count];
     for (id, instance) in analysis.instances.iter().enumerate().rev() {
         let body = &bodies[instance.function];
         ahead[id] = uses.at_once_from(instance, body);
-        uses.at_once[id] = ahead[id][body.cfg.entry().index()];
+        uses.at_once[id] = ahead[id][body.cfg.entry()];
         uses.always[id] = !uses.walk(instance, body, &ahead[id]).returns;
     }
     let is_root = |instance: &Instance| matches!(instance.role, Role::Program | Role::Detached);
@@ -109,14 +109,14 @@ impl Uses<'_> {
     }
 
     /// By block, whether every path from its start uses the heap before it does anything else.
-    fn at_once_from(&self, instance: &Instance, body: &Body) -> Vec<bool> {
-        solve_backward(&body.cfg, &body.order, |block, ahead: &[bool]| {
+    fn at_once_from(&self, instance: &Instance, body: &Body) -> Backward<bool> {
+        Backward::solve(&body.cfg, &body.order, |block, ahead: &Backward<bool>| {
             let first = self.events(instance, body, block).next();
             first.map_or(is_next_on_all_paths(body, block, ahead), |it| it.1 == Event::Use)
         })
     }
 
-    fn walk(&self, instance: &Instance, body: &Body, ahead: &[bool]) -> Walk {
+    fn walk(&self, instance: &Instance, body: &Body, ahead: &Backward<bool>) -> Walk {
         let (mut walk, mut pending) = (Walk::default(), vec![body.cfg.entry()]);
         let mut seen = vec![false; body.cfg.block_bound()];
         'blocks: while let Some(block) = pending.pop() {
@@ -140,7 +140,7 @@ impl Uses<'_> {
     }
 }
 
-fn is_next_on_all_paths(body: &Body, block: BlockId, ahead: &[bool]) -> bool {
+fn is_next_on_all_paths(body: &Body, block: BlockId, ahead: &Backward<bool>) -> bool {
     let successors = body.cfg[block].terminator.successors();
-    successors.map(|to| ahead[to.index()]).reduce(|a, b| a && b).unwrap_or(false)
+    successors.map(|to| ahead[to]).reduce(|a, b| a && b).unwrap_or(false)
 }

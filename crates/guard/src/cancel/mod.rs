@@ -18,8 +18,8 @@ mod table;
 
 pub(crate) use clock::{dear_programs, give_clocks};
 use ebpf_ir::{
-    Address, AluOp, AtomicOp, BlockId, Callee, Cfg, Op, Operand, Reg, RegSet, Relation, Size,
-    SymbolId, Terminator,
+    Address, AluOp, AtomicOp, BlockId, Builder, Callee, Cfg, Op, Operand, Reg, RegSet, Relation,
+    Size, SymbolId, Terminator,
 };
 pub(crate) use entry::HeapEntry;
 pub(crate) use gates::gates;
@@ -28,7 +28,7 @@ use table::Resource;
 pub(crate) use table::Table;
 
 use crate::bodies::Body;
-use crate::edit::{Cursor, Stack, address_of, in_frame, test};
+use crate::edit::{Stack, address_of, in_frame};
 use crate::kinds::Fact;
 use crate::layout::Control;
 use crate::loops::{Cancellable, Clock};
@@ -128,8 +128,9 @@ impl Canceller {
                 has_loops.then(|| in_frame(stack.take(1) + 4)),
             ),
         };
-        let mut cursor = Cursor { block: cfg.entry(), cfg, line: None };
-        let [cancel, stop, unwind] = [(); 3].map(|()| cursor.label());
+        let entry = cfg.entry();
+        let mut cursor = Builder::at(cfg, entry);
+        let [cancel, stop, unwind] = [(); 3].map(|()| cursor.label_at_end());
         cursor.ops(passes.map(|passes| Op::store(Size::B4, passes, LOOK_MASK)));
         cursor.ops(saves.iter().map(|&slot| Op::store(Size::B8, slot, 0)));
         // Until the pads are written, they must not make any register look live.
@@ -139,7 +140,7 @@ impl Canceller {
     }
 
     /// A field of the record. May put the record's address in `scratch` to reach it.
-    fn field(&self, cursor: &mut Cursor, scratch: Reg, offset: i16) -> Address {
+    fn field(&self, cursor: &mut Builder, scratch: Reg, offset: i16) -> Address {
         match self.record {
             Record::Own(start) => in_frame(start + offset),
             Record::Borrowed(slot) => {
@@ -149,7 +150,7 @@ impl Canceller {
         }
     }
 
-    fn set_slot(&self, cursor: &mut Cursor, scratch: Reg, resource: &Resource, value: Operand) {
+    fn set_slot(&self, cursor: &mut Builder, scratch: Reg, resource: &Resource, value: Operand) {
         let slot = self.field(cursor, scratch, slot_offset(resource));
         cursor.ops([Op::store(Size::B8, slot, value)]);
     }
@@ -159,7 +160,7 @@ impl Canceller {
     }
 
     /// Starts the record of a run, with `slots` resources. Changes `scratch`.
-    pub fn begin_run(&self, cursor: &mut Cursor, scratch: Reg, slots: usize) {
+    pub fn begin_run(&self, cursor: &mut Builder, scratch: Reg, slots: usize) {
         let Record::Own(start) = self.record else { return };
         cursor.ops([
             address_of(scratch, self.control, 0),
@@ -175,23 +176,23 @@ impl Canceller {
     }
 
     /// Notes whether the run is disabled, which it is unless `flag` is zero.
-    pub fn note_disabled(&self, cursor: &mut Cursor, flag: Reg) {
+    pub fn note_disabled(&self, cursor: &mut Builder, flag: Reg) {
         let Record::Own(start) = self.record else { return };
         cursor.ops([Op::store(Size::B1, in_frame(start + DISABLED), flag)]);
     }
 
     /// Stops a disabled run. The flag is not read again, so a run that is under way is never stopped.
-    pub fn gate(&self, cursor: &mut Cursor, stack: &mut Stack, live: RegSet) {
+    pub fn gate(&self, cursor: &mut Builder, stack: &mut Stack, live: RegSet) {
         let Scratch { regs: [scratch], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
         cursor.ops(save);
         let disabled = self.field(cursor, scratch, DISABLED);
         cursor.ops([Op::load(Size::B1, scratch, disabled)]);
-        cursor.branch(test(scratch, Relation::Ne, 0), self.stop);
+        cursor.branch(scratch, Relation::Ne, 0, self.stop);
         cursor.ops(restore);
     }
 
     /// Takes the record from the caller.
-    pub fn begin_call(&self, cursor: &mut Cursor, channel: Channel) {
+    pub fn begin_call(&self, cursor: &mut Builder, channel: Channel) {
         let Record::Borrowed(slot) = self.record else { return };
         let record = match channel {
             Channel::Spare(reg) => reg,
@@ -210,7 +211,7 @@ impl Canceller {
     }
 
     /// Hands the fuel that is left back to the caller.
-    pub fn before_exit(&self, cursor: &mut Cursor) {
+    pub fn before_exit(&self, cursor: &mut Builder) {
         if let Some(own) = self.own_fuel() {
             let shared = self.field(cursor, Reg::R1, FUEL);
             cursor.ops(copy_fuel(shared, Reg::R2, own));
@@ -220,7 +221,7 @@ impl Canceller {
     /// Writes a call with what goes before and after it. `r0` is free before, and the arguments after.
     pub fn call(
         &mut self,
-        cursor: &mut Cursor,
+        cursor: &mut Builder,
         stack: &mut Stack,
         call: ebpf_ir::Insn,
         duty: &CallDuty,
@@ -248,7 +249,7 @@ impl Canceller {
         if duty.can_cancel {
             let cancelled = self.field(cursor, Reg::R1, CANCELLED);
             cursor.ops([Op::load(Size::B8, Reg::R2, cancelled)]);
-            cursor.branch(test(Reg::R2, Relation::Ne, 0), self.unwind);
+            cursor.branch(Reg::R2, Relation::Ne, 0, self.unwind);
             cursor.ops(
                 self.own_fuel()
                     .into_iter()
@@ -259,7 +260,7 @@ impl Canceller {
 
     fn pass_record(
         &mut self,
-        cursor: &mut Cursor,
+        cursor: &mut Builder,
         stack: &mut Stack,
         channel: Channel,
         with_fuel: bool,
@@ -288,7 +289,7 @@ impl Canceller {
     pub fn write_pads(&self, cfg: &mut Cfg, resources: &[&Resource], result: i32) {
         let control = |word: Control| Address::new(Reg::R2, word.offset());
         cfg[self.cancel].insns.clear();
-        let mut cursor = Cursor { cfg, block: self.cancel, line: None };
+        let mut cursor = Builder::at(cfg, self.cancel);
         cursor.ops([
             address_of(Reg::R2, self.control, 0),
             Op::store(Size::B8, control(Control::CancelledLine), Reg::R1),
@@ -311,9 +312,9 @@ impl Canceller {
         cursor.block = self.unwind;
         for resource in resources {
             let (slot, done) =
-                (self.field(&mut cursor, Reg::R2, slot_offset(resource)), cursor.label());
+                (self.field(&mut cursor, Reg::R2, slot_offset(resource)), cursor.label_at_end());
             cursor.ops([Op::load(Size::B8, Reg::R1, slot)]);
-            cursor.branch(test(Reg::R1, Relation::Eq, 0), done);
+            cursor.branch(Reg::R1, Relation::Eq, 0, done);
             cursor.ops([Op::store(Size::B8, slot, 0)]);
             cursor.ops(release(resource.release, resource.handle, resource.offset));
             cursor.end(Terminator::Jump(done));

@@ -13,12 +13,12 @@
 //! `may_goto` is what lets the verifier accept the loop. The fuel and the clock are what end it.
 
 use ebpf_ir::{
-    Address, AluOp, Block, BlockId, Cfg, Condition, Insn, LineId, Op, Reg, RegSet, Relation, Size,
-    Terminator, Width,
+    Address, AluOp, Block, BlockId, Builder, Cfg, Condition, Insn, LineId, Op, Reg, RegSet,
+    Relation, Size, Terminator, Width,
 };
 
 use super::Canceller;
-use crate::edit::{Cursor, Stack, add_block, add_on_edge, address_of, test};
+use crate::edit::{Stack, address_of, test};
 use crate::layout::{Control, OUT_OF_FUEL, OUT_OF_TIME};
 use crate::loops::{Cancellable, Clock, Counter, Home, MAX_ROUNDS};
 
@@ -67,10 +67,10 @@ impl Canceller {
     ) {
         let (header, latches) = (target.shape.header, &target.shape.latches);
         let hiding = self.hide_counters(stack, target.hidden.iter(), live);
-        entrances.iter().for_each(|&from| add_on_edge(cfg, from, header, hiding.clone()));
+        entrances.iter().for_each(|&from| cfg.add_on_edge(from, header, hiding.clone()));
 
         let last = cfg.layout.iter().copied().rfind(|block| latches.contains(block));
-        let point = add_block(cfg, last, Block::new(Vec::new(), Terminator::Exit));
+        let point = cfg.insert_block(last, Block::new(Vec::new(), Terminator::Exit));
         for &latch in latches {
             let terminator = &mut cfg[latch].terminator;
             terminator.retarget(|to| if to == header { point } else { to });
@@ -84,13 +84,14 @@ impl Canceller {
         let [out_of_fuel, out_of_time] = [OUT_OF_FUEL, OUT_OF_TIME].map(|cause| {
             let ops = [Op::mov(Reg::R1, number as i32), Op::mov(Reg::R3, cause as i32)];
             let insns = ops.map(|op| Insn::new(op, line)).into();
-            add_block(cfg, None, Block::new(insns, Terminator::Jump(self.cancel)))
+            cfg.insert_block(None, Block::new(insns, Terminator::Jump(self.cancel)))
         });
         let Scratch { regs: [left], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
-        let mut cursor = Cursor { cfg, block: point, line };
+        let mut cursor = Builder::at(cfg, point);
+        cursor.line = line;
         cursor.ops(self.hide_counters(stack, target.hidden.iter().filter(|it| it.is_split), live));
         cursor.ops(save);
-        let count_down = |cursor: &mut Cursor, count: Address| {
+        let count_down = |cursor: &mut Builder, count: Address| {
             cursor.ops([
                 Op::load(Size::B4, left, count),
                 Op::alu32(AluOp::Add, left, -(target.rounds as i32)),
@@ -103,22 +104,21 @@ impl Canceller {
         let fuel = self.fuel.filter(|_| target.burns_fuel);
         fuel.into_iter().for_each(|fuel| count_down(&mut cursor, fuel));
         if target.burns_fuel && target.clock != Clock::ByFuel {
-            cursor.branch(is_empty, out_of_fuel);
+            cursor.branch_on(is_empty, out_of_fuel);
         }
         let passes = self.passes.filter(|_| target.clock == Clock::ByPasses);
         passes.into_iter().for_each(|passes| count_down(&mut cursor, passes));
         if target.clock.is_read() {
-            let (go_on, pause) = (cursor.label(), cursor.label());
+            let (go_on, pause) = (cursor.label(), cursor.label_at_end());
             cursor.ops([Op::alu32(AluOp::And, left, LOOK_MASK)]);
-            cursor.branch(condition(Relation::Eq, 0), pause);
+            cursor.branch_on(condition(Relation::Eq, 0), pause);
             cursor.ops(restore.clone());
-            cursor.end(Terminator::Jump(go_on));
-            cursor.move_on_to(go_on);
+            cursor.fall_into(go_on);
 
             cursor.block = pause;
             if let Some(fuel) = fuel.filter(|_| target.clock == Clock::ByFuel) {
                 cursor.ops([Op::load(Size::B4, left, fuel)]);
-                cursor.branch(is_empty, out_of_fuel);
+                cursor.branch_on(is_empty, out_of_fuel);
             }
             cursor.ops(restore);
             self.look_at_clock(&mut cursor, live, out_of_time);

@@ -2,16 +2,16 @@
 //!
 //! The number may as well be an address of the kernel's own, so it is tested when the program runs.
 
-use ebpf_ir::{Address, AluOp, Op, Reg, Relation, Size, Terminator};
+use ebpf_ir::{Address, AluOp, Builder, Op, Reg, Relation, Size};
 
 use super::HeapMap;
-use crate::edit::{Cursor, Stack, test};
+use crate::edit::Stack;
 use crate::kinds::Passed;
 use crate::layout::FRONT_PADDING;
 
 impl HeapMap {
     /// Writes what goes before the call, and returns what goes after it.
-    pub fn lend(self, cursor: &mut Cursor, stack: &mut Stack, addresses: &[Passed]) -> Vec<Op> {
+    pub fn lend(self, cursor: &mut Builder, stack: &mut Stack, addresses: &[Passed]) -> Vec<Op> {
         let mut afterwards = Vec::new();
         for (index, &passed) in addresses.iter().enumerate() {
             match passed {
@@ -31,16 +31,15 @@ impl HeapMap {
     }
 
     /// Changes `r0`.
-    fn translate_if_inside(self, cursor: &mut Cursor, reg: Reg) {
+    fn translate_if_inside(self, cursor: &mut Builder, reg: Reg) {
         cursor.ops([Op::mov(Reg::R0, reg), Op::alu64(AluOp::Rsh, Reg::R0, self.window.bits())]);
         let outside = cursor.label();
-        cursor.branch(test(Reg::R0, Relation::Ne, self.window.prefix()), outside);
+        cursor.branch(Reg::R0, Relation::Ne, self.window.prefix(), outside);
         cursor.ops([
             Op::alu32(AluOp::And, reg, self.window.mask() as i32),
             self.point(Reg::R0, FRONT_PADDING),
             Op::alu64(AluOp::Add, reg, Reg::R0),
         ]);
-        cursor.end(Terminator::Jump(outside));
-        cursor.move_on_to(outside);
+        cursor.fall_into(outside);
     }
 }

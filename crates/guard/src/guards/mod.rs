@@ -29,10 +29,9 @@ use ebpf_ir::{BlockId, Cfg, Entity, Insn, Object, Op, Order, Reg, RegSet, Symbol
 use needs::{Survey, step_computed};
 use writer::{Position, Translations, Writer};
 
-use crate::edit::{Stack, add_on_edge, address_of};
+use crate::edit::{Stack, address_of};
 use crate::kinds::{Instance, Point};
 use crate::layout::Window;
-use crate::loops::predecessors;
 use crate::places::Places;
 use crate::report::Guards;
 
@@ -69,7 +68,7 @@ pub(crate) fn place(
     let mut starts = BTreeMap::new();
     let (original, order) = (cfg.clone(), Order::new(cfg));
     let survey = Survey::new(&original, &order, env, instance, walked, heap);
-    let predecessors = predecessors(&original, &order);
+    let predecessors = order.predecessors(&original);
     let mut writer = Writer::new(&survey, object, heap, stack);
     let mut exits: Vec<Option<(Translations, Places)>> = vec![None; cfg.block_bound()];
     let mut agreed = vec![RegSet::EMPTY; cfg.block_bound()];
@@ -77,7 +76,7 @@ pub(crate) fn place(
     let conform =
         |cfg: &mut Cfg, writer: &mut Writer, from: BlockId, to: BlockId, regs: RegSet, exit| {
             let (translations, computed): (Translations, Places) = exit;
-            let (point, needs) = ((from, original[from].insns.len()), &survey.entries[to.index()]);
+            let (point, needs) = ((from, original[from].insns.len()), &survey.entries[to]);
             let position = Position {
                 point,
                 needs,
@@ -87,12 +86,12 @@ pub(crate) fn place(
                 counts: !copies.contains(&from.index()),
             };
             writer.translations = translations;
-            add_on_edge(cfg, from, to, writer.translate_all(&position, regs));
+            cfg.add_on_edge(from, to, writer.translate_all(&position, regs));
             writer.translations
         };
 
     for &block in order.blocks() {
-        let is_address = |reg: &Reg| survey.entries[block.index()][reg.index()].is_address();
+        let is_address = |reg: &Reg| survey.entries[block][reg.index()].is_address();
         let addresses: RegSet = RegSet::WRITABLE.iter().filter(is_address).collect();
         let arrivals = predecessors[block.index()]
             .iter()

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 
 use ebpf_ir::analysis::{Bounds, Environment};
+use ebpf_ir::dataflow::{Backward, Domain, LiveRegisters};
 use ebpf_ir::{
-    AluOp, BlockId, Cfg, CoreValue, Entity, Offset, Op, Operand, Order, Reg, RegSet, Size, Width,
+    AluOp, BlockId, Cfg, CoreValue, Entity, Loop, Offset, Op, Operand, Order, Reg, RegSet, Size,
+    Width,
 };
 
 use super::HeapMap;
 use super::ranges::{Ranges, ranges};
 use crate::kinds::{Fact, Instance, Point};
 use crate::layout::Window;
-use crate::loops::Loop;
-use crate::places::{Places, live_registers, spread_forward};
+use crate::places::{Places, spread_forward};
 
 /// A need that has grown this often at one block is taken to grow for ever.
 const PATIENCE: u8 = 6;
@@ -38,8 +39,9 @@ impl Reach {
 }
 
 /// What is to become of a register's value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Need {
+    #[default]
     Dead,
     /// It is read, but so far nothing has come of that.
     Idle,
@@ -49,9 +51,9 @@ pub(super) enum Need {
     Number,
 }
 
-impl Need {
-    fn join(&mut self, other: Need) {
-        *self = match (*self, other) {
+impl Domain for Need {
+    fn join(&mut self, other: &Need) {
+        *self = match (*self, *other) {
             (Need::Address(a), Need::Address(b))
                 if a.required.max(b.required) <= a.implied.min(b.implied) =>
             {
@@ -68,7 +70,9 @@ impl Need {
             _ => Need::Number,
         };
     }
+}
 
+impl Need {
     pub fn is_address(self) -> bool {
         matches!(self, Need::Address(_))
     }
@@ -110,7 +114,7 @@ pub(super) struct Survey<'a> {
     pub computed: Vec<Places>,
     /// For each block, the registers that the innermost loop round it writes.
     pub written_in_loop: Vec<RegSet>,
-    pub entries: Vec<Needs>,
+    pub entries: Backward<Needs>,
 }
 
 pub(super) fn step_computed(computed: &mut Places, op: &Op) {
@@ -140,7 +144,7 @@ impl<'a> Survey<'a> {
             ranges: ranges(cfg, order, env, instance, &loops, walked),
             computed: spread_forward(cfg, order, Places::EMPTY, step_computed),
             written_in_loop: vec![RegSet::EMPTY; cfg.block_bound()],
-            entries: live_registers(cfg, order).into_iter().map(start).collect(),
+            entries: Backward::default(),
         };
         // The verifier rejects arithmetic on a register that a path has not set.
         let at_entry = RegSet::WRITABLE - RegSet::ARGUMENTS;
@@ -156,42 +160,45 @@ impl<'a> Survey<'a> {
                 .for_each(|block| survey.written_in_loop[block.index()] = changed.regs());
             as_numbers[shape.header.index()] |= changed - survey.computed[shape.header.index()];
         }
-        survey.solve(cfg, order, &as_numbers);
+        let least = LiveRegisters::new(cfg, order).map(start);
+        survey.entries = survey.solve(cfg, order, least, &as_numbers);
         survey
     }
 
-    fn solve(&mut self, cfg: &Cfg, order: &Order, as_numbers: &[Places]) {
+    fn solve(
+        &self,
+        cfg: &Cfg,
+        order: &Order,
+        least: Backward<Needs>,
+        as_numbers: &[Places],
+    ) -> Backward<Needs> {
         let mut changes = vec![[0; Reg::COUNT]; cfg.block_bound()];
-        let mut is_settled = false;
-        while !std::mem::replace(&mut is_settled, true) {
-            for &block in order.blocks().iter().rev() {
-                let found = self.through(cfg, block)[0];
-                for (reg, need) in Reg::ALL.into_iter().zip(&mut self.entries[block.index()]) {
-                    let (before, count) = (*need, &mut changes[block.index()][reg.index()]);
-                    need.join(found[reg.index()]);
-                    *count += u8::from(*need != before);
-                    let gives_up = *count >= PATIENCE && order.is_loop_header(block);
-                    if *need != Need::Dead
-                        && (gives_up || self.checks_all || as_numbers[block.index()].overlaps(reg))
-                    {
-                        *need = Need::Number;
-                    }
-                    *count = PATIENCE.min(*count);
-                    is_settled &= *need == before;
+        least.settled(order, |block, known| {
+            let (found, mut needs) =
+                (self.back_from(cfg, block, known.after(cfg, block))[0], known[block]);
+            for (reg, need) in Reg::ALL.into_iter().zip(&mut needs) {
+                let (before, count) = (*need, &mut changes[block.index()][reg.index()]);
+                need.join(&found[reg.index()]);
+                *count += u8::from(*need != before);
+                let gives_up = *count >= PATIENCE && order.is_loop_header(block);
+                if *need != Need::Dead
+                    && (gives_up || self.checks_all || as_numbers[block.index()].overlaps(reg))
+                {
+                    *need = Need::Number;
                 }
+                *count = PATIENCE.min(*count);
             }
-        }
+            needs
+        })
     }
 
     /// The needs before each instruction of a block, and before its terminator.
     pub fn through(&self, cfg: &Cfg, id: BlockId) -> Vec<Needs> {
-        let (block, mut needs) = (&cfg[id], [Need::Dead; Reg::COUNT]);
-        for next in block.terminator.successors() {
-            needs
-                .iter_mut()
-                .zip(self.entries[next.index()])
-                .for_each(|(need, theirs)| need.join(theirs));
-        }
+        self.back_from(cfg, id, self.entries.after(cfg, id))
+    }
+
+    fn back_from(&self, cfg: &Cfg, id: BlockId, mut needs: Needs) -> Vec<Needs> {
+        let block = &cfg[id];
         block.terminator.uses().iter().for_each(|reg| needs[reg.index()] = Need::Number);
         let mut all = vec![needs; block.insns.len() + 1];
         for (index, insn) in block.insns.iter().enumerate().rev() {
@@ -200,7 +207,7 @@ impl<'a> Survey<'a> {
             let mut numbers = op.uses();
             let mut want = |reg: Reg, need: Need| {
                 numbers.remove(reg);
-                needs[reg.index()].join(need);
+                needs[reg.index()].join(&need);
             };
             match (usage, op.address_mut()) {
                 (Use::Near(need), Some(at)) => {

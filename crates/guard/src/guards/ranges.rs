@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use ebpf_ir::analysis::{Bounds, Environment, Flow, State};
-use ebpf_ir::{AluOp, BlockId, Cfg, Insn, Op, Order, Reg, Size, Width};
+use ebpf_ir::{AluOp, BlockId, Cfg, Insn, Loop, Op, Order, Reg, Size, Width};
 
 use crate::kinds::{Instance, Point};
-use crate::loops::{Loop, entry_states, walk_rounds};
+use crate::loops::{entry_states, walk_rounds};
 
 /// The bounds of each register, if it is a number.
 pub(super) type Ranges = [Bounds; Reg::COUNT];
@@ -57,7 +57,10 @@ pub(super) fn ranges(
             known.iter_mut().zip(of(state)).for_each(|(known, now)| *known = known.join(now));
         };
         let entry = entries.get(&shape.header);
-        if entry.and_then(|entry| walk_rounds(cfg, loops, shape, entry, env, visit)).is_none() {
+        if entry
+            .and_then(|entry| walk_rounds((cfg, order), loops, shape, entry, env, visit))
+            .is_none()
+        {
             continue;
         }
         for (point, tight) in seen {

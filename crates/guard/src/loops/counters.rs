@@ -5,18 +5,17 @@
 //! unknown number does at once, but can no longer index anything except the heap.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 
 use ebpf_ir::analysis::{Globals, Kind};
+use ebpf_ir::dataflow::{Backward, Forward};
 use ebpf_ir::{
-    Address, AluOp, BlockId, Cfg, Condition, Entity, Object, Op, Operand, ProgramType, Reg, RegSet,
-    Relation, Size, Terminator, Width,
+    Address, AluOp, BlockId, Cfg, Condition, Loop, Object, Op, Operand, Order, ProgramType, Reg,
+    RegSet, Relation, Size, Terminator, Width,
 };
 
-use super::Loop;
 use crate::bodies::Body;
 use crate::kinds::{Instance, InstanceId, Role};
-use crate::places::{Places, solve_backward};
+use crate::places::Places;
 
 /// A register or a slot whose next value is computed from its last.
 #[derive(Clone, Copy)]
@@ -43,7 +42,7 @@ impl Home {
     }
 }
 
-pub(super) fn counters(cfg: &Cfg, shape: &Loop) -> Vec<Counter> {
+pub(super) fn counters(cfg: &Cfg, order: &Order, shape: &Loop) -> Vec<Counter> {
     let mut homes = Vec::from_iter(RegSet::WRITABLE.iter().map(Home::Register));
     for op in shape.ops(cfg) {
         // The verifier tracks only what is stored at the start of a slot.
@@ -54,23 +53,23 @@ pub(super) fn counters(cfg: &Cfg, shape: &Loop) -> Vec<Counter> {
             homes.push(Home::Slot(to, size));
         }
     }
-    homes.into_iter().filter_map(|home| counter(cfg, shape, home)).collect()
+    homes.into_iter().filter_map(|home| counter(cfg, order, shape, home)).collect()
 }
 
-fn counter(cfg: &Cfg, shape: &Loop, home: Home) -> Option<Counter> {
+fn counter(cfg: &Cfg, order: &Order, shape: &Loop, home: Home) -> Option<Counter> {
     let (place, mut is_split) = (home.place(), false);
     // The places that depend on its value at the header, those that do so through arithmetic, and
     // those for which the last of that was 64 bits wide.
-    let mut waiting = HashMap::from([(shape.header, [place, Places::EMPTY, Places::EMPTY])]);
-    for &block in &shape.blocks {
-        let Some([mut derived, mut computed, mut wide]) = waiting.remove(&block) else { continue };
+    let mut forward =
+        Forward::once(cfg, order, shape.header, [place, Places::EMPTY, Places::EMPTY]);
+    forward.sweep(cfg, &shape.blocks, |block, [derived, computed, wide]| {
         for op in cfg[block].insns.iter().map(|insn| &insn.op) {
             let (from, to) = Places::flow_of(op);
             let computes = matches!(op, Op::Alu { op, .. } if *op != AluOp::Mov);
             let is_narrow = matches!(op, Op::Alu { width: Width::W32, .. });
-            wide.set(to, !is_narrow && from.overlaps(if computes { derived } else { wide }));
-            computed.set(to, from.overlaps(if computes { derived } else { computed }));
-            derived.set(to, from.overlaps(derived));
+            wide.set(to, !is_narrow && from.overlaps(if computes { *derived } else { *wide }));
+            computed.set(to, from.overlaps(if computes { *derived } else { *computed }));
+            derived.set(to, from.overlaps(*derived));
         }
         if let Terminator::Branch { condition, taken, next } = cfg[block].terminator {
             is_split |= derived.overlaps(condition.left)
@@ -78,12 +77,8 @@ fn counter(cfg: &Cfg, shape: &Loop, home: Home) -> Option<Counter> {
                 && shape.contains(taken)
                 && shape.contains(next);
         }
-        for next in cfg[block].terminator.successors() {
-            let known = waiting.entry(next).or_default();
-            *known = [known[0] | derived, known[1] | computed, known[2] | wide];
-        }
-    }
-    let [_, computed, wide] = *waiting.get(&shape.header)?;
+    });
+    let [_, computed, wide] = forward.enter(shape.header)?;
     let size = if wide.overlaps(place) { Size::B8 } else { Size::B4 };
     computed.overlaps(place).then_some(Counter { home, size, is_split })
 }
@@ -97,31 +92,35 @@ pub(super) fn may_have_known_limit(
     globals: &Globals,
 ) -> bool {
     let mut is_read_only = false;
-    let tested = solve_backward(&body.cfg, &body.order, |id: BlockId, tested: &[Places]| {
-        let (block, mut set) = (&body.cfg[id], Places::EMPTY);
-        for next in block.terminator.successors() {
-            set |= tested[next.index()];
-            set |= if shape.contains(id) && !shape.contains(next) {
-                block.terminator.uses()
-            } else {
-                RegSet::EMPTY
-            };
-        }
-        for op in block.insns.iter().rev().map(|insn| &insn.op) {
-            let (from, to) = Places::flow_of(op);
-            if set.overlaps(to) {
-                set = (set - to)
-                    | from
-                    | if matches!(op, Op::Load { .. }) { op.uses() } else { RegSet::EMPTY };
-                is_read_only |= matches!(*op, Op::Wide { value, .. }
-                    if matches!(globals.value_of(value).kind, Kind::Data(section) if globals.is_read_only(section)));
+    let tested = Backward::solve(
+        &body.cfg,
+        &body.order,
+        |id: BlockId, tested: &Backward<Places>| {
+            let (block, mut set) = (&body.cfg[id], Places::EMPTY);
+            for next in block.terminator.successors() {
+                set |= tested[next];
+                set |= if shape.contains(id) && !shape.contains(next) {
+                    block.terminator.uses()
+                } else {
+                    RegSet::EMPTY
+                };
             }
-        }
-        set
-    });
+            for op in block.insns.iter().rev().map(|insn| &insn.op) {
+                let (from, to) = Places::flow_of(op);
+                if set.overlaps(to) {
+                    set = (set - to)
+                        | from
+                        | if matches!(op, Op::Load { .. }) { op.uses() } else { RegSet::EMPTY };
+                    is_read_only |= matches!(*op, Op::Wide { value, .. }
+                    if matches!(globals.value_of(value).kind, Kind::Data(section) if globals.is_read_only(section)));
+                }
+            }
+            set
+        },
+    );
     is_read_only
         || matches!(instance.role, Role::Called)
-            && tested[body.cfg.entry().index()].overlaps(body.arguments)
+            && tested[body.cfg.entry()].overlaps(body.arguments)
 }
 
 /// What [`wanted_bounds`] takes for granted.
@@ -140,7 +139,7 @@ pub(super) fn wanted_bounds(
     (id, instance): (InstanceId, &Instance),
     Assumptions { masks_suffice, bounded_results }: Assumptions,
     of_callee: impl Fn(InstanceId) -> Places,
-) -> Vec<Places> {
+) -> Backward<Places> {
     use ProgramType::*;
     let result_is_checked = match instance.role {
         Role::Called => bounded_results[id].get(),
@@ -150,15 +149,15 @@ pub(super) fn wanted_bounds(
                 || ty.has_scalar_context()
         }),
     };
-    solve_backward(&body.cfg, &body.order, |id: BlockId, wanted: &[Places]| {
+    Backward::solve(&body.cfg, &body.order, |id: BlockId, wanted: &Backward<Places>| {
         let block = &body.cfg[id];
         let mut set = match block.terminator {
             Terminator::Exit if result_is_checked => Reg::R0.into(),
             Terminator::Branch { condition, taken, next } => {
-                before_test(condition, true, wanted[taken.index()])
-                    | before_test(condition, false, wanted[next.index()])
+                before_test(condition, true, wanted[taken])
+                    | before_test(condition, false, wanted[next])
             }
-            other => other.successors().fold(Places::EMPTY, |all, to| all | wanted[to.index()]),
+            _ => wanted.after(&body.cfg, id),
         };
         for (index, insn) in block.insns.iter().enumerate().rev() {
             let (from, to) = Places::flow_of(&insn.op);

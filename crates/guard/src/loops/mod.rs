@@ -9,7 +9,8 @@ use std::collections::{BTreeSet, HashMap};
 
 pub(crate) use counters::{Counter, Home};
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::{BlockId, Callee, Cfg, Entity, Object, Op, Order, Terminator};
+use ebpf_ir::dataflow::Forward;
+use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Terminator};
 pub(crate) use rounds::{entry_states, walk_rounds};
 pub(crate) use unroll::{MAX_ROUNDS, unroll};
 
@@ -25,82 +26,19 @@ const WALK_LIMIT_WITH_HEAP: usize = 4_000;
 /// About how often the verifier goes round a loop that has `may_goto`.
 const ROUNDS_TO_CONVERGE: usize = 2;
 
-pub(crate) struct Loop {
-    pub header: BlockId,
-    /// In reverse postorder, so the header comes first.
-    pub blocks: Vec<BlockId>,
-    /// The blocks that lead back to the header.
-    pub latches: Vec<BlockId>,
-    /// The blocks outside that lead to it.
-    pub entrances: Vec<BlockId>,
-    members: Vec<bool>,
-}
-
-impl Loop {
-    /// The loops of a function. One that holds another comes before it.
-    pub fn all(cfg: &Cfg, order: &Order) -> Vec<Loop> {
-        let predecessors = predecessors(cfg, order);
-        let shape = |&header: &BlockId| {
-            let (latches, entrances): (Vec<_>, _) = predecessors[header.index()]
-                .iter()
-                .partition(|&&from| order.is_back_edge(from, header));
-            let mut members = vec![false; cfg.block_bound()];
-            members[header.index()] = true;
-            let (mut blocks, mut pending) = (vec![header], latches.clone());
-            while let Some(block) = pending.pop() {
-                if order.position(block) > order.position(header)
-                    && !std::mem::replace(&mut members[block.index()], true)
-                {
-                    blocks.push(block);
-                    pending.extend(&predecessors[block.index()]);
-                }
-            }
-            blocks.sort_by_key(|&block| order.position(block));
-            Loop { header, blocks, latches, entrances, members }
-        };
-        order.blocks().iter().filter(|&&block| order.is_loop_header(block)).map(shape).collect()
-    }
-
-    pub fn contains(&self, block: BlockId) -> bool {
-        self.members.get(block.index()) == Some(&true)
-    }
-
-    pub fn ops<'a>(&self, cfg: &'a Cfg) -> impl Iterator<Item = &'a Op> {
-        self.blocks.iter().flat_map(|&block| &cfg[block].insns).map(|insn| &insn.op)
-    }
-
-    /// Whether every round passes a `may_goto` or steps an iterator.
-    fn is_bounded_by_kernel(&self, object: &Object, cfg: &Cfg, order: &Order) -> bool {
-        let steps_iterator = |op: &Op| {
-            let Op::Call { callee: Callee::Extern(symbol), .. } = *op else { return false };
-            let name = object.symbol_name(symbol);
-            name.starts_with("bpf_iter_") && name.ends_with("_next")
-        };
-        let mut unchecked = vec![false; cfg.block_bound()];
-        unchecked[self.header.index()] = true;
-        for &id in &self.blocks {
-            let block = &cfg[id];
-            unchecked[id.index()] &= !matches!(block.terminator, Terminator::MayGoto { .. })
-                && !block.insns.iter().any(|insn| steps_iterator(&insn.op));
-            for next in block.terminator.successors().filter(|&to| !order.is_back_edge(id, to)) {
-                unchecked[next.index()] |= unchecked[id.index()];
-            }
-        }
-        self.latches.iter().all(|latch| !unchecked[latch.index()])
-    }
-}
-
-/// For each block, the reachable blocks that lead to it, each once.
-pub(crate) fn predecessors(cfg: &Cfg, order: &Order) -> Vec<Vec<BlockId>> {
-    let mut predecessors = vec![Vec::new(); cfg.block_bound()];
-    for &from in order.blocks() {
-        for to in cfg[from].terminator.successors() {
-            if predecessors[to.index()].last() != Some(&from) {
-                predecessors[to.index()].push(from);
-            }
-        }
-    }
-    predecessors
+/// Whether every round passes a `may_goto` or steps an iterator.
+fn is_bounded_by_kernel(shape: &Loop, object: &Object, cfg: &Cfg, order: &Order) -> bool {
+    let steps_iterator = |op: &Op| {
+        let Op::Call { callee: Callee::Extern(symbol), .. } = *op else { return false };
+        let name = object.symbol_name(symbol);
+        name.starts_with("bpf_iter_") && name.ends_with("_next")
+    };
+    let mut unchecked = Forward::once(cfg, order, shape.header, true);
+    unchecked.sweep(cfg, &shape.blocks, |id, is_unchecked| {
+        *is_unchecked &= !matches!(cfg[id].terminator, Terminator::MayGoto { .. })
+            && !cfg[id].insns.iter().any(|insn| steps_iterator(&insn.op));
+    });
+    *unchecked.waiting(shape.header) != Some(true)
 }
 
 /// The loops of a function, each with the most rounds that it takes if the verifier can count them.
@@ -110,7 +48,9 @@ impl Loops {
     pub fn find(cfg: &Cfg, order: &Order, env: &Environment) -> Loops {
         let all = Loop::all(cfg, order);
         let states = if all.is_empty() { HashMap::new() } else { entry_states(cfg, order, env) };
-        let count = |it: &Loop| walk_rounds(cfg, &all, it, states.get(&it.header)?, env, |_, _| {});
+        let count = |it: &Loop| {
+            walk_rounds((cfg, order), &all, it, states.get(&it.header)?, env, |_, _| {})
+        };
         let rounds: Vec<_> = all.iter().map(count).collect();
         Loops(all.into_iter().zip(rounds).collect())
     }
@@ -215,17 +155,15 @@ fn choose_for<'a>(
     let total = |costs: &[usize], blocks: &[BlockId]| {
         blocks.iter().fold(0usize, |sum, block| sum.saturating_add(costs[block.index()]))
     };
-    let mut choice =
-        Choice { bounded_arguments: bounded[cfg.entry().index()], ..Choice::default() };
+    let mut choice = Choice { bounded_arguments: bounded[cfg.entry()], ..Choice::default() };
     for (shape, rounds) in loops.0.iter().rev() {
-        let counters = counters::counters(cfg, shape);
+        let counters = counters::counters(cfg, order, shape);
         let all = counters.iter().fold(Places::EMPTY, |all, counter| all | counter.home.place());
         // What indexes the stack, the packet or a map is only safe as far as the verifier counts it.
-        let indexes =
-            all.overlaps(bounded[shape.header.index()] | instance.pointers_at(shape.header));
+        let indexes = all.overlaps(bounded[shape.header] | instance.pointers_at(shape.header));
         // A mask may be too wide, where it is the loop's limit that keeps an index in bounds.
         let is_masked =
-            through_masks.as_ref().is_some_and(|wanted| all.overlaps(wanted[shape.header.index()]));
+            through_masks.as_ref().is_some_and(|wanted| all.overlaps(wanted[shape.header]));
         let must_walk = indexes
             || is_masked && counters::may_have_known_limit(body, instance, shape, &bodies.globals);
         let is_cheap =
@@ -236,7 +174,7 @@ fn choose_for<'a>(
             choice.indexed_at_length.extend(facts.flat_map(|(_, fact)| &fact.indexes));
             choice.indexed_at_length.extend(instance.variables_at(shape.header, all));
         }
-        let burns_fuel = !shape.is_bounded_by_kernel(object, cfg, order);
+        let burns_fuel = !is_bounded_by_kernel(shape, object, cfg, order);
         // The kernel would end such a loop with the heap half updated, and tell nobody.
         let needs_clock = bounded_results.is_none()
             && shape

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use ebpf_ir::analysis::{Environment, Flow, State};
-use ebpf_ir::{BlockId, Cfg, Op, Order, Reg, Terminator, Width};
+use ebpf_ir::dataflow::Forward;
+use ebpf_ir::{BlockId, Cfg, Loop, Op, Order, Reg, Terminator, Width};
 
-use super::Loop;
 use crate::kinds::Point;
 
 /// The verifier's limits: on instructions visited, and on branches that wait their turn.
@@ -37,7 +37,7 @@ pub(crate) fn entry_states(cfg: &Cfg, order: &Order, env: &Environment) -> HashM
 
 /// Shows `visit` the state before each instruction in each round, and counts the rounds if they end.
 pub(crate) fn walk_rounds(
-    cfg: &Cfg,
+    (cfg, order): (&Cfg, &Order),
     all: &[Loop],
     shape: &Loop,
     entry: &State,
@@ -45,53 +45,54 @@ pub(crate) fn walk_rounds(
     mut visit: impl FnMut(Point, &State),
 ) -> Option<usize> {
     let (mut start, mut steps, mut open_rounds) = (entry.clone(), 0, 0);
+    let mut forward = Forward::once(cfg, order, shape.header, Box::new(start.clone()));
     for round in 1.. {
-        let mut waiting = HashMap::from([(shape.header, start.clone())]);
         let (mut is_open, mut may_end) = (false, false);
-        for &block in &shape.blocks {
-            let Some(mut state) = waiting.remove(&block) else { continue };
+        let transfer = |block: BlockId, state: &mut Box<State>| {
             if let Some(inner) = all.iter().find(|it| it.header == block && block != shape.header) {
-                forget_all_that_changes(cfg, inner, &mut state, env);
+                forget_all_that_changes(cfg, inner, state, env);
             }
             for (index, insn) in cfg[block].insns.iter().enumerate() {
-                visit((block, index), &state);
+                visit((block, index), state);
                 state.step(&insn.op, env);
             }
             steps += cfg[block].insns.len() + 1;
-            let terminator = cfg[block].terminator;
-            if let Terminator::Branch { condition, taken, next } = terminator {
+            if let Terminator::Branch { condition, taken, next } = cfg[block].terminator {
                 let sides = [state[condition.left], state.operand(condition.right)]
                     .map(|side| side.bounds());
                 let is_narrow =
                     sides.iter().all(|side| side.max() - side.min() <= MAX_OPEN_ROUNDS as u64);
                 may_end |= is_narrow && !(shape.contains(taken) && shape.contains(next));
             }
-            for (next, is_taken) in terminator.successors().zip([false, true]) {
-                let mut state = state.clone();
-                match terminator {
-                    Terminator::Branch { condition, .. } => match state.decide(condition) {
-                        Some(outcome) if outcome != is_taken => continue,
-                        Some(_) => {}
-                        None => {
-                            is_open = true;
-                            state.assume(condition, is_taken);
-                        }
-                    },
-                    Terminator::MayGoto { .. } => state.forget_ranges(),
-                    Terminator::Jump(_) | Terminator::Exit => {}
-                }
-                if shape.contains(next) {
-                    join_into(&mut waiting, next, &state);
-                }
+        };
+        #[allow(clippy::borrowed_box, reason = "the box is what the solver carries")]
+        let refine = |block: BlockId, is_taken, state: &Box<State>| {
+            let (terminator, mut state) = (cfg[block].terminator, state.clone());
+            match terminator {
+                Terminator::Branch { condition, .. } => match state.decide(condition) {
+                    Some(outcome) if outcome != is_taken => return None,
+                    Some(_) => {}
+                    None => {
+                        is_open = true;
+                        state.assume(condition, is_taken);
+                    }
+                },
+                Terminator::MayGoto { .. } => state.forget_ranges(),
+                Terminator::Jump(_) | Terminator::Exit => {}
             }
-        }
-        let Some(again) = waiting.remove(&shape.header) else { return Some(round) };
+            let to = if is_taken { terminator.taken() } else { terminator.fall_through() };
+            to.filter(|&to| shape.contains(to)).map(|_| state)
+        };
+        forward.sweep_refining(cfg, &shape.blocks, transfer, refine);
+        // What has come back to an inner loop is no part of the next round.
+        shape.blocks[1..].iter().for_each(|&block| *forward.waiting(block) = None);
+        let Some(again) = forward.waiting(shape.header).as_deref() else { return Some(round) };
         open_rounds += usize::from(is_open);
         let is_hopeless = !may_end && round > SHIFTS_TO_ZERO;
-        if is_hopeless || again == start || steps > MAX_STEPS || open_rounds > MAX_OPEN_ROUNDS {
+        if is_hopeless || *again == start || steps > MAX_STEPS || open_rounds > MAX_OPEN_ROUNDS {
             break;
         }
-        start = again;
+        start.clone_from(again);
     }
     None
 }

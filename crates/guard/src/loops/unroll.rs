@@ -4,9 +4,9 @@
 
 use std::collections::HashMap;
 
-use ebpf_ir::{Block, BlockId, Cfg, Entity, Op, Order, Size, Terminator};
+use ebpf_ir::{Block, BlockId, Cfg, Entity, Loop, Op, Order, Size, Terminator};
 
-use super::{Loop, Loops, predecessors};
+use super::Loops;
 use crate::places::Places;
 
 /// The most instructions that a loop may have afterwards, and the most rounds.
@@ -15,7 +15,7 @@ pub(crate) const MAX_ROUNDS: usize = 4;
 
 /// Unrolls the loops that are not known to end. Returns how many rounds each now takes at once, by header.
 pub(crate) fn unroll(cfg: &mut Cfg, order: &Order, loops: &Loops) -> HashMap<BlockId, usize> {
-    let predecessors = predecessors(cfg, order);
+    let predecessors = order.predecessors(cfg);
     let is_simple = |shape: &Loop| {
         let is_plain = |&block: &BlockId| {
             !order.is_loop_header(block)
