@@ -24,6 +24,7 @@
 //! Nor may the verifier know more than it did, in a program of [`Seams::speculating`].
 //! A number that is kept for it, or narrowed by a search, could decide one of its branches.
 
+mod available;
 pub(crate) mod dead_code;
 mod facts;
 pub(crate) mod reuse;

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ebpf_ir::{BlockId, Cfg, Insn, Op, Reg, RegSet};
+use ebpf_ir::{Cfg, Insn, Op, Reg, RegSet};
 
+use super::available::{Available, Place};
 use super::state::State;
 use super::values::{Class, Value, Values};
 use crate::fuel::Fuel;
@@ -18,55 +19,12 @@ pub(crate) enum Reusable {
     Nothing,
 }
 
-/// An instruction. Places sort in the order of the walk.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
-    pub position: usize,
-    pub block: BlockId,
-    pub index: usize,
-}
-
-/// A value that was computed on every path here.
-#[derive(Clone, Copy)]
-pub(super) struct Available {
-    pub value: Value,
-    origin: Place,
-    /// The registers that could have held it since.
-    free: RegSet,
-    /// Stands for what tests have taught the verifier about it. If that differed between paths, a
-    /// copy would keep the verifier from seeing that they have met.
-    pub history: u64,
-    pub is_inherited: bool,
-}
-
 /// An instruction that computes an available value.
 pub(crate) struct Repeat {
     pub(super) value: Value,
     origin: Place,
     pub(super) place: Place,
     pub(super) free: RegSet,
-}
-
-impl Available {
-    /// Merges with the entry of another path, if it is the same one.
-    pub fn join(&mut self, other: &Available) -> bool {
-        let is_same = (self.origin, self.history) == (other.origin, other.history);
-        if is_same {
-            self.free = self.free & other.free;
-            self.is_inherited &= other.is_inherited;
-        }
-        is_same
-    }
-}
-
-/// Notes that `regs` were written.
-pub(super) fn clobber(state: &mut State, regs: RegSet) {
-    state.available.iter_mut().for_each(|available| available.free = available.free - regs);
-    state.available.retain(|available| !available.free.is_empty());
-}
-
-pub(super) fn forget_numbers(state: &mut State, values: &Values) {
-    state.available.retain(|available| values.class(available.value) != Class::Number);
 }
 
 /// Looks at an instruction that has just run, and says whether it repeats an earlier program's.
@@ -97,7 +55,7 @@ pub(super) fn note(
     let earlier = result.and_then(|dst| {
         state.available.iter().find(|available| available.value == state[dst]).copied()
     });
-    clobber(state, insn.op.defs());
+    state.clobber(insn.op.defs());
     if let (Some(dst), None, ..MAX_AVAILABLE) = (result, earlier, state.available.len()) {
         let free = (RegSet::WRITABLE - live_after) | dst;
         state.available.push(Available {

@@ -5,8 +5,8 @@ use ebpf_ir::helpers::Returns;
 use ebpf_ir::{Address, Callee, Condition, Op, Operand, ProgramType, Reg, RegSet, Size, Wide};
 
 use super::Surroundings;
+use super::available::Available;
 use super::facts::{Facts, Test};
-use super::reuse::{self, Available};
 use super::values::{Class, Value, Values};
 
 #[derive(Clone)]
@@ -79,6 +79,16 @@ impl State {
         self.facts.inherit();
         self.available.iter_mut().for_each(|available| available.is_inherited = true);
         (self.has_spilled, self.may_hold_lock_or_reference) = (false, false);
+    }
+
+    /// Notes that `regs` were written.
+    pub fn clobber(&mut self, regs: RegSet) {
+        self.available.iter_mut().for_each(|available| available.free = available.free - regs);
+        self.available.retain(|available| !available.free.is_empty());
+    }
+
+    pub fn forget_numbers(&mut self, values: &Values) {
+        self.available.retain(|available| values.class(available.value) != Class::Number);
     }
 
     fn operand(&self, operand: Operand, values: &mut Values) -> Value {
@@ -199,7 +209,7 @@ impl State {
         }
         if !matches!(class, Class::Frame | Class::Shared) {
             self.contents = values.fresh(Class::Unknown);
-            reuse::forget_numbers(self, values);
+            self.forget_numbers(values);
         }
     }
 

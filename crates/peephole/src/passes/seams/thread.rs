@@ -8,7 +8,8 @@ use ebpf_ir::{
 use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
 use super::Surroundings;
-use super::reuse::{self, Place, Repeat, Reusable};
+use super::available::Place;
+use super::reuse::{self, Repeat, Reusable};
 use super::state::State;
 use super::values::{Class, Value, Values};
 use crate::fuel::Fuel;
@@ -116,7 +117,7 @@ impl Walk<'_> {
                 state.start(self.around.context, self.liveness[block]);
             }
             if self.around.speculating.contains(&block) {
-                reuse::forget_numbers(&mut state, &self.values);
+                state.forget_numbers(&self.values);
             }
             let reusable = if self.order.in_loop(block) { Reusable::Nothing } else { reusable };
             repeats.extend(self.run_block(&mut state, position, block, reusable));
@@ -263,7 +264,7 @@ impl Walk<'_> {
                 }
                 for op in &ops {
                     state.step(op, &mut self.values, self.around);
-                    reuse::clobber(&mut state, op.defs());
+                    state.clobber(op.defs());
                 }
                 self.arrive(start, state);
                 if ops.is_empty() {
