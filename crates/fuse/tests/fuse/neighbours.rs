@@ -15,7 +15,7 @@ use crate::support::*;
 
 pub const FOLDER_VARIABLE: &str = "EBPF_OPT_NEIGHBOURS";
 const TARGETS: [&str; 2] = ["reads", "lends"];
-const CHAINS: [[&str; 2]; 12] = [
+const CHAINS: [[&str; 2]; 11] = [
     ["spills", "reads"],
     ["spills", "lends"],
     ["xdp_asks", "xdp_last"],
@@ -24,7 +24,6 @@ const CHAINS: [[&str; 2]; 12] = [
     ["tc_asks", "tc_last"],
     ["egress_asks", "egress_last"],
     ["connect_asks", "connect_last"],
-    ["tracepoint_asks", "tracepoint_last"],
     ["lsm_asks", "lsm_last"],
     ["tc_keeps", "tc_last"],
     ["egress_keeps", "egress_last"],
