@@ -235,7 +235,12 @@ mod tests {
                 "8",
                 "program+3, the analysis claims Bounds",
             ),
-            ("r6 = r0; call 7; r1 = @; if r1 > r0 goto out; out:", "r0", "r6", "a link to r0"),
+            (
+                "r6 = r0; call 7; r1 = @; if r1 > r0 goto out; r1 += r0; out:",
+                "r0",
+                "r6",
+                "a link to r0",
+            ),
             ("r1 = 5; r2 = 6; *(u64 *)(r10 - 8) = @", "r1", "r2", "a spill of Bounds"),
         ] {
             let [claimed, real] = [claimed, real].map(|filling| code.replace('@', filling));
