@@ -72,12 +72,8 @@ impl Judge {
         tally: &mut Tally,
     ) -> Result<Option<Failure>, Trouble> {
         match self {
-            Self::Host(kernel) => {
-                let trial = if outcome.is_comparable { Trial::Run } else { Trial::Load };
-                compare_in(kernel, trial, case, &outcome.image, tally)
-            }
+            Self::Host(kernel) => compare_in(kernel, Trial::Run, case, &outcome.image, tally),
             Self::Stock(kernel) => compare_in(kernel, Trial::Weigh, case, &outcome.image, tally),
-            _ if !outcome.is_comparable => Ok(None),
             Self::Interpreter => {
                 tally.count("outputs interpreted");
                 let same = interpret(&case.reference(), &outcome.image, &case.inputs);

@@ -49,8 +49,6 @@ pub(super) struct Outcome {
     pub report: Report,
     /// The first program is the output. Any others are the originals that it may still call.
     pub image: Image,
-    /// False where real and inlined tail calls mix, so that the budget of calls may differ.
-    pub is_comparable: bool,
 }
 
 fn error(error: impl Display) -> Failure {
@@ -166,7 +164,7 @@ impl Case {
                     }
                 }
                 let Output { bytes, report, .. } = attempt(|| chain.fuse(&options))?;
-                self.outcome(bytes, report.optimization, true)
+                self.outcome(bytes, report.optimization)
             }
             Form::Slots => {
                 let mut inliner = maps.fold(Inliner::new(PROGRAM, &files[0]), Inliner::share);
@@ -177,12 +175,7 @@ impl Case {
                     inliner = inliner.slot(Slot::new(jumps, index, name).from_file(name, file));
                 }
                 let Output { bytes, report, .. } = attempt(|| inliner.inline(&options))?;
-                let calls = report.tail_calls;
-                self.outcome(
-                    bytes,
-                    report.optimization,
-                    calls.kept.is_empty() || calls.inlined.is_empty(),
-                )
+                self.outcome(bytes, report.optimization)
             }
         }
     }
@@ -195,20 +188,15 @@ impl Case {
             Form::Bare => ebpf_opt::optimize_raw(file, program_type.parse()?, &settings.options()),
             _ => ebpf_opt::optimize(file, &settings.options()),
         })?;
-        self.outcome(bytes, report, true)
+        self.outcome(bytes, report)
     }
 
-    fn outcome(
-        &self,
-        bytes: Vec<u8>,
-        report: Report,
-        is_comparable: bool,
-    ) -> Result<Outcome, Failure> {
+    fn outcome(&self, bytes: Vec<u8>, report: Report) -> Result<Outcome, Failure> {
         let code = match self.form {
             Form::Bare => decode(&bytes, Order::Little).map_err(error)?,
             _ => self.linked(&Object::read(&bytes).map_err(error)?)?,
         };
-        Ok(Outcome { bytes, report, image: self.with_output(code), is_comparable })
+        Ok(Outcome { bytes, report, image: self.with_output(code) })
     }
 
     /// The image in which `code` takes the place of what was rewritten.

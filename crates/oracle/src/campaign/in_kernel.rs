@@ -10,8 +10,6 @@ use crate::kernel::{Kernel, is_repeatable};
 /// What is asked of a kernel besides loading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Trial {
-    /// Nothing more.
-    Load,
     /// To run both sides.
     Run,
     /// What both sides cost its verifier, which only means something for a stock kernel.

@@ -131,7 +131,7 @@ impl Settings {
     pub fn numbered(number: u64, newest: KernelVersion) -> [Self; 2] {
         let mut rng = fastrand::Rng::with_seed(number);
         let (major, minor) =
-            [(6, 1), (6, 1), (6, 1), (6, 1), (6, 12), (6, 12), (5, 4)][rng.usize(..7)];
+            [(6, 1), (6, 1), (6, 1), (6, 1), (6, 12), (6, 12), (5, 4), (5, 10)][rng.usize(..8)];
         let (kernel, strict_alignment) =
             (KernelVersion::new(major, minor).min(newest), rng.u8(..16) == 0);
         let runs_twice = rng.u8(..8) == 0;
