@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::dataflow::Backward;
 use ebpf_ir::series::Ability;
-use ebpf_ir::{Code, FuncId, Object, Opaque, Reloc, Slot};
+use ebpf_ir::{Code, FuncId, Object, Opaque, Reloc, Slot, Terminator};
 
 use crate::fuel::Fuel;
 use crate::landmarks::{Conventions, Landmarks};
@@ -76,6 +77,7 @@ impl<'a> Optimizer<'a> {
         };
         let mut unit = Unit::new(cfg, cx);
         let maps = self.uses_arena.then(|| MapReferences::new(unit.cfg(), &unit.cx));
+        let could_exit = can_always_exit(&unit);
         let mut watch = Watch::new(object, id, unit.cfg(), self.options.check, self.observer);
         let pipeline = Pipeline::new(PassSet(self.enabled.0 & !skipped.0));
         let tally =
@@ -89,10 +91,14 @@ impl<'a> Optimizer<'a> {
             is_recognised = landmarks.restore(cfg, &self.conventions);
             Change::Edges
         });
+        // Newer kernels take some loops that never end, but only if the code has a way out.
+        let keeps_exits = !could_exit || can_always_exit(&unit);
         let better = replacement(&unit, &object.functions[id].code, maps)
             // A loader would take a number that the passes happen to make for one of its placeholders.
             .filter(|code| {
-                is_recognised && code.slots_holding(&self.options.placeholders).is_empty()
+                keeps_exits
+                    && is_recognised
+                    && code.slots_holding(&self.options.placeholders).is_empty()
             });
         if better.is_none() {
             self.fuel.refund(tally.rewrites());
@@ -114,6 +120,18 @@ impl<'a> Optimizer<'a> {
         }
         Ok(tally)
     }
+}
+
+/// Whether some edges lead from each block to an `exit`.
+fn can_always_exit(unit: &Unit) -> bool {
+    let (cfg, order) = (unit.cfg(), unit.order());
+    if !order.has_loops() {
+        return true;
+    }
+    let exits = Backward::solve(cfg, order, |block, exits: &Backward<bool>| {
+        cfg[block].terminator == Terminator::Exit || exits.after(cfg, block)
+    });
+    order.blocks().iter().all(|&block| exits[block])
 }
 
 /// The unit's code, if it is to take the place of `old`. `maps` is what `old` names, where there is an arena.
