@@ -51,6 +51,8 @@ entities! {
     SectionId "sec",
     /// A symbol of one object.
     SymbolId "sym",
+    /// A map of one object, as the kernel counts them. Zero is any map of which nothing is known.
+    MapId "map",
     /// A source position of one object.
     LineId "line",
     /// A CO-RE relocation of one object. Equal relocations have equal ids.

@@ -3,20 +3,36 @@
 //! A helper that is not listed here, like a kfunc, is taken to read five arguments and to read and
 //! write all that it can reach through them.
 
+use crate::resources::{Handle, Release};
 use crate::{Callee, KernelVersion, Reg, RegSet, Size};
 
-/// `bpf_map_lookup_elem`.
-pub const MAP_LOOKUP_ELEM: i32 = 1;
-/// `bpf_trace_printk`.
-pub const TRACE_PRINTK: i32 = 6;
-/// `bpf_tail_call`, which may not return.
-pub const TAIL_CALL: i32 = 12;
-/// `bpf_get_smp_processor_id`, the one helper that compilers call as `bpf_fastcall`.
-pub const GET_SMP_PROCESSOR_ID: i32 = 8;
-/// `bpf_sk_release`.
-pub const SK_RELEASE: i32 = 86;
-/// The one helper whose dynptr need not be released.
-pub const DYNPTR_FROM_MEM: i32 = 197;
+/// The numbers of the helpers that rewrites call or look for.
+#[allow(missing_docs, reason = "named as in Linux")]
+mod numbers {
+    pub const MAP_LOOKUP_ELEM: i32 = 1;
+    pub const KTIME_GET_NS: i32 = 5;
+    pub const TRACE_PRINTK: i32 = 6;
+    /// The one helper that compilers call as `bpf_fastcall`.
+    pub const GET_SMP_PROCESSOR_ID: i32 = 8;
+    /// It may not return.
+    pub const TAIL_CALL: i32 = 12;
+    pub const OVERRIDE_RETURN: i32 = 58;
+    pub const SK_RELEASE: i32 = 86;
+    pub const SPIN_UNLOCK: i32 = 94;
+    pub const SK_ASSIGN: i32 = 124;
+    pub const RINGBUF_DISCARD: i32 = 133;
+    pub const GET_ATTACH_COOKIE: i32 = 174;
+    pub const LOOP: i32 = 181;
+    pub const GET_RETVAL: i32 = 186;
+    pub const SET_RETVAL: i32 = 187;
+    /// The one helper whose dynptr need not be released.
+    pub const DYNPTR_FROM_MEM: i32 = 197;
+    pub const RINGBUF_DISCARD_DYNPTR: i32 = 200;
+}
+pub use numbers::*;
+
+/// Errors are the numbers from minus this to -1.
+pub const MAX_ERRNO: i32 = 4095;
 
 /// What the verifier takes one argument for. The letters stand for these in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,13 +77,61 @@ pub enum Parameter {
     Object,
 }
 
+impl Parameter {
+    /// Whether it is more than a number, the context, a map, or plain bytes of a size that is given.
+    pub fn is_special(self) -> bool {
+        use Parameter::*;
+        matches!(self, ValueOut | Word(_) | Dynptr | NewDynptr | Callback | Released | Object)
+    }
+}
+
+/// What a callback gets in one register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Given {
+    /// The number of the round.
+    Number,
+    /// The map of the element that it is called for.
+    Map,
+    /// That element's key.
+    Key,
+    /// Its value.
+    Value,
+    /// Something of the kernel's.
+    Object,
+    /// The helper's [`Parameter::CallbackArgument`].
+    Argument,
+}
+
+/// What the callback of a timer, or of other deferred work, gets.
+pub const ELEMENT: &[Given] = &[Given::Map, Given::Key, Given::Value];
+
 /// What a helper does that its signature does not show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// It may move the packet, so that no pointer into that is left.
     MovesPacket,
-    /// Its result must be released.
-    Acquires,
+    /// It takes a resource, which the helper with this number gives back unused.
+    Acquires(Handle, i32),
+    /// It ends the hold on a resource.
+    Releases(Release),
+    /// Its callback gets these.
+    Gives(&'static [Given]),
+    /// Its result is an address of the kernel's, though a number to the verifier.
+    ReturnsAddress,
+    /// What it writes to its buffer comes from the kernel or a process.
+    WritesForeign,
+    /// It copies from whatever address its third argument holds.
+    Probes,
+    /// That address may be the kernel's.
+    ProbesKernel,
+    /// This argument is a format, for the optional arguments or for the array that the last two give.
+    Formats(Reg),
+    /// Each [`Parameter::Object`] is a packet's header in plain memory, which it reads.
+    ReadsHeaders,
+    /// It takes a map, and the verifier does not specialise the call for it.
+    TakesAnyMap,
+    /// Two runs on the same input may differ for it.
+    Nondeterministic,
     /// Its result is an error, or at most the size of its buffer.
     ReturnsLength,
     /// Its result points to as many bytes as it was asked for.
@@ -78,31 +142,6 @@ pub enum Effect {
     NeedsPerfmon,
     /// It records the frames of its callers, the program's own included.
     TracesStack,
-}
-
-/// What a helper does with one argument, as far as the analyses of a function tell cases apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Argument {
-    /// Any value. The verifier does not look at it.
-    Anything,
-    /// A number that the verifier must know or bound, such as a buffer's size.
-    Bounded,
-    /// The context, which the helper may change, packet included.
-    Context,
-    /// A map.
-    Map,
-    /// A key or value, which is read. Its size is the map's, and so the loader's to change.
-    Element,
-    /// A buffer that is read. The next argument is its size.
-    Reads,
-    /// A buffer that may be read and written. The next argument is its size.
-    Writes,
-    /// A buffer that is wholly written even on failure, by a helper that needs `CAP_PERFMON`.
-    Fills,
-    /// Handed on to a callback, which may do anything with it.
-    CallbackArgument,
-    /// Anything else. The verifier checks it, and memory from there on may be read and written.
-    Other,
 }
 
 /// What a helper leaves in `r0`.
@@ -176,23 +215,33 @@ impl Helper {
         }))
     }
 
-    /// Like [`Helper::signature`], in coarser terms.
-    pub fn parameters(&self) -> impl Iterator<Item = (Reg, Argument)> {
-        self.signature().map(|(reg, parameter)| {
-            let argument = match parameter {
-                Parameter::Anything | Parameter::Optional => Argument::Anything,
-                Parameter::Bounded => Argument::Bounded,
-                Parameter::Context => Argument::Context,
-                Parameter::Map => Argument::Map,
-                Parameter::Key | Parameter::Value => Argument::Element,
-                Parameter::Reads => Argument::Reads,
-                Parameter::Updates | Parameter::Writes => Argument::Writes,
-                Parameter::Fills => Argument::Fills,
-                Parameter::CallbackArgument => Argument::CallbackArgument,
-                _ => Argument::Other,
-            };
-            (reg, argument)
-        })
+    /// The register of its first parameter of this kind.
+    pub fn register_of(&self, parameter: Parameter) -> Option<Reg> {
+        self.signature().find(|it| it.1 == parameter).map(|it| it.0)
+    }
+
+    /// What it takes, and the helper that gives that back unused.
+    pub fn acquires(&self) -> Option<(Handle, i32)> {
+        self.find(|it| if let Acquires(handle, undo) = it { Some((handle, undo)) } else { None })
+    }
+
+    /// What it gives back.
+    pub fn releases(&self) -> Option<Release> {
+        self.find(|it| if let Releases(release) = it { Some(release) } else { None })
+    }
+
+    /// What its callback gets, from `r1` on.
+    pub fn gives(&self) -> &'static [Given] {
+        self.find(|it| if let Gives(given) = it { Some(given) } else { None }).unwrap_or(&[])
+    }
+
+    /// The register that holds its format.
+    pub fn format(&self) -> Option<Reg> {
+        self.find(|it| if let Formats(reg) = it { Some(reg) } else { None })
+    }
+
+    fn find<T>(&self, pick: impl Fn(Effect) -> Option<T>) -> Option<T> {
+        self.effects.iter().copied().find_map(pick)
     }
 
     /// Whether it has this effect.
@@ -237,20 +286,22 @@ const FIRST_HELPERS: &[(i32, u16, u16)] = &[
     (176, 5, 16), (180, 5, 17), (186, 5, 18), (194, 5, 19), (204, 6, 0), (208, 6, 1), (210, 6, 2),
 ];
 
-use Effect::{
-    Acquires, MovesPacket, NeedsPerfmon, NeverNull, ReturnsLength, ReturnsSized, TracesStack,
-};
+use Effect::*;
+use Release::{Consumes, Ends, Frees};
 use Returns::{Invariant, Lookup, Memory, Pointer, Scalar};
 
+const SOCKET: Effect = Acquires(Handle::Result, SK_RELEASE);
+
 /// In order of number, from 1. Linux adds no more helpers.
+#[rustfmt::skip]
 static HELPERS: [Helper; 211] = [
     helper("map_lookup_elem", b"mk", Lookup),
     helper("map_update_elem", b"mkvx", Scalar),
     helper("map_delete_elem", b"mk", Scalar),
-    helper("probe_read", b"Wnx", Scalar).with(&[NeedsPerfmon]),
-    helper("ktime_get_ns", b"", Scalar),
-    helper("trace_printk", b"rnooo", Scalar).with(&[NeedsPerfmon]),
-    helper("get_prandom_u32", b"", Scalar),
+    helper("probe_read", b"Wnx", Scalar).with(&[NeedsPerfmon, WritesForeign, Probes, ProbesKernel]),
+    helper("ktime_get_ns", b"", Scalar).with(&[Nondeterministic]),
+    helper("trace_printk", b"rnooo", Scalar).with(&[NeedsPerfmon, Formats(Reg::R1)]),
+    helper("get_prandom_u32", b"", Scalar).with(&[Nondeterministic]),
     helper("get_smp_processor_id", b"", Invariant),
     helper("skb_store_bytes", b"cxrnx", Scalar).with(&[MovesPacket]),
     helper("l3_csum_replace", b"cxxxx", Scalar).with(&[MovesPacket]),
@@ -268,9 +319,9 @@ static HELPERS: [Helper; 211] = [
     helper("perf_event_read", b"mx", Scalar),
     helper("redirect", b"xx", Scalar),
     helper("get_route_realm", b"p", Scalar),
-    helper("perf_event_output", b"cmxrn", Scalar),
+    helper("perf_event_output", b"cmxrn", Scalar).with(&[TakesAnyMap]),
     helper("skb_load_bytes", b"cxwn", Scalar),
-    helper("get_stackid", b"cmx", Scalar).with(&[TracesStack]),
+    helper("get_stackid", b"cmx", Scalar).with(&[TracesStack, TakesAnyMap]),
     helper("csum_diff", b"rnrnx", Scalar),
     helper("skb_get_tunnel_opt", b"cwn", Scalar),
     helper("skb_set_tunnel_opt", b"crn", Scalar),
@@ -278,7 +329,7 @@ static HELPERS: [Helper; 211] = [
     helper("skb_change_type", b"cx", Scalar),
     helper("skb_under_cgroup", b"cmx", Scalar),
     helper("get_hash_recalc", b"p", Scalar),
-    helper("get_current_task", b"", Invariant).with(&[NeedsPerfmon]),
+    helper("get_current_task", b"", Invariant).with(&[NeedsPerfmon, ReturnsAddress]),
     helper("probe_write_user", b"xrn", Scalar),
     helper("current_task_under_cgroup", b"mx", Scalar),
     helper("skb_change_tail", b"cxx", Scalar).with(&[MovesPacket]),
@@ -288,8 +339,8 @@ static HELPERS: [Helper; 211] = [
     helper("get_numa_node_id", b"", Scalar),
     helper("skb_change_head", b"cxx", Scalar).with(&[MovesPacket]),
     helper("xdp_adjust_head", b"cx", Scalar).with(&[MovesPacket]),
-    helper("probe_read_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon]),
-    helper("get_socket_cookie", b"p", Scalar),
+    helper("probe_read_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon, WritesForeign, Probes, ProbesKernel]),
+    helper("get_socket_cookie", b"p", Scalar).with(&[Nondeterministic]),
     helper("get_socket_uid", b"p", Scalar),
     helper("set_hash", b"cx", Scalar),
     helper("setsockopt", b"pxxrn", Scalar),
@@ -310,7 +361,7 @@ static HELPERS: [Helper; 211] = [
     helper("bind", b"crn", Scalar),
     helper("xdp_adjust_tail", b"cx", Scalar).with(&[MovesPacket]),
     helper("skb_get_xfrm_state", b"pxwnx", Scalar),
-    helper("get_stack", b"cwnx", Scalar).with(&[ReturnsLength, TracesStack]),
+    helper("get_stack", b"cwnx", Scalar).with(&[ReturnsLength, TracesStack, WritesForeign]),
     helper("skb_load_bytes_relative", b"cxwnx", Scalar),
     helper("fib_lookup", b"cunx", Scalar),
     helper("sock_hash_update", b"cmkx", Scalar),
@@ -327,22 +378,22 @@ static HELPERS: [Helper; 211] = [
     helper("get_local_storage", b"mn", Memory).with(&[NeverNull]),
     helper("sk_select_reuseport", b"cmkx", Scalar),
     helper("skb_ancestor_cgroup_id", b"px", Scalar),
-    helper("sk_lookup_tcp", b"crnxx", Pointer).with(&[Acquires]),
-    helper("sk_lookup_udp", b"crnxx", Pointer).with(&[Acquires]),
-    helper("sk_release", b"R", Scalar),
+    helper("sk_lookup_tcp", b"crnxx", Pointer).with(&[SOCKET]),
+    helper("sk_lookup_udp", b"crnxx", Pointer).with(&[SOCKET]),
+    helper("sk_release", b"R", Scalar).with(&[Releases(Frees(Reg::R1))]),
     helper("map_push_elem", b"mvx", Scalar),
     helper("map_pop_elem", b"mV", Scalar),
     helper("map_peek_elem", b"mV", Scalar),
     helper("msg_push_data", b"pxxx", Scalar).with(&[MovesPacket]),
     helper("msg_pop_data", b"pxxx", Scalar).with(&[MovesPacket]),
     helper("rc_pointer_rel", b"cxx", Scalar),
-    helper("spin_lock", b"p", Scalar),
-    helper("spin_unlock", b"p", Scalar),
+    helper("spin_lock", b"p", Scalar).with(&[Acquires(Handle::SpinLock, SPIN_UNLOCK)]),
+    helper("spin_unlock", b"p", Scalar).with(&[Releases(Ends(Handle::SpinLock))]),
     helper("sk_fullsock", b"p", Pointer),
     helper("tcp_sock", b"p", Pointer),
     helper("skb_ecn_set_ce", b"p", Scalar),
     helper("get_listener_sock", b"p", Pointer),
-    helper("skc_lookup_tcp", b"crnxx", Pointer).with(&[Acquires]),
+    helper("skc_lookup_tcp", b"crnxx", Pointer).with(&[SOCKET]),
     helper("tcp_check_syncookie", b"prnrn", Scalar),
     helper("sysctl_get_name", b"punx", Scalar),
     helper("sysctl_get_current_value", b"pwn", Scalar),
@@ -355,28 +406,28 @@ static HELPERS: [Helper; 211] = [
     helper("send_signal", b"x", Scalar),
     helper("tcp_gen_syncookie", b"prnrn", Scalar),
     helper("skb_output", b"pmxrn", Scalar),
-    helper("probe_read_user", b"Wnx", Scalar).with(&[NeedsPerfmon]),
-    helper("probe_read_kernel", b"Wnx", Scalar).with(&[NeedsPerfmon]),
-    helper("probe_read_user_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon]),
-    helper("probe_read_kernel_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon]),
+    helper("probe_read_user", b"Wnx", Scalar).with(&[NeedsPerfmon, WritesForeign, Probes]),
+    helper("probe_read_kernel", b"Wnx", Scalar).with(&[NeedsPerfmon, WritesForeign, Probes, ProbesKernel]),
+    helper("probe_read_user_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon, WritesForeign, Probes]),
+    helper("probe_read_kernel_str", b"wnx", Scalar).with(&[ReturnsLength, NeedsPerfmon, WritesForeign, Probes, ProbesKernel]),
     helper("tcp_send_ack", b"px", Scalar),
     helper("send_signal_thread", b"x", Scalar),
-    helper("jiffies64", b"", Scalar),
+    helper("jiffies64", b"", Scalar).with(&[Nondeterministic]),
     helper("read_branch_records", b"punx", Scalar),
     helper("get_ns_current_pid_tgid", b"xxwn", Scalar),
     helper("xdp_output", b"pmxrn", Scalar),
     helper("get_netns_cookie", b"p", Scalar),
     helper("get_current_ancestor_cgroup_id", b"x", Scalar),
     helper("sk_assign", b"ppx", Scalar),
-    helper("ktime_get_boot_ns", b"", Scalar),
-    helper("seq_printf", b"prnrn", Scalar),
+    helper("ktime_get_boot_ns", b"", Scalar).with(&[Nondeterministic]),
+    helper("seq_printf", b"prnrn", Scalar).with(&[Formats(Reg::R2)]),
     helper("seq_write", b"prn", Scalar),
     helper("sk_cgroup_id", b"p", Scalar),
     helper("sk_ancestor_cgroup_id", b"px", Scalar),
-    helper("ringbuf_output", b"mrnx", Scalar),
-    helper("ringbuf_reserve", b"mnx", Memory).with(&[Acquires, ReturnsSized]),
-    helper("ringbuf_submit", b"Rx", Scalar),
-    helper("ringbuf_discard", b"Rx", Scalar),
+    helper("ringbuf_output", b"mrnx", Scalar).with(&[TakesAnyMap]),
+    helper("ringbuf_reserve", b"mnx", Memory).with(&[Acquires(Handle::Result, RINGBUF_DISCARD), ReturnsSized]),
+    helper("ringbuf_submit", b"Rx", Scalar).with(&[Releases(Consumes(Reg::R1))]),
+    helper("ringbuf_discard", b"Rx", Scalar).with(&[Releases(Frees(Reg::R1))]),
     helper("ringbuf_query", b"mx", Scalar),
     helper("csum_level", b"px", Scalar),
     helper("skc_to_tcp6_sock", b"p", Pointer),
@@ -384,14 +435,14 @@ static HELPERS: [Helper; 211] = [
     helper("skc_to_tcp_timewait_sock", b"p", Pointer),
     helper("skc_to_tcp_request_sock", b"p", Pointer),
     helper("skc_to_udp6_sock", b"p", Pointer),
-    helper("get_task_stack", b"pwnx", Scalar).with(&[ReturnsLength, TracesStack]),
+    helper("get_task_stack", b"pwnx", Scalar).with(&[ReturnsLength, TracesStack, WritesForeign]),
     helper("load_hdr_opt", b"punx", Scalar),
     helper("store_hdr_opt", b"prnx", Scalar).with(&[MovesPacket]),
     helper("reserve_hdr_opt", b"pxx", Scalar),
     helper("inode_storage_get", b"mpvx", Memory),
     helper("inode_storage_delete", b"mp", Scalar),
     helper("d_path", b"pun", Scalar),
-    helper("copy_from_user", b"wnx", Scalar),
+    helper("copy_from_user", b"wnx", Scalar).with(&[WritesForeign]),
     helper("snprintf_btf", b"unrnx", Scalar).with(&[NeedsPerfmon]),
     helper("seq_printf_btf", b"prnx", Scalar),
     helper("skb_cgroup_classid", b"p", Scalar),
@@ -403,56 +454,56 @@ static HELPERS: [Helper; 211] = [
     helper("task_storage_delete", b"mp", Scalar),
     helper("get_current_task_btf", b"", Pointer).with(&[NeverNull, NeedsPerfmon]),
     helper("bprm_opts_set", b"px", Scalar),
-    helper("ktime_get_coarse_ns", b"", Scalar),
+    helper("ktime_get_coarse_ns", b"", Scalar).with(&[Nondeterministic]),
     helper("ima_inode_hash", b"pwn", Scalar),
     helper("sock_from_file", b"p", Pointer),
     helper("check_mtu", b"px4xx", Scalar),
-    helper("for_each_map_elem", b"mfan", Scalar),
-    helper("snprintf", b"unprn", Scalar).with(&[NeedsPerfmon]),
+    helper("for_each_map_elem", b"mfan", Scalar).with(&[Gives(&[Given::Map, Given::Key, Given::Value, Given::Argument])]),
+    helper("snprintf", b"unprn", Scalar).with(&[NeedsPerfmon, Formats(Reg::R3)]),
     helper("sys_bpf", b"xun", Scalar),
     helper("btf_find_by_name_kind", b"rnxx", Scalar),
     helper("sys_close", b"x", Scalar),
     helper("timer_init", b"pmx", Scalar),
-    helper("timer_set_callback", b"pf", Scalar),
-    helper("timer_start", b"pxx", Scalar),
+    helper("timer_set_callback", b"pf", Scalar).with(&[Gives(ELEMENT)]),
+    helper("timer_start", b"pxx", Scalar).with(&[Nondeterministic]),
     helper("timer_cancel", b"p", Scalar),
-    helper("get_func_ip", b"p", Scalar),
+    helper("get_func_ip", b"p", Scalar).with(&[ReturnsAddress]),
     helper("get_attach_cookie", b"p", Scalar),
     helper("task_pt_regs", b"p", Pointer).with(&[NeverNull, NeedsPerfmon]),
     helper("get_branch_snapshot", b"wnx", Scalar),
-    helper("trace_vprintk", b"rnrn", Scalar).with(&[NeedsPerfmon]),
+    helper("trace_vprintk", b"rnrn", Scalar).with(&[NeedsPerfmon, Formats(Reg::R1)]),
     helper("skc_to_unix_sock", b"p", Pointer),
-    helper("kallsyms_lookup_name", b"rnx8", Scalar),
-    helper("find_vma", b"pxfan", Scalar),
-    helper("loop", b"nfan", Scalar),
+    helper("kallsyms_lookup_name", b"rnx8", Scalar).with(&[WritesForeign]),
+    helper("find_vma", b"pxfan", Scalar).with(&[Gives(&[Given::Object, Given::Object, Given::Argument])]),
+    helper("loop", b"nfan", Scalar).with(&[Gives(&[Given::Number, Given::Argument])]),
     helper("strncmp", b"rnp", Scalar),
-    helper("get_func_arg", b"px8", Scalar),
-    helper("get_func_ret", b"p8", Scalar),
+    helper("get_func_arg", b"px8", Scalar).with(&[WritesForeign]),
+    helper("get_func_ret", b"p8", Scalar).with(&[WritesForeign]),
     helper("get_func_arg_cnt", b"p", Scalar),
     helper("get_retval", b"", Scalar),
     helper("set_retval", b"n", Scalar),
     helper("xdp_get_buff_len", b"p", Scalar),
     helper("xdp_load_bytes", b"cxwn", Scalar),
     helper("xdp_store_bytes", b"cxrn", Scalar),
-    helper("copy_from_user_task", b"wnxpx", Scalar),
+    helper("copy_from_user_task", b"wnxpx", Scalar).with(&[WritesForeign]),
     helper("skb_set_tstamp", b"pxx", Scalar),
     helper("ima_file_hash", b"pwn", Scalar),
-    helper("kptr_xchg", b"pp", Pointer),
+    helper("kptr_xchg", b"pp", Pointer).with(&[Releases(Consumes(Reg::R2))]),
     helper("map_lookup_percpu_elem", b"mkx", Lookup),
     helper("skc_to_mptcp_sock", b"p", Pointer),
     helper("dynptr_from_mem", b"unxD", Scalar),
-    helper("ringbuf_reserve_dynptr", b"mxxD", Scalar),
-    helper("ringbuf_submit_dynptr", b"dx", Scalar),
-    helper("ringbuf_discard_dynptr", b"dx", Scalar),
+    helper("ringbuf_reserve_dynptr", b"mxxD", Scalar).with(&[Acquires(Handle::Stack(Reg::R4), RINGBUF_DISCARD_DYNPTR)]),
+    helper("ringbuf_submit_dynptr", b"dx", Scalar).with(&[Releases(Consumes(Reg::R1))]),
+    helper("ringbuf_discard_dynptr", b"dx", Scalar).with(&[Releases(Frees(Reg::R1))]),
     helper("dynptr_read", b"wndxx", Scalar),
     helper("dynptr_write", b"dxrnx", Scalar),
     helper("dynptr_data", b"dxn", Pointer).with(&[ReturnsSized]),
-    helper("tcp_raw_gen_syncookie_ipv4", b"prn", Scalar),
-    helper("tcp_raw_gen_syncookie_ipv6", b"prn", Scalar),
-    helper("tcp_raw_check_syncookie_ipv4", b"pp", Scalar),
-    helper("tcp_raw_check_syncookie_ipv6", b"pp", Scalar),
-    helper("ktime_get_tai_ns", b"", Scalar),
-    helper("user_ringbuf_drain", b"mfan", Scalar),
+    helper("tcp_raw_gen_syncookie_ipv4", b"prn", Scalar).with(&[ReadsHeaders]),
+    helper("tcp_raw_gen_syncookie_ipv6", b"prn", Scalar).with(&[ReadsHeaders]),
+    helper("tcp_raw_check_syncookie_ipv4", b"pp", Scalar).with(&[ReadsHeaders]),
+    helper("tcp_raw_check_syncookie_ipv6", b"pp", Scalar).with(&[ReadsHeaders]),
+    helper("ktime_get_tai_ns", b"", Scalar).with(&[Nondeterministic]),
+    helper("user_ringbuf_drain", b"mfan", Scalar).with(&[Gives(&[Given::Object, Given::Argument])]),
     helper("cgrp_storage_get", b"mpvx", Memory),
     helper("cgrp_storage_delete", b"mp", Scalar),
 ];

@@ -24,12 +24,16 @@ mod entity;
 mod error;
 pub mod features;
 pub mod helpers;
+pub mod hooks;
+pub mod index;
 mod insn;
+pub mod kfuncs;
 pub mod limits;
 mod object;
 mod program_type;
 pub mod quirks;
 mod reg;
+pub mod resources;
 pub mod series;
 pub mod setting;
 mod slot;
@@ -43,7 +47,9 @@ pub use effects::Role;
 pub use elf::ForeignFormat;
 pub use encoding::Control;
 pub use endian::Endian;
-pub use entity::{BlockId, CoreId, Entity, FuncId, LineId, SectionId, SymbolId, Table, TypeId};
+pub use entity::{
+    BlockId, CoreId, Entity, FuncId, LineId, MapId, SectionId, SymbolId, Table, TypeId,
+};
 pub use error::{Error, Result};
 pub use insn::{
     Address, AluOp, AtomicOp, Callee, CoreValue, Insn, Offset, Op, Operand, Size, SwapOrder, Wide,

@@ -137,19 +137,6 @@ impl ProgramType {
         self.has_scalar_context()
             || matches!(self, RawTracepointWritable | Tracing | Lsm | StructOps | Ext)
     }
-
-    /// Whether every field of the context is a number to the verifier.
-    pub fn has_scalar_context(self) -> bool {
-        use ProgramType::*;
-        matches!(self, Kprobe | Tracepoint | PerfEvent | RawTracepoint)
-    }
-
-    /// Whether the context is a `struct __sk_buff`.
-    pub fn has_skb_context(self) -> bool {
-        use ProgramType::*;
-        matches!(self, SocketFilter | SchedCls | SchedAct | CgroupSkb | SkSkb | FlowDissector)
-            || matches!(self, LwtIn | LwtOut | LwtXmit | LwtSeg6Local)
-    }
 }
 
 impl fmt::Display for ProgramType {

@@ -112,6 +112,14 @@ impl Series {
         Series(VERSIONS.iter().rev().fold(0, |set, versions| set << 1 | u64::from(has(versions))))
     }
 
+    /// The bytes that count for a frame of which a function uses this many.
+    pub fn counted_frame(self, bytes: usize) -> usize {
+        match self.has(Ability::TightFrames) {
+            true => bytes.next_multiple_of(16),
+            false => bytes.max(1).next_multiple_of(32),
+        }
+    }
+
     /// Whether it has this ability.
     #[inline]
     pub fn has(self, ability: Ability) -> bool {

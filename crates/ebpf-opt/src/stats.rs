@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ebpf_ir::analysis::{Environment, Globals, stack_depth};
+use ebpf_ir::analysis::{Globals, Stacks};
 use ebpf_ir::helpers::TAIL_CALL;
-use ebpf_ir::{Cfg, Entity, Function, Object, Place, Reloc, SectionId, Slot, Target};
+use ebpf_ir::{Function, MapId, Target};
 use serde::Serialize;
 
-use crate::calls::{Calls, Program};
+use crate::calls::{self, Program};
 use crate::verify::{Verification, Verifier};
 use crate::{Estimate, KernelVersion, Result, input};
 
@@ -83,31 +83,18 @@ pub fn stats_for(
     Ok(all)
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum MapKey {
-    /// A definition at an offset.
-    Defined(SectionId, u64),
-    Variables(SectionId),
-    Kconfig,
-    /// Defined in another object, by the symbol with this index.
-    Foreign(usize),
-}
-
 /// The figures of a function without its callees.
 #[derive(Default)]
 struct Own {
-    frame: usize,
-    maps: HashSet<MapKey>,
+    maps: HashSet<MapId>,
     tail_calls: usize,
 }
 
 fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier) -> Result<Stats> {
     let object = &input::read(bytes, position)?;
-    let externs = Externs::of(object);
     let globals = Globals::new(object);
-    let own = |id, function: &Function| Own {
-        frame: frame(function, &Environment::new(object, &globals, id, Target::default())),
-        maps: function.code.slots.iter().filter_map(|slot| externs.map(object, slot)).collect(),
+    let own = |function: &Function| Own {
+        maps: function.code.slots.iter().filter_map(|slot| globals.maps.loaded_by(slot)).collect(),
         tail_calls: function
             .code
             .slots
@@ -115,86 +102,21 @@ fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier
             .filter(|slot| slot.raw.calls_helper(TAIL_CALL))
             .count(),
     };
-    let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(id, f))).collect();
-    let calls = Calls::of(object);
-    let program = |(Program { id, functions, slots }, estimate)| {
-        let mut depths = HashMap::new();
-        for &function in &functions {
-            let below =
-                calls.callees(function).iter().filter_map(|callee| depths.get(callee)).max();
-            depths.insert(function, own[&function].frame + below.unwrap_or(&0));
-        }
-        ProgramStats {
-            name: object.function_name(id).into_owned(),
-            section: object.sections[object.functions[id].section].name.clone(),
-            program_type: object.program_type(id).map(|program_type| program_type.to_string()),
-            slots,
-            stack_depth: depths[&id],
-            maps: functions.iter().flat_map(|f| &own[f].maps).collect::<HashSet<_>>().len(),
-            tail_calls: functions.iter().map(|f| own[f].tail_calls).sum(),
-            estimate,
-        }
+    let own: HashMap<_, _> = object.functions.iter().map(|(id, f)| (id, own(f))).collect();
+    let mut stacks = Stacks::new(&globals, Target::default());
+    let program = |(Program { id, functions, slots }, estimate)| ProgramStats {
+        name: object.function_name(id).into_owned(),
+        section: object.sections[object.functions[id].section].name.clone(),
+        program_type: object.program_type(id).map(|program_type| program_type.to_string()),
+        slots,
+        stack_depth: stacks.of(object, id).used,
+        maps: functions.iter().flat_map(|f| &own[f].maps).collect::<HashSet<_>>().len(),
+        tail_calls: functions.iter().map(|f| own[f].tail_calls).sum(),
+        estimate,
     };
-    let programs = calls.programs(object).map_err(|error| error.at(position))?;
+    let programs = calls::programs(object).map_err(|error| error.at(position))?;
     let model = load.model(object).map_err(|error| error.at(position))?;
     let estimates = model.estimates(&Vec::from_iter(programs.iter().map(|it| it.id)), kernel);
     let programs = programs.into_iter().zip(estimates).map(program).collect();
     Ok(Stats { slots: object.slots(), programs, verification: Vec::new() })
-}
-
-/// Of code that is not understood, only the accesses through `r10` itself can be counted.
-fn frame(function: &Function, environment: &Environment<'_>) -> usize {
-    const FRAME_POINTER: u8 = 10;
-    let direct = || {
-        let on_stack = function
-            .code
-            .slots
-            .iter()
-            .filter(|slot| [slot.raw.dst, slot.raw.src].contains(&FRAME_POINTER));
-        on_stack.map(|slot| slot.raw.offset.min(0).unsigned_abs().into()).max().unwrap_or(0)
-    };
-    Cfg::lift(&function.code).map_or_else(|_| direct(), |cfg| stack_depth(&cfg, environment))
-}
-
-/// The undefined symbols that BTF places in sections that become maps.
-struct Externs<'a> {
-    kconfig: HashSet<&'a [u8]>,
-    maps: HashSet<&'a [u8]>,
-}
-
-impl<'a> Externs<'a> {
-    fn of(object: &'a Object) -> Externs<'a> {
-        let names = |section| {
-            let of_btf = |btf: &'a ebpf_ir::btf::Btf| {
-                btf.section_variables(section)
-                    .iter()
-                    .map(|entry| btf.bytes(btf[entry.variable].name))
-            };
-            object.btf.iter().flat_map(of_btf).collect()
-        };
-        Externs { kconfig: names(".kconfig"), maps: names(".maps") }
-    }
-
-    /// The map that a loader puts into this slot.
-    fn map(&self, object: &Object, slot: &Slot) -> Option<MapKey> {
-        let Some(Reloc::Symbol { symbol: id, .. }) = slot.reloc else { return None };
-        let symbol = &object.symbols[id];
-        match symbol.place {
-            Place::Section { section: id, offset } if slot.raw.is_wide() => {
-                let section = &object.sections[id];
-                Some(if section.name == ".maps" || section.holds_legacy_maps() {
-                    MapKey::Defined(id, offset.wrapping_add_signed(slot.raw.imm.into()))
-                } else {
-                    MapKey::Variables(id)
-                })
-            }
-            Place::Undefined if self.kconfig.contains(symbol.name.as_bytes()) => {
-                Some(MapKey::Kconfig)
-            }
-            Place::Undefined if self.maps.contains(symbol.name.as_bytes()) => {
-                Some(MapKey::Foreign(id.index()))
-            }
-            _ => None,
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, State, speculates, stack_depth};
 use ebpf_ir::dataflow::{Domain, Forward};
-use ebpf_ir::helpers::{Argument, Helper};
+use ebpf_ir::helpers::Helper;
 use ebpf_ir::{
     Address, Callee, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet, Size, Terminator,
 };
@@ -218,8 +218,7 @@ fn leaves_spill(op: &Op, state: &State, env: &Environment) -> bool {
                 || may_be_tracked && env.guards_number_spills()
         }
         Op::Call { callee, .. } => {
-            let makes_objects =
-                |helper: &Helper| helper.parameters().any(|p| p.1 == Argument::Other);
+            let makes_objects = |helper: &Helper| helper.signature().any(|p| p.1.is_special());
             usage.runs_code || callee.helper().is_none_or(makes_objects)
         }
         _ => false,

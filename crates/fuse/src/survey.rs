@@ -1,27 +1,14 @@
 //! What a program does, in all the code that it can lead to, that joining it with others must mind.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use ebpf_ir::helpers::{Helper, TAIL_CALL};
-use ebpf_ir::{FuncId, MapDefinition, Object, Place, RawInsn, Reloc, SectionId, SymbolId};
+use ebpf_ir::index::Maps;
+use ebpf_ir::{FuncId, MapDefinition, Object, RawInsn, Reloc, SymbolId, kfuncs};
 
-/// An object's maps by their place.
-pub(crate) struct Maps(HashMap<(SectionId, u64), MapDefinition>);
-
-impl Maps {
-    pub fn new(object: &Object) -> Maps {
-        let place = |map: MapDefinition| Some((location(object, map.symbol, 0)?, map));
-        Maps(object.maps().into_iter().filter_map(place).collect())
-    }
-
-    pub fn at(&self, location: (SectionId, u64)) -> Option<&MapDefinition> {
-        self.0.get(&location)
-    }
-}
-
-pub(crate) fn location(object: &Object, symbol: SymbolId, addend: u64) -> Option<(SectionId, u64)> {
-    let Place::Section { section, offset } = object.symbols[symbol].place else { return None };
-    Some((section, offset.wrapping_add(addend)))
+/// Whether the symbol is that of a kfunc that ends the whole program.
+pub(crate) fn throws(object: &Object, symbol: SymbolId) -> bool {
+    kfuncs::effect(object.symbol_name(symbol)) == kfuncs::Effect::NeverReturns
 }
 
 /// Whether the instruction is `LD_ABS` or `LD_IND`, which can end its function.
@@ -30,8 +17,9 @@ pub(crate) fn is_packet_load(raw: RawInsn) -> bool {
 }
 
 #[derive(Default)]
-pub(crate) struct Survey<'a> {
-    calls: HashSet<&'a str>,
+pub(crate) struct Survey {
+    helpers: BTreeSet<i32>,
+    pub throws: bool,
     /// The maps that it refers to, by symbol, each with its type.
     pub maps: BTreeSet<(SymbolId, u32)>,
     /// The offsets of the four-byte words that it loads and stores through anything but `r10`. The
@@ -45,9 +33,9 @@ pub(crate) struct Survey<'a> {
     pub loads_packet: bool,
 }
 
-impl<'a> Survey<'a> {
+impl Survey {
     /// Looks at `root`, the functions that it calls, and the programs that its arrays start with.
-    pub fn new(object: &'a Object, maps: &Maps, root: FuncId) -> Survey<'a> {
+    pub fn new(object: &Object, maps: &Maps, root: FuncId) -> Survey {
         let mut survey = Survey::default();
         let (mut pending, mut seen) = (vec![root], HashSet::new());
         while let Some(id) = pending.pop() {
@@ -58,23 +46,16 @@ impl<'a> Survey<'a> {
                 survey.note(slot.raw, matches!(slot.reloc, Some(Reloc::Core(_))));
                 match slot.reloc {
                     Some(Reloc::Function(callee)) => pending.push(callee),
-                    Some(Reloc::Symbol { symbol, .. }) => {
-                        match location(object, symbol, slot.raw.imm as u64) {
-                            Some(at) => {
-                                let is_new = |map: &&MapDefinition| {
-                                    survey.maps.insert((map.symbol, map.map_type))
-                                };
-                                let values = maps
-                                    .at(at)
-                                    .filter(is_new)
-                                    .into_iter()
-                                    .flat_map(|map| &map.initial_values);
-                                pending.extend(
-                                    values.filter_map(|value| object.pointed_function(value.1)),
-                                );
-                            }
-                            None => _ = survey.calls.insert(object.symbol_name(symbol)),
-                        }
+                    Some(Reloc::Symbol { symbol, .. }) if !slot.raw.is_wide() => {
+                        survey.throws |= throws(object, symbol)
+                    }
+                    Some(Reloc::Symbol { .. }) => {
+                        let is_new =
+                            |map: &&MapDefinition| survey.maps.insert((map.symbol, map.map_type));
+                        let map =
+                            maps.loaded_by(slot).and_then(|id| maps.definition(id)).filter(is_new);
+                        let values = map.into_iter().flat_map(|map| &map.initial_values);
+                        pending.extend(values.filter_map(|value| object.pointed_function(value.1)));
                     }
                     _ => {}
                 }
@@ -91,17 +72,18 @@ impl<'a> Survey<'a> {
             2 | 3 if is_relocated => self.stores_move = true,
             1 if raw.src != 10 => self.loads.extend(words),
             2 | 3 if raw.dst != 10 => self.stores.extend(words),
-            _ if raw.calls_helper(raw.imm) => {
-                self.calls.extend(Helper::get(raw.imm).map(|helper| helper.name))
-            }
+            _ if raw.calls_helper(raw.imm) => _ = self.helpers.insert(raw.imm),
             _ => self.loads_packet |= is_packet_load(raw),
         }
         self.tail_calls |= raw.calls_helper(TAIL_CALL);
     }
 
-    /// Whether it calls this kfunc, or this helper, which is named without `bpf_`.
-    pub fn calls(&self, name: &str) -> bool {
-        self.calls.contains(name)
+    pub fn calls(&self, helper: i32) -> bool {
+        self.helpers.contains(&helper)
+    }
+
+    pub fn helpers(&self) -> impl Iterator<Item = &'static Helper> {
+        self.helpers.iter().filter_map(|&number| Helper::get(number))
     }
 
     /// Whether it may write this word of the context. An unknown program behind a tail call may.

@@ -6,6 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use ebpf_ir::analysis::{Environment, Flow, Globals, Kind, State};
+use ebpf_ir::context::Timestamp;
 use ebpf_ir::dataflow::Forward;
 use ebpf_ir::{
     BlockId, Callee, CoreId, FuncId, Object, Offset, Op, Order, Place, ProgramType, Reg, Reloc,
@@ -14,12 +15,6 @@ use ebpf_ir::{
 
 /// The deepest that calls nest on any kernel.
 const MAX_DEPTH: usize = 32;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Field {
-    Time,
-    Type,
-}
 
 /// What a function, with all that it calls, does with the two fields.
 #[derive(Clone, Copy, Default)]
@@ -58,42 +53,27 @@ impl Timestamps {
 
 /// A quick test that errs on the side of yes.
 pub(crate) fn may_read_type(object: &Object, function: FuncId) -> bool {
-    is_named_by(object, function, |field| field == Field::Type)
+    is_named_by(object, function, |field| field == Timestamp::Type)
 }
 
-fn is_named_by(object: &Object, function: FuncId, wanted: impl Fn(Field) -> bool) -> bool {
+fn is_named_by(object: &Object, function: FuncId, wanted: impl Fn(Timestamp) -> bool) -> bool {
     let has_fields = |kind| matches!(kind, ProgramType::SchedCls | ProgramType::SchedAct);
     let names = |slot: &Slot| {
         let field = match (slot.raw.opcode & 7, slot.reloc) {
             (1..=3, Some(Reloc::Core(reloc))) => relocated_field(object, reloc),
-            (1..=3, _) => field_at(slot.raw.offset),
+            (1..=3, _) => Timestamp::at(slot.raw.offset),
             _ => None,
         };
         let is_byte_load = slot.raw.opcode & 0x1f == 0x11;
-        field.is_some_and(|field| wanted(field) && (field == Field::Time || is_byte_load))
+        field.is_some_and(|field| wanted(field) && (field == Timestamp::Time || is_byte_load))
     };
     let code = |id: FuncId| &object.functions[id].code.slots;
     object.program_type(function).is_none_or(has_fields)
         && object.reachable_functions(function).into_iter().flat_map(code).any(names)
 }
 
-fn field_at(offset: i16) -> Option<Field> {
-    match offset {
-        152..160 => Some(Field::Time),
-        180 => Some(Field::Type),
-        _ => None,
-    }
-}
-
-/// A program's own `struct __sk_buff` may have the fields anywhere.
-fn relocated_field(object: &Object, reloc: CoreId) -> Option<Field> {
-    let (root, field) = object.relocated_field(reloc)?;
-    match field {
-        _ if !root.starts_with(b"__sk_buff") => None,
-        b"tstamp" => Some(Field::Time),
-        b"tstamp_type" => Some(Field::Type),
-        _ => None,
-    }
+fn relocated_field(object: &Object, reloc: CoreId) -> Option<Timestamp> {
+    object.relocated_field(reloc).and_then(Timestamp::named)
 }
 
 struct Search<'a> {
@@ -112,7 +92,7 @@ impl Search<'_> {
         let (Ok(cfg), Some(depth)) = (self.object.functions[id].lift(), depth.checked_sub(1))
         else {
             let may_read_type = may_read_type(self.object, id);
-            let may_use_time = is_named_by(self.object, id, |field| field == Field::Time);
+            let may_use_time = is_named_by(self.object, id, |field| field == Timestamp::Time);
             let may_use_time_first = may_use_time;
             return Timestamps {
                 may_read_type,
@@ -163,12 +143,13 @@ impl Search<'_> {
                 ) =>
             {
                 let field = match at.offset {
-                    Offset::Const(offset) => field_at(offset),
+                    Offset::Const(offset) => Timestamp::at(offset),
                     Offset::Core(value) => relocated_field(self.object, value.reloc),
                 };
-                let uses_time = field == Some(Field::Time);
-                let reads_type =
-                    field == Some(Field::Type) && size == Size::B1 && matches!(op, Op::Load { .. });
+                let uses_time = field == Some(Timestamp::Time);
+                let reads_type = field == Some(Timestamp::Type)
+                    && size == Size::B1
+                    && matches!(op, Op::Load { .. });
                 Timestamps {
                     may_read_type: reads_type,
                     may_use_time: uses_time,

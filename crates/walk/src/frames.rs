@@ -1,14 +1,12 @@
 //! The stack that chains of calls need: the kernel's `check_max_stack_depth`.
 
-use ebpf_ir::series::{Ability, Series};
+use ebpf_ir::analysis::{MAX_FRAMES, STACK_BYTES, TAIL_CALLER_BYTES};
+use ebpf_ir::series::Series;
 
 use crate::failure::Fault;
 use crate::program::Program;
-use crate::state::MAX_FRAMES;
 
-pub(crate) const MAX_STACK: u32 = 512;
-/// A function with a tail call must lie below less stack than this.
-const STACK_ABOVE_TAIL_CALL: u32 = 256;
+pub(crate) const MAX_STACK: u32 = STACK_BYTES as u32;
 
 /// The most stack above one function at one depth of calls, and the caller on that chain.
 #[derive(Clone, Copy)]
@@ -25,10 +23,7 @@ pub(crate) fn deepest_chain(
     is_root: impl Fn(usize) -> bool,
     series: Series,
 ) -> (Vec<(usize, u32)>, Option<(usize, Fault)>) {
-    let counted = |function: usize| match series.has(Ability::TightFrames) {
-        true => used[function].next_multiple_of(16),
-        false => used[function].max(1).next_multiple_of(32),
-    };
+    let counted = |function: usize| series.counted_frame(used[function] as usize) as u32;
     let count = program.functions.len();
     let mut levels = vec![Vec::from_iter(
         (0..count).map(|function| is_root(function).then_some(Arrival { above: 0, caller: 0 })),
@@ -46,7 +41,10 @@ pub(crate) fn deepest_chain(
                 .map(|&callee| callee as usize)
                 .filter(|&callee| !is_root(callee));
             let limits = [
-                (own.has_tail_call && above >= STACK_ABOVE_TAIL_CALL, Fault::StackAboveTailCall),
+                (
+                    own.has_tail_call && above as usize > TAIL_CALLER_BYTES,
+                    Fault::StackAboveTailCall,
+                ),
                 (below > MAX_STACK, Fault::StackTooDeep),
                 (depth + 1 == MAX_FRAMES && callees.next().is_some(), Fault::CallsTooDeep),
             ];

@@ -3,14 +3,15 @@
 use std::sync::OnceLock;
 
 use ebpf_ir::helpers::{Helper, TAIL_CALL};
+use ebpf_ir::kfuncs::Effect;
 use ebpf_ir::{
-    AluOp, Callee, Code, Condition, Control, CoreId, CoreReloc, FuncId, Object, Op, Operand,
+    AluOp, Callee, Code, Condition, Control, CoreId, CoreReloc, FuncId, MapId, Object, Op, Operand,
     ProgramType, Reg, RegSet, Wide, Width,
 };
 use rustc_hash::FxHashMap as HashMap;
 
 use crate::outcome::Site;
-use crate::surroundings::{Effect, Kfunc, Prototype, Surroundings, UNKNOWN_MAP};
+use crate::surroundings::{Kfunc, Prototype, Surroundings};
 use crate::value::{Kind, Pc, Value};
 
 /// What one slot does.
@@ -185,10 +186,10 @@ impl<'a> Program<'a> {
                     Wide::Core(core) => Value::constant(core.local),
                     Wide::Symbol { symbol, addend } => self.surroundings.address(symbol, addend),
                     Wide::Function(id) => Value::pointer(Kind::Callback(indices[&id])),
-                    Wide::Pseudo { source: 1 | 5, .. } => Value::pointer(Kind::Map(UNKNOWN_MAP)),
+                    Wide::Pseudo { source: 1 | 5, .. } => Value::pointer(Kind::Map(MapId::UNKNOWN)),
                     Wide::Pseudo { source: 2 | 6, value } => Value {
                         offset: (value >> 32) as i32,
-                        ..Value::pointer(Kind::MapValue(UNKNOWN_MAP))
+                        ..Value::pointer(Kind::MapValue(MapId::UNKNOWN))
                     },
                     Wide::Pseudo { .. } => Value::GUESS,
                 });

@@ -7,8 +7,7 @@ use ebpf_ir::{Reg, RegSet};
 
 use crate::value::{Kind, Pc, Value};
 
-/// The most frames that calls may stack up.
-pub(crate) const MAX_FRAMES: usize = 8;
+pub(crate) use ebpf_ir::analysis::MAX_FRAMES;
 
 /// A register or a stack word of one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,13 +1,15 @@
 //! What a loader tells the kernel about an object's maps, variables and functions.
 
 use ebpf_ir::btf::{self, Btf};
+use ebpf_ir::index::{self, Maps};
+use ebpf_ir::kfuncs::{Effect, effect};
 use ebpf_ir::{
-    CoreReloc, Endian, FuncId, MapDefinition, Object, Place, ProgramType, SectionId, Size,
-    SymbolId, Table, TypeId, map_type,
+    CoreReloc, Endian, FuncId, MapDefinition, MapId, Object, Place, ProgramType, Size, SymbolId,
+    Table, TypeId, map_type,
 };
-use rustc_hash::FxHashMap as HashMap;
+use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
-use crate::value::{Kind, MapId, Value};
+use crate::value::{Kind, Value};
 
 /// A map, or a section of variables. A size of zero is one that the loader supplies.
 #[derive(Clone, Debug, Default)]
@@ -20,9 +22,34 @@ pub(crate) struct Map {
     pub inner: Option<MapId>,
     /// The contents of a read-only section.
     pub contents: Option<Vec<u8>>,
+    /// Whether code gets the address of its value, and not of the map.
+    holds_variables: bool,
 }
 
 impl Map {
+    fn new(object: &Object, map: &index::Map) -> Map {
+        match *map {
+            index::Map::Defined { ref definition, inner } => {
+                let MapDefinition { map_type, key_size, value_size, max_entries, .. } = *definition;
+                Map { map_type, key_size, value_size, max_entries, inner, ..Map::default() }
+            }
+            index::Map::Section(id) if object.sections[id].holds_variables() => {
+                let section = &object.sections[id];
+                let size = match section.contents {
+                    ebpf_ir::Contents::Zeros(size) => size,
+                    _ => section.bytes().len() as u64,
+                };
+                Map {
+                    value_size: size.try_into().unwrap_or(0),
+                    contents: section.is_in_family(".rodata").then(|| section.bytes().to_vec()),
+                    holds_variables: true,
+                    ..Map::default()
+                }
+            }
+            _ => Map::default(),
+        }
+    }
+
     pub fn is(&self, types: &[map_type]) -> bool {
         types.iter().any(|&ty| ty as u32 == self.map_type)
     }
@@ -49,18 +76,6 @@ pub(crate) struct Prototype {
     pub returns_pointer: bool,
 }
 
-/// What a kfunc does that its prototype does not show.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Effect {
-    None,
-    StartsIterator,
-    AdvancesIterator,
-    EndsIterator,
-    /// Returns NULL, or as many bytes as its fourth argument says.
-    Slices,
-    NeverReturns,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Kfunc {
     /// Unknown for one that BTF does not describe.
@@ -71,77 +86,38 @@ pub(crate) struct Kfunc {
 /// The facts about one object that all its programs share. They outlast changes to its code.
 pub struct Surroundings {
     pub(crate) endian: Endian,
-    /// The first stands for any map of which nothing is known.
-    pub(crate) maps: Vec<Map>,
+    pub(crate) maps: Table<MapId, Map>,
     pub(crate) kfuncs: HashMap<SymbolId, Kfunc>,
     /// The functions that are verified on their own.
     pub(crate) global_functions: HashMap<FuncId, Prototype>,
     pub(crate) values_may_hold_pointers: bool,
     pub(crate) core_relocs: Table<ebpf_ir::CoreId, CoreReloc>,
-    places: HashMap<SymbolId, (SectionId, u64)>,
-    map_at: HashMap<(SectionId, u64), MapId>,
-    sections: HashMap<SectionId, MapId>,
+    index: Maps,
+    /// The symbols that the object defines in a section.
+    placed: HashSet<SymbolId>,
 }
-
-pub(crate) const UNKNOWN_MAP: MapId = 0;
 
 impl Surroundings {
     /// Looks through `object`.
     pub fn new(object: &Object) -> Surroundings {
-        let place = |(id, symbol): (SymbolId, &ebpf_ir::Symbol)| match symbol.place {
-            Place::Section { section, offset } => Some((id, (section, offset))),
-            _ => None,
-        };
+        let placed = object.symbols.iter().filter(|it| matches!(it.1.place, Place::Section { .. }));
         let has_tags =
             |btf: &Btf| btf.iter().any(|(_, ty)| matches!(ty.kind, btf::Kind::TypeTag(_)));
         let mut surroundings = Surroundings {
             endian: object.endian,
-            maps: vec![Map::default()],
+            maps: Table::default(),
             kfuncs: HashMap::default(),
             global_functions: HashMap::default(),
             values_may_hold_pointers: object.btf.as_ref().is_some_and(has_tags),
             core_relocs: object.core_relocs.clone(),
-            places: object.symbols.iter().filter_map(place).collect(),
-            map_at: HashMap::default(),
-            sections: HashMap::default(),
+            index: Maps::new(object),
+            placed: placed.map(|(id, _)| id).collect(),
         };
-        object.maps().iter().for_each(|map| surroundings.add_map(object, map));
-        for (id, section) in object.sections.iter().filter(|(_, section)| section.holds_variables())
-        {
-            let size = if let ebpf_ir::Contents::Zeros(size) = section.contents {
-                size
-            } else {
-                section.bytes().len() as u64
-            };
-            let contents = section.is_in_family(".rodata").then(|| section.bytes().to_vec());
-            let map = surroundings.push(Map {
-                value_size: size.try_into().unwrap_or(0),
-                contents,
-                ..Map::default()
-            });
-            surroundings.sections.insert(id, map);
+        for (_, map) in surroundings.index.iter() {
+            surroundings.maps.push(Map::new(object, map));
         }
         surroundings.add_functions(object);
         surroundings
-    }
-
-    fn push(&mut self, map: Map) -> MapId {
-        self.maps.push(map);
-        self.maps.len() as MapId - 1
-    }
-
-    fn add_map(&mut self, object: &Object, definition: &MapDefinition) {
-        let describe = |map: &MapDefinition| {
-            let MapDefinition { map_type, key_size, value_size, max_entries, .. } = *map;
-            Map { map_type, key_size, value_size, max_entries, ..Map::default() }
-        };
-        let mut map = describe(definition);
-        if map.is(&[map_type::BPF_MAP_TYPE_ARRAY_OF_MAPS, map_type::BPF_MAP_TYPE_HASH_OF_MAPS]) {
-            let inner = object.inner_map(definition);
-            map.inner = Some(inner.map_or(UNKNOWN_MAP, |inner| self.push(describe(&inner))));
-        }
-        let id = self.push(map);
-        self.map_at.extend(self.places.get(&definition.symbol).map(|&place| (place, id)));
     }
 
     fn add_functions(&mut self, object: &Object) {
@@ -195,20 +171,21 @@ impl Surroundings {
 
     /// What a load of a symbol's address gives.
     pub(crate) fn address(&self, symbol: SymbolId, addend: u64) -> Value {
-        let Some(&(section, offset)) = self.places.get(&symbol) else { return Value::EXTERN };
-        let offset = offset.wrapping_add(addend);
-        match (self.sections.get(&section), self.map_at.get(&(section, offset))) {
-            (Some(&map), _) => {
+        match self.index.addressed(symbol, addend) {
+            _ if !self.placed.contains(&symbol) => Value::EXTERN,
+            Some((map, offset)) if self.maps[map].holds_variables => {
                 Value { offset: offset as i32, ..Value::pointer(Kind::MapValue(map)) }
             }
-            (_, Some(&map)) => Value::pointer(Kind::Map(map)),
+            Some((map, _)) if self.index.definition(map).is_some() => {
+                Value::pointer(Kind::Map(map))
+            }
             _ => Value::GUESS,
         }
     }
 
     /// The number at this place of a read-only section.
     pub(crate) fn read_only(&self, map: MapId, offset: i64, size: Size) -> Option<u64> {
-        let contents = self.maps[map as usize].contents.as_ref()?;
+        let contents = self.maps[map].contents.as_ref()?;
         Some(self.endian.read(contents.get(usize::try_from(offset).ok()?..)?.get(..size.bytes())?))
     }
 }
@@ -225,16 +202,5 @@ fn passed(btf: &Btf, ty: TypeId, tag: Option<&[u8]>) -> Passed {
             size: btf.size_of(pointee).filter(|&size| size > 0),
             is_nullable: tag != Some(b"arg:nonnull"),
         },
-    }
-}
-
-fn effect(name: &str) -> Effect {
-    match name.strip_prefix("bpf_iter_").and_then(|rest| rest.rsplit_once('_')) {
-        Some((_, "new")) => Effect::StartsIterator,
-        Some((_, "next")) => Effect::AdvancesIterator,
-        Some((_, "destroy")) => Effect::EndsIterator,
-        _ if name.starts_with("bpf_dynptr_slice") => Effect::Slices,
-        _ if name == "bpf_throw" => Effect::NeverReturns,
-        _ => Effect::None,
     }
 }

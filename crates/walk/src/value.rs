@@ -1,12 +1,11 @@
 //! What a register or a spill holds on one path.
 
+use ebpf_ir::MapId;
+
 use crate::range::Range;
 
 /// Where an instruction lies in a linked program, counted in slots.
 pub(crate) type Pc = u32;
-
-/// An index into [`crate::surroundings::Surroundings::maps`].
-pub(crate) type MapId = u32;
 
 /// What a value is: the kernel's `bpf_reg_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

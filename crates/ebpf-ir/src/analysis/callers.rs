@@ -1,6 +1,7 @@
 //! What a function inherits from its callers, and they from it.
 
 use crate::helpers::Helper;
+use crate::index::Calls;
 use crate::{Entity, FuncId, Object, ProgramType, Reloc, Slot};
 
 /// A set of program types.
@@ -33,10 +34,14 @@ fn may_iterate(slot: &Slot) -> bool {
 }
 
 /// Joins each function's fact into those of its neighbours, until none changes.
-fn spread<T: Copy + PartialEq>(facts: &mut [T], edges: &[Vec<usize>], join: impl Fn(T, T) -> T) {
+fn spread<'a, T: Copy + PartialEq>(
+    facts: &mut [T],
+    edges: impl Fn(FuncId) -> &'a [FuncId],
+    join: impl Fn(T, T) -> T,
+) {
     let mut pending = Vec::from_iter(0..facts.len());
     while let Some(from) = pending.pop() {
-        for &to in &edges[from] {
+        for to in edges(FuncId::new(from)).iter().map(|to| to.index()) {
             let joined = join(facts[from], facts[to]);
             if std::mem::replace(&mut facts[to], joined) != joined {
                 pending.push(to);
@@ -48,14 +53,10 @@ fn spread<T: Copy + PartialEq>(facts: &mut [T], edges: &[Vec<usize>], join: impl
 impl Callers {
     pub fn new(object: &Object) -> Callers {
         let count = object.functions.id_bound();
-        let (mut callees, mut callers) = (vec![Vec::new(); count], vec![Vec::new(); count]);
+        let calls = Calls::new(object);
         let (mut program_types, mut widens) =
             (vec![ProgramTypes::default(); count], vec![false; count]);
         for (id, function) in object.functions.iter() {
-            for callee in function.code.referenced_functions() {
-                callees[id.index()].push(callee.index());
-                callers[callee.index()].push(id.index());
-            }
             widens[id.index()] = function.code.slots.iter().any(may_iterate);
             program_types[id.index()] = match object.likely_type(id) {
                 _ if !object.is_program(id) && object.is_static(id) => ProgramTypes::default(),
@@ -64,9 +65,9 @@ impl Callers {
                 Some(program_type) => ProgramTypes(1 << program_type as u32),
             };
         }
-        spread(&mut program_types, &callees, |a, b| ProgramTypes(a.0 | b.0));
-        spread(&mut widens, &callers, |a, b| a || b);
-        let is_called = callers.iter().map(|callers| !callers.is_empty()).collect();
+        spread(&mut program_types, |id| calls.callees(id), |a, b| ProgramTypes(a.0 | b.0));
+        spread(&mut widens, |id| calls.callers(id), |a, b| a || b);
+        let is_called = (0..count).map(|id| !calls.callers(FuncId::new(id)).is_empty()).collect();
         Callers { is_called, program_types, widens }
     }
 

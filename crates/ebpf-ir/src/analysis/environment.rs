@@ -8,11 +8,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::callers::{Callers, ProgramTypes};
 use super::{Bounds, Kind, Value};
 use crate::helpers::{DYNPTR_FROM_MEM, Helper, SK_RELEASE};
+use crate::index::Maps;
 use crate::quirks::{Quirk, Quirks};
 use crate::series::{Ability, Series};
 use crate::{
-    Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, Object, Place,
-    ProgramType, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf, map_type,
+    Binding, Callee, CoreId, CoreReloc, Endian, Entity, FuncId, MapDefinition, MapId, Object,
+    Place, ProgramType, Reloc, SectionId, Size, Slot, Symbol, SymbolId, Target, Wide, btf,
+    map_type,
 };
 
 /// How much of its caller's frame a callee can get at through a pointer into it.
@@ -53,11 +55,13 @@ fn reaches(object: &Object) -> HashMap<Callee, Reach> {
 pub struct Globals {
     /// The object's byte order.
     pub endian: Endian,
+    /// Its maps.
+    pub maps: Maps,
     /// Where each symbol of a variable or a map points, by index.
     places: Vec<Option<(SectionId, u64)>>,
     /// Whether each section of variables is read-only.
     data: HashMap<SectionId, bool>,
-    special_maps: HashSet<(SectionId, u64)>,
+    special_maps: HashSet<MapId>,
     field_offsets: Vec<bool>,
     frozen: BTreeMap<(SectionId, u64), u8>,
     callers: Callers,
@@ -78,7 +82,7 @@ impl Globals {
             }
             _ => None,
         };
-        let holds_no_plain_memory = |map: &&MapDefinition| {
+        let holds_no_plain_memory = |map: &MapDefinition| {
             use map_type::*;
             let types =
                 [BPF_MAP_TYPE_SOCKMAP, BPF_MAP_TYPE_SOCKHASH, BPF_MAP_TYPE_REUSEPORT_SOCKARRAY];
@@ -103,7 +107,8 @@ impl Globals {
             _ => slot.raw.is_kfunc_call(),
         };
         let is_bare = object.symbols.id_bound() == 0;
-        let maps = object.maps();
+        let maps = Maps::new(object);
+        let defined = || maps.iter().filter_map(|(id, _)| Some((id, maps.definition(id)?)));
         // A trie's value follows its key directly, and any map may lie in a map of maps.
         let may_misalign_values = |map: &MapDefinition| {
             use map_type::*;
@@ -115,12 +120,12 @@ impl Globals {
             endian: object.endian,
             places: (0..object.symbols.id_bound()).map(Entity::new).map(place).collect(),
             data: variables.map(|(id, section)| (id, section.is_in_family(".rodata"))).collect(),
-            aligns_values: !is_bare && !maps.iter().any(may_misalign_values),
-            special_maps: maps
-                .iter()
-                .filter(holds_no_plain_memory)
-                .filter_map(|map| place(map.symbol))
+            aligns_values: !is_bare && !defined().any(|map| may_misalign_values(map.1)),
+            special_maps: defined()
+                .filter(|map| holds_no_plain_memory(map.1))
+                .map(|map| map.0)
                 .collect(),
+            maps,
             field_offsets: core_relocs
                 .map(|reloc| reloc.is_some_and(|r| r.kind == CoreReloc::FIELD_OFFSET))
                 .collect(),
@@ -212,21 +217,25 @@ impl Globals {
                 let Some(&Some((section, offset))) = self.places.get(symbol.index()) else {
                     return Value::of(Kind::Unknown);
                 };
-                let offset = offset.wrapping_add(addend);
-                let kind = match self.data.contains_key(&section) {
-                    true => Kind::Data(section),
-                    false => Kind::Map {
-                        family: section.0,
-                        plain: !self.special_maps.contains(&(section, offset)),
+                if self.data.contains_key(&section) {
+                    return Value::pointer(
+                        Kind::Data(section),
+                        Bounds::constant(offset.wrapping_add(addend)),
+                    );
+                }
+                self.maps.addressed(symbol, addend).map_or(
+                    Value::of(Kind::Unknown),
+                    |(id, offset)| {
+                        let kind = Kind::Map { id, plain: !self.special_maps.contains(&id) };
+                        Value::pointer(kind, Bounds::constant(offset))
                     },
-                };
-                Value::pointer(kind, Bounds::constant(offset))
+                )
             }
             // A map by descriptor or by index, then a map's value by either.
             Wide::Pseudo { source: source @ (1 | 5), value } => {
-                let kind =
-                    Kind::Map { family: !u32::from(source), plain: self.lookups_are_plain() };
-                Value::pointer(kind, Bounds::constant(value))
+                let kind = Kind::Map { id: MapId::UNKNOWN, plain: self.lookups_are_plain() };
+                // A descriptor is not the index with the same number.
+                Value::pointer(kind, Bounds::constant(value ^ u64::from(source == 5) << 31))
             }
             Wide::Pseudo { source: 2 | 6, value } => {
                 Value::pointer(Kind::Memory, Bounds::constant(value >> 32))

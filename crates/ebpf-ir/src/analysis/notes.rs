@@ -1,6 +1,7 @@
 //! The forward facts that matter to each instruction, kept for passes that do not walk forwards.
 
 use super::{Environment, Flow, FrameUse, Kind, Region, State, Summary};
+use crate::context::skb;
 use crate::{Address, AluOp, BlockId, Cfg, Entity, Op, Operand, Order, RegSet, Size, Terminator};
 
 /// What holds just before one instruction or terminator.
@@ -91,7 +92,9 @@ impl Note {
     /// Whether this is the note of what may be a store to `skb->queue_mapping`. The kernel skips that
     /// store if the whole register is too large, and judges an immediate differently.
     pub fn may_set_queue(&self, size: Size, to: Address) -> bool {
-        !self.region.is_plain() && size == Size::B4 && to.const_offset().is_none_or(|at| at == 12)
+        !self.region.is_plain()
+            && size == Size::B4
+            && to.const_offset().is_none_or(|at| at == skb::QUEUE_MAPPING)
     }
 
     /// The note for a terminator that runs in `state`.

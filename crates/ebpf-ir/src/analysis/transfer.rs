@@ -5,15 +5,10 @@ use std::rc::Rc;
 use super::state::Equalities;
 use super::summary::adds_offset;
 use super::{Bounds, Environment, Extension, Kind, Origin, Region, Span, State, Value};
+use crate::context::SOCK_OPS_SOCKET_FIELDS;
 use crate::helpers::{Effect, Returns};
 use crate::quirks::Quirk;
 use crate::{Address, AluOp, Callee, Op, Operand, ProgramType, Reg, RegSet, Size, Width};
-
-/// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
-const XDP_POINTERS: [i16; 3] = [0, 4, 8];
-const SKB_POINTERS: [i16; 3] = [76, 80, 140];
-/// From `snd_cwnd` to `sk`.
-const SOCK_OPS_SOCKET_FIELDS: std::ops::Range<i16> = 76..192;
 
 impl State {
     /// The value that a pure instruction computes.
@@ -74,11 +69,15 @@ impl State {
             _ if may_be_wide => Value::copied(Value::of(Kind::Unknown)),
             region => {
                 let ty = env.program_type.filter(|_| region == Region::Context);
-                let among = |offsets: [i16; 3]| {
-                    size == Size::B4 && offset.is_some_and(|at| offsets.contains(&at))
+                // The only pointers that a four-byte load gives are those into a packet.
+                let is_pointer_in = |ty: ProgramType| {
+                    let pointer = offset.and_then(|at| ty.context_pointer(at));
+                    size == Size::B4 && pointer.is_some_and(|it| it.0 == size)
                 };
-                let in_xdp = among(XDP_POINTERS) && ty.is_none_or(|ty| ty == ProgramType::Xdp);
-                if in_xdp || among(SKB_POINTERS) {
+                let may_be_xdp = ty.is_none_or(|ty| ty == ProgramType::Xdp);
+                if may_be_xdp && is_pointer_in(ProgramType::Xdp)
+                    || is_pointer_in(ProgramType::SchedCls)
+                {
                     Value::pointer(Kind::Packet, Bounds::constant(0))
                 } else {
                     number

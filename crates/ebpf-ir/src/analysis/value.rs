@@ -1,7 +1,7 @@
 //! What one register or stack word holds.
 
 use super::bounds::{Bounds, smear};
-use crate::{AluOp, CoreValue, SectionId, Size, Width};
+use crate::{AluOp, CoreValue, MapId, SectionId, Size, Width};
 
 /// What a value is to the verifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,10 +18,10 @@ pub enum Kind {
     MaybeFrame,
     /// A pointer into this section of global variables.
     Data(SectionId),
-    /// A map. Two maps with the same `family` and the same constant offset are the same map.
+    /// A map. One that the code names by a descriptor or an index has that for its offset.
     Map {
-        /// What the map's address is counted from.
-        family: u32,
+        /// Which, if that is known.
+        id: MapId,
         /// Whether a lookup gives plain memory.
         plain: bool,
     },
@@ -246,6 +246,9 @@ impl Value {
             (mine, theirs) if mine == theirs => (mine, both),
             (Scalar | FieldOffset(_), Scalar | FieldOffset(_)) => (Scalar, both),
             (Frame | MaybeFrame, _) | (_, Frame | MaybeFrame) => (MaybeFrame, Bounds::ANY),
+            (Map { plain, .. }, Map { plain: theirs, .. }) if plain == theirs => {
+                (Map { id: MapId::UNKNOWN, plain }, Bounds::ANY)
+            }
             (Memory | Data(_), Memory | Data(_)) => (Memory, both),
             (Memory | Data(_), Scalar) => (Memory, self.seen),
             (Scalar, Memory | Data(_)) => (Memory, other.seen),

@@ -6,10 +6,10 @@ use super::FeatureKind::{self, Instruction, Other};
 use super::facts::{Facts, pointees};
 use super::feature::Series;
 use super::guards::Walk;
-use super::{Feature, Need, kfuncs};
+use super::{Feature, Need};
 use crate::btf::{GLOBAL, Kind};
 use crate::helpers::{Helper, TAIL_CALL};
-use crate::{Binding, FuncId, Order, Place, RawInsn, Reloc, Slot, SymbolId};
+use crate::{Binding, FuncId, Order, Place, RawInsn, Reloc, Slot, SymbolId, kfuncs};
 
 /// What a kernel before 5.2 takes as one program.
 const SHORT_PROGRAM_SLOTS: usize = 4096;

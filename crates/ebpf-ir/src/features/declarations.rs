@@ -2,33 +2,8 @@
 
 use super::feature::{Feature, FeatureKind, Need, Series};
 use crate::btf::Kind;
-use crate::program_type::matches_section;
-use crate::{FuncId, MapDefinition, Object, ProgramType};
 
-/// Ways to attach that are newer than their program type, in the patterns of [`ProgramType`].
-#[rustfmt::skip]
-const SECTIONS: &[(Series, &[&str])] = &[
-    ((4, 17), &["cgroup/post_bind*"]),
-    ((4, 18), &["cgroup/sendmsg*"]),
-    ((5, 2), &["cgroup/recvmsg*"]),
-    ((5, 7), &["fmod_ret+"]),
-    ((5, 8), &["iter+", "xdp/devmap", "cgroup/getpeername*", "cgroup/getsockname*"]),
-    ((5, 9), &["xdp/cpumap", "cgroup/sock_release"]),
-    ((5, 10), &["fentry.s+", "fexit.s+", "fmod_ret.s+", "lsm.s+"]),
-    ((5, 13), &["sk_skb/verdict"]),
-    ((5, 14), &["sk_reuseport/migrate"]),
-    ((5, 18), &["iter.s+", "kprobe.multi+", "kretprobe.multi+", "xdp.frags+"]),
-    ((6, 0), &["lsm_cgroup+", "uprobe.s+", "uretprobe.s+", "usdt.s+"]),
-    ((6, 3), &["struct_ops.s+"]),
-    ((6, 6), &["tc/ingress", "tc/egress", "tcx/ingress", "tcx/egress", "uprobe.multi+", "uretprobe.multi+",
-        "uprobe.multi.s+", "uretprobe.multi.s+"]),
-    ((6, 7), &["netkit/primary", "netkit/peer", "cgroup/connect_unix", "cgroup/sendmsg_unix",
-        "cgroup/recvmsg_unix", "cgroup/getpeername_unix", "cgroup/getsockname_unix"]),
-    ((6, 10), &["kprobe.session+"]),
-    ((6, 13), &["uprobe.session+", "uprobe.session.s+"]),
-    ((7, 0), &["fsession+", "fsession.s+", "fsession.multi*", "fentry.multi*", "fexit.multi*", "tp.s+",
-        "tracepoint.s+", "raw_tp.s+", "raw_tracepoint.s+", "tp_btf.s+"]),
-];
+use crate::{FuncId, MapDefinition, Object, ProgramType, hooks};
 
 /// In the order of `enum bpf_map_type`, from 1.
 #[rustfmt::skip]
@@ -66,10 +41,8 @@ pub(super) fn of_program(object: &Object, id: FuncId) -> impl Iterator<Item = Fe
         kind: FeatureKind::ProgramType,
         name: ty.name().into(),
     });
-    let attachment = SECTIONS.iter().rev().find_map(|&(since, patterns)| {
-        let pattern = patterns.iter().find(|pattern| matches_section(pattern, section))?;
-        Some(Feature::new(FeatureKind::Section, pattern.trim_end_matches(['+', '*']), since))
-    });
+    let attachment = hooks::first_kernel(section)
+        .map(|(name, since)| Feature::new(FeatureKind::Section, name, since));
     program_type.into_iter().chain(attachment)
 }
 

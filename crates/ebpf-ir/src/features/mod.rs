@@ -8,7 +8,6 @@ mod declarations;
 mod facts;
 mod feature;
 mod guards;
-mod kfuncs;
 
 use std::collections::BTreeMap;
 

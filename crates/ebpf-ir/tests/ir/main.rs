@@ -6,6 +6,7 @@ mod code;
 mod graphs;
 mod limits;
 mod objects;
+mod tables;
 
 use std::path::{Path, PathBuf};
 

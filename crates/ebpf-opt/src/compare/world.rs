@@ -13,7 +13,7 @@
 //!
 //! No other instruction moves, and the stub takes no stack and only registers that the call would.
 
-use ebpf_ir::helpers::Helper;
+use ebpf_ir::helpers::{Effect, Helper};
 use ebpf_ir::{
     Binding, Object, Place, RawInsn, Reloc, Section, Slot, Symbol, SymbolId, SymbolKind,
 };
@@ -22,7 +22,6 @@ use fastrand::Rng;
 /// The section, and so the map, that the stubs read.
 pub(super) const SECTION: &str = ".data.compare";
 pub(super) const TIMER_START: &str = "timer_start";
-const RANDOM: &str = "get_prandom_u32";
 
 /// The helpers whose answer stands still during a packet, in the order of their words in the
 /// section. Each test run has a new socket, and so a new cookie.
@@ -89,9 +88,8 @@ impl World {
 
 /// The name of the helper that `slot` calls, if two runs on one packet may get different answers.
 pub(super) fn varying_helper(slot: &Slot) -> Option<&'static str> {
-    let name = Helper::get(slot.raw.imm)?.name;
-    let varies = READINGS.contains(&name) || [RANDOM, TIMER_START].contains(&name);
-    (varies && slot.raw.calls_helper(slot.raw.imm) && slot.reloc.is_none()).then_some(name)
+    let helper = Helper::get(slot.raw.imm).filter(|it| it.has(Effect::Nondeterministic))?;
+    (slot.raw.calls_helper(slot.raw.imm) && slot.reloc.is_none()).then_some(helper.name)
 }
 
 /// `object` with the stubs, unless it needs none or cannot be written with them.

@@ -28,7 +28,7 @@ use ebpf_opt_walk::{Conditions, Count, Site};
 pub use self::report::{
     Frame, FunctionWork, InstructionWork, LineWork, LoopWork, Profile, ProgramProfile, Split,
 };
-use crate::calls::Calls;
+use crate::calls;
 use crate::estimate::{Location, Model, Rejection};
 use crate::verify::{ProgramVerdict, Question, Verdict, Verification, Verifier};
 use crate::{Error, ErrorKind, KernelVersion, Result, Value, input, settings};
@@ -108,7 +108,7 @@ impl Profiler {
     }
 
     fn selection(&self, object: &Object) -> Result<Vec<FuncId>> {
-        let mut programs = Calls::of(object).programs(object)?;
+        let mut programs = calls::programs(object)?;
         if let Some(name) = &self.program {
             programs.retain(|program| object.function_name(program.id) == **name);
             if programs.is_empty() {

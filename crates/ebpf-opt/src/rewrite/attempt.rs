@@ -6,7 +6,7 @@ use ebpf_ir::{FuncId, Object};
 use ebpf_opt_peephole as peephole;
 
 use super::{Origins, Rewrite};
-use crate::calls::{Calls, Program};
+use crate::calls::{self, Program};
 use crate::{
     BackOff, Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport,
     Report, Result,
@@ -27,7 +27,7 @@ pub(super) fn run(
     options: &Options,
     concessions: &[Concession],
 ) -> Result<Output> {
-    let before = Calls::of(&rewrite.object).programs(&rewrite.object)?;
+    let before = calls::programs(&rewrite.object)?;
     let mut object = rewrite.object.clone();
     let mut report = Report { changed: rewrite.origins.same_as().is_none(), ..Report::default() };
     let stages =
@@ -168,5 +168,5 @@ fn programs(before: &[Program], object: &Object) -> Result<Vec<ProgramReport>> {
         slots_before: before.get(&program.id).copied().unwrap_or(0),
         slots_after: program.slots,
     };
-    Ok(Calls::of(object).programs(object)?.into_iter().map(report).collect())
+    Ok(calls::programs(object)?.into_iter().map(report).collect())
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ebpf_ir::Object;
 
 use super::{Verdict, Verification, Verifier};
-use crate::calls::Calls;
+use crate::calls;
 use crate::estimate::Model;
 use crate::{KernelVersion, Result};
 
@@ -29,7 +29,7 @@ impl Verifier {
         // Bare bytecode has no name of its own.
         let is_raw = object.symbols.id_bound() == 0;
         let name = |id| if is_raw { "raw".into() } else { object.function_name(id) };
-        let programs = Calls::of(object).programs(object)?.into_iter().map(|program| program.id);
+        let programs = calls::programs(object)?.into_iter().map(|program| program.id);
         let programs = Vec::from_iter(programs.filter(|&id| accepted.contains(&*name(id))));
         let estimates = self.model(object)?.estimates(&programs, self.target);
         for (id, estimate) in programs.into_iter().zip(estimates) {

@@ -1,11 +1,14 @@
 //! Where the fused program attaches, as its members' sections say.
 
+use std::ops::RangeInclusive;
+
 use ebpf_ir::ProgramType;
+use ebpf_ir::hooks::{self, Results, is_void_lsm_hook};
 
 use super::Selected;
 use crate::Result;
 use crate::error::{list, refuse};
-use crate::hook::{Hook, Rule, is_void_lsm_hook};
+use crate::hook::{Hook, Rule, chaining};
 
 /// One place that all members can attach to.
 pub(super) struct Attachment {
@@ -41,7 +44,7 @@ fn classify(section: &str) -> Option<(Hook, String)> {
     let (head, target) = section.split_once('/').unwrap_or((section, ""));
     let path =
         |head: &str| if target.is_empty() { head.to_owned() } else { format!("{head}/{target}") };
-    let hook = Hook::all().find(|hook| hook.row().sections.contains(&head));
+    let hook = Hook::all().find(|&hook| hooks::row(hook).sections.contains(&head));
     Some(match (hook, head, target) {
         (Some(Hook::Xdp), _, "devmap" | "cpumap") => (Hook::Xdp, target.to_owned()),
         // cilium/ebpf and libbpf 0.x have these spellings too.
@@ -91,7 +94,7 @@ impl<'a> Claim<'a> {
     fn standard_section(&self, takes_fragments: bool) -> String {
         let own = self.member.section();
         let optional = if own.starts_with('?') { "?" } else { "" };
-        let head = if takes_fragments { "xdp.frags" } else { self.hook.row().sections[0] };
+        let head = if takes_fragments { "xdp.frags" } else { hooks::row(self.hook).sections[0] };
         match self.hook {
             Hook::Xdp if self.point != "device" => format!("{optional}{head}/{}", self.point),
             Hook::Tc | Hook::SkLookup | Hook::Lirc if self.is_standard => own.to_owned(),
@@ -192,7 +195,7 @@ impl Attachment {
                 list(Hook::all()),
             )
         })?;
-        let standard = hook.row().sections[0];
+        let standard = hooks::row(hook).sections[0];
         let section =
             if ProgramType::of_section(standard).is_some() { standard } else { first.section() };
         Ok(Attachment {
@@ -209,16 +212,15 @@ impl Attachment {
         if self.hook == Hook::Lsm && is_void_lsm_hook(target) {
             Rule::Ignored
         } else {
-            self.hook.row().rule
+            chaining(self.hook).0
         }
     }
 
     /// Whether bit 1 of a verdict is a flag that any member can set. None if the loader decides.
     pub fn has_flag(&self) -> Option<bool> {
         match (self.hook, &*self.point) {
-            (Hook::Cgroup, "skb/egress" | "bind4" | "bind6") => Some(true),
             (Hook::Cgroup, "skb" | "") => None,
-            _ => Some(false),
+            _ => Some(self.allowed_results() == (0..=3)),
         }
     }
 
@@ -231,10 +233,11 @@ impl Attachment {
 
     /// Whether the verifier takes no verdict but 1.
     pub fn cannot_deny(&self) -> bool {
-        let only_observe = ["recvmsg", "getpeername", "getsockname"];
-        self.hook == Hook::Cgroup
-            && (only_observe.iter().any(|name| self.point.starts_with(name))
-                || self.point.strip_prefix("lsm_cgroup/").is_some_and(is_void_lsm_hook))
+        self.allowed_results() == (1..=1)
+    }
+
+    fn allowed_results(&self) -> RangeInclusive<i32> {
+        Results::of_section(self.section.trim_start_matches('?')).allowed
     }
 
     pub fn program_type(&self) -> Option<ProgramType> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebpf_ir::analysis::Globals;
+use ebpf_ir::analysis::{Globals, STACK_BYTES, Stacks};
 use ebpf_ir::series::Ability;
 use ebpf_ir::{FuncId, Object, Seams};
 
@@ -13,7 +13,7 @@ use super::hazards::Mends;
 use super::layout::{self, Placement};
 use super::{Link, Selected};
 use crate::hook::{Hook, Rule};
-use crate::limits::{ResourceUse, STACK_BYTES};
+use crate::limits::needs;
 use crate::{Error, Result, Settings, describe, timestamps};
 
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ impl Builder<'_> {
     pub fn build(&self, object: &mut Object, fused: FuncId) -> Result<Vec<Option<String>>> {
         let Builder { attachment, members, links, mends, settings } = *self;
         let (target, globals) = (settings.target, Globals::new(object));
-        let mut resources = ResourceUse::new(&globals, target);
+        let mut stacks = Stacks::new(&globals, target);
         let (mask, hides) = accumulator(attachment, links);
         let (hook, rule) = (attachment.hook, attachment.rule());
         let agrees_in_frame = rule == Rule::All
@@ -38,13 +38,13 @@ impl Builder<'_> {
             && !target.has(Ability::PrecisionAcrossCalls)
             && links.iter().any(|link| calls_functions(object, link));
         let mut glue = Glue { hook, rule, links, mends, mask, hides, agrees_in_frame };
-        let placements = layout::place(object, &glue, (&mut resources, &globals, target));
+        let placements = layout::place(object, &glue, (&mut stacks, &globals, target));
         // Hiding takes a slot, which an otherwise empty frame may have no room for.
-        let smallest_frame = resources.round(8);
+        let smallest_frame = stacks.round(8);
         glue.hides &= placements.iter().any(|placement| placement.depth() > 0)
             || links
                 .iter()
-                .map(|link| resources.stack(object, link.function))
+                .map(|link| stacks.of(object, link.function))
                 .all(|s| smallest_frame + s.frame + s.callees <= STACK_BYTES);
 
         let pieces = placements.iter().zip(members).zip(links);
@@ -85,21 +85,16 @@ impl Builder<'_> {
         {
             describe::set_type(object, fused, prototype, true);
         }
-        self.check_limits(object, fused, &mut resources)?;
+        self.check_limits(object, fused, &mut stacks)?;
         let reason =
             |placement| if let Placement::Called(reason) = placement { Some(reason) } else { None };
         Ok(placements.into_iter().map(reason).collect())
     }
 
-    fn check_limits(
-        &self,
-        object: &Object,
-        fused: FuncId,
-        resources: &mut ResourceUse,
-    ) -> Result<()> {
+    fn check_limits(&self, object: &Object, fused: FuncId, stacks: &mut Stacks) -> Result<()> {
         let alone =
-            Vec::from_iter(self.links.iter().map(|link| resources.needs(object, link.function)));
-        for (kind, need) in resources.needs(object, fused).into_iter().enumerate() {
+            Vec::from_iter(self.links.iter().map(|link| needs(stacks, object, link.function)));
+        for (kind, need) in needs(stacks, object, fused).into_iter().enumerate() {
             let shares = || alone.iter().map(|needs| needs[kind].amount);
             // A member that is past a limit by itself must be meant for a kernel that allows more.
             if need.amount > shares().fold(need.limit, usize::max) {

@@ -3,6 +3,7 @@
 //! Where a member starts, `r6` holds the context, `r7` the verdicts so far, and no other register or
 //! stack slot holds anything of use. See [`Glue::agrees_in_frame`] for the exception.
 
+use ebpf_ir::helpers::{GET_RETVAL, MAX_ERRNO, SET_RETVAL, SK_ASSIGN};
 use ebpf_ir::{
     Address, AluOp, BlockId, Builder, Callee, Cfg, FuncId, Offset, Op, Reg, RegSet, Relation, Size,
     SwapOrder, Target, Terminator,
@@ -11,7 +12,7 @@ use ebpf_ir::{
 use super::Link;
 use super::hazards::Mends;
 use super::layout::Placement;
-use super::sockets::{SK_ASSIGN, SK_LOOKUP_REPLACE};
+use super::sockets::SK_LOOKUP_REPLACE;
 use crate::body::Residue;
 use crate::hook::{Hook, Rule, Verdicts};
 
@@ -25,9 +26,6 @@ const COMPARED_WITH_ONE: i32 = !1;
 const HIDDEN_BYTE: Address = Address { base: Reg::R10, offset: Offset::Const(-1) };
 const VERDICT: Reg = Reg::R0;
 
-const GET_RETVAL: i32 = 186;
-const SET_RETVAL: i32 = 187;
-const MAX_ERRNO: i32 = 4095;
 const EPERM: i32 = 1;
 
 pub(super) struct Glue<'a> {

@@ -4,6 +4,12 @@
 use std::collections::{BTreeSet, HashMap};
 
 use ebpf_ir::analysis::Globals;
+use ebpf_ir::context::SOCKOPT_RETVAL;
+use ebpf_ir::context::skb::{CB, TC_CLASSID};
+use ebpf_ir::helpers::{
+    Effect, GET_ATTACH_COOKIE, GET_RETVAL, Helper, OVERRIDE_RETURN, Parameter, SET_RETVAL,
+    SK_ASSIGN,
+};
 use ebpf_ir::{Object, ProgramType, Target, map_type};
 
 use super::attachment::Attachment;
@@ -13,12 +19,6 @@ use crate::error::{list, refuse};
 use crate::hook::Hook;
 use crate::survey::Survey;
 use crate::timestamps::{self, Timestamps};
-
-/// Fields of `struct __sk_buff`.
-const CB: [i16; 5] = [48, 52, 56, 60, 64];
-const TC_CLASSID: i16 = 72;
-/// The field of `struct bpf_sockopt`.
-const RETVAL: i16 = 36;
 
 /// What the fused program does in the kernel's stead.
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub(super) struct Chain<'a> {
     pub attachment: &'a Attachment,
     pub members: &'a [Selected<'a>],
     pub links: &'a [Link],
-    pub surveys: &'a [Survey<'a>],
+    pub surveys: &'a [Survey],
 }
 
 /// A member that is called has one frame more above it. `called` has the reason for each that is.
@@ -61,7 +61,7 @@ pub(super) fn check_depth(
 }
 
 impl Chain<'_> {
-    pub fn each(&self) -> impl Iterator<Item = (&Selected<'_>, &Survey<'_>)> {
+    pub fn each(&self) -> impl Iterator<Item = (&Selected<'_>, &Survey)> {
         self.members.iter().zip(self.surveys)
     }
 
@@ -74,11 +74,11 @@ impl Chain<'_> {
         self.check_timestamps(target)?;
         self.check_overrides()?;
         let uses_retval = |survey: &Survey| {
-            survey.calls("get_retval")
-                || survey.calls("set_retval")
+            survey.calls(GET_RETVAL)
+                || survey.calls(SET_RETVAL)
                 || survey.tail_calls && self.attachment.has_retval()
                 || self.attachment.point == "getsockopt"
-                    && (survey.may_read(RETVAL) || survey.may_write(RETVAL))
+                    && (survey.may_read(SOCKOPT_RETVAL) || survey.may_write(SOCKOPT_RETVAL))
         };
         let cannot_deny = self.attachment.cannot_deny();
         let keeps_retval = self.attachment.hook == Hook::Cgroup
@@ -93,7 +93,7 @@ impl Chain<'_> {
     }
 
     fn check_exceptions(&self) -> Result<()> {
-        match self.each().find(|(_, survey)| survey.calls("bpf_throw")) {
+        match self.each().find(|(_, survey)| survey.throws) {
             Some((member, _)) => Err(refuse!(
                 member.input,
                 "{} calls bpf_throw, which would end the whole fused program and not just this member; attach it on its own",
@@ -126,7 +126,7 @@ impl Chain<'_> {
 
     /// The kernel gives no program array to a program that overrides a function's result.
     fn check_overrides(&self) -> Result<()> {
-        let overrider = self.each().find(|(_, survey)| survey.calls("override_return"));
+        let overrider = self.each().find(|(_, survey)| survey.calls(OVERRIDE_RETURN));
         match overrider.zip(self.each().find(|(_, survey)| survey.tail_calls)) {
             Some(((overrider, _), (caller, _))) => Err(refuse!(
                 overrider.input,
@@ -145,11 +145,11 @@ impl Chain<'_> {
             self.attachment.hook,
             Hook::Tracepoint | Hook::Kprobe | Hook::Uprobe | Hook::PerfEvent
         );
-        let takes = |survey: &Survey| {
-            survey.calls("get_task_stack")
-                || !traces_event && (survey.calls("get_stack") || survey.calls("get_stackid"))
+        let takes = |helper: &Helper| {
+            helper.has(Effect::TracesStack)
+                && !(traces_event && helper.register_of(Parameter::Context).is_some())
         };
-        self.surveys.iter().map(takes).collect()
+        self.surveys.iter().map(|survey| survey.helpers().any(takes)).collect()
     }
 
     /// The kernel wants one attach type for a program array's programs and its callers.
@@ -207,7 +207,7 @@ impl Chain<'_> {
 
     fn check_cookies(&self, warnings: &mut Vec<String>) -> Result<()> {
         let mut readers =
-            self.each().filter(|(_, survey)| survey.calls("get_attach_cookie")).map(|(m, _)| m);
+            self.each().filter(|(_, survey)| survey.calls(GET_ATTACH_COOKIE)).map(|(m, _)| m);
         match (readers.next(), readers.next()) {
             (Some(first), Some(second)) => {
                 return Err(refuse!(
@@ -268,7 +268,7 @@ impl Chain<'_> {
     fn mend_socket_choice(&self, mends: &mut Mends, target: Target) -> Result<()> {
         let globals = Globals::new(self.object);
         for (index, ((member, survey), link)) in self.each().zip(self.links).enumerate() {
-            if !survey.calls("sk_assign") && !survey.tail_calls {
+            if !survey.calls(SK_ASSIGN) && !survey.tail_calls {
                 continue;
             }
             let is_first = !std::mem::replace(&mut mends.chooses_socket, true);

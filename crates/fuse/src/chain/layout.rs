@@ -3,7 +3,7 @@
 //! The verifier adds a function's whole frame to that of its deepest callee. So one member's large
 //! frame and another's deep calls can pass the limit together, unless the first is called too.
 
-use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::analysis::{Environment, Globals, STACK_BYTES, Stack, Stacks, TAIL_CALLER_BYTES};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{Binding, FuncId, Object, Target};
 
@@ -11,7 +11,6 @@ use super::Link;
 use super::glue::{CONTEXT, Glue};
 use crate::body::Body;
 use crate::describe;
-use crate::limits::{ResourceUse, STACK_BYTES, Stack, TAIL_CALLER_BYTES};
 use crate::survey::{has_may_goto, is_packet_load};
 
 pub(super) enum Placement {
@@ -23,7 +22,7 @@ pub(super) enum Placement {
 pub(super) fn place(
     object: &Object,
     glue: &Glue,
-    (resources, globals, target): (&mut ResourceUse, &Globals, Target),
+    (all_stacks, globals, target): (&mut Stacks, &Globals, Target),
 ) -> Vec<Placement> {
     // A last member whose verdict needs no handling may end the program in any way.
     let (links, may_leave) = (glue.links, glue.ends_with_member());
@@ -58,10 +57,10 @@ pub(super) fn place(
         placements.map(|body| body.map_or_else(Placement::Called, Placement::Flat)).collect();
 
     let stacks: Vec<Stack> =
-        links.iter().map(|link| resources.stack(object, link.function)).collect();
+        links.iter().map(|link| all_stacks.of(object, link.function)).collect();
     let mut frames: Vec<usize> =
-        placements.iter().map(|placement| resources.round(placement.depth())).collect();
-    frames.push(resources.round(0));
+        placements.iter().map(|placement| all_stacks.round(placement.depth())).collect();
+    frames.push(all_stacks.round(0));
     frames.sort_unstable_by(|a, b| b.cmp(a));
     frames.dedup();
     let fits = |&frame: &usize| {

@@ -14,6 +14,7 @@ mod warnings;
 
 use std::collections::HashSet;
 
+use ebpf_ir::index::Maps;
 use ebpf_ir::{FuncId, Object};
 
 use self::attachment::Attachment;
@@ -23,10 +24,10 @@ use self::rules::Mark;
 pub use self::rules::Semantics;
 use self::warnings::{warn_of_dropped_targets, warn_of_refusion, warn_of_unreachable};
 use crate::error::usage;
-use crate::hook::{Hook, XDP_PASS};
+use crate::hook::{Hook, XDP_PASS, chaining, describe};
 use crate::link::{self, Linked, Root};
 use crate::report::{Layout, MemberReport, Merge, TailCalls};
-use crate::survey::{Maps, Survey};
+use crate::survey::Survey;
 use crate::{Inputs, MAX_NAME_BYTES, Result, Settings, describe, inline};
 
 /// The most members that one chain can have.
@@ -165,7 +166,7 @@ pub fn fuse(
             file: member.file_name.to_owned(),
             program: member.program.clone(),
             slots: member.slots(),
-            continues_on: hook.describe(link.continues.verdicts()),
+            continues_on: describe(hook, link.continues.verdicts()),
             layout: if reason.is_some() { Layout::Subprogram } else { Layout::Flat },
             reason,
         });
@@ -175,7 +176,7 @@ pub fn fuse(
         program: name.to_owned(),
         section: attachment.section,
         hook,
-        rule: hook.row().description,
+        rule: chaining(hook).1,
         semantics: Semantics {
             hook,
             rule,

@@ -7,7 +7,7 @@ use super::Selected;
 use crate::Result;
 use crate::describe::integer;
 use crate::error::{list, usage};
-use crate::hook::{Hook, Rule, Verdicts, XDP_DISPATCHER};
+use crate::hook::{Hook, Rule, Verdicts, XDP_DISPATCHER, parse_verdict, verdict_names};
 use crate::link::RUN_CONFIG;
 
 pub(super) const DEFAULT_PRIORITY: u32 = 50;
@@ -119,7 +119,7 @@ pub(super) fn continuing(
     for (member, set) in members.iter().zip(&mut sets).filter(|_| hook == Hook::Xdp) {
         // As in libxdp, an action that the entry does not mention keeps its default.
         for (name, value) in run_config(member) {
-            hook.verdict_names()
+            verdict_names(hook)
                 .filter(|named| named.0 == name)
                 .for_each(|named| set.set(named.1, value != 0));
         }
@@ -140,8 +140,8 @@ pub(super) fn continuing(
                 sets[index] = Continues::new(Verdicts::Only(&[XDP_DISPATCHER]));
             }
             for text in verdicts {
-                let verdict = hook.parse_verdict(text).ok_or_else(|| {
-                    let names = list(hook.verdict_names().map(|named| named.0));
+                let verdict = parse_verdict(hook, text).ok_or_else(|| {
+                    let names = list(verdict_names(hook).map(|named| named.0));
                     usage!("--continue-on: {text:?} is no verdict of {hook}; give a number, or one of {names}")
                 })?;
                 sets[index].set(verdict, true);

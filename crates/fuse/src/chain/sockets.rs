@@ -2,6 +2,7 @@
 
 use ebpf_ir::analysis::{Environment, Flow, Globals};
 use ebpf_ir::dataflow::Forward;
+use ebpf_ir::helpers::SK_ASSIGN;
 use ebpf_ir::{
     BlockId, Callee, Cfg, FuncId, Object, Op, Operand, Order, Reg, RegSet, Relation, Target,
     Terminator, Width,
@@ -11,7 +12,6 @@ use super::Link;
 use crate::constants::verdicts_after_success;
 use crate::survey::Survey;
 
-pub(super) const SK_ASSIGN: i32 = 124;
 /// The flag without which an earlier choice stands.
 pub(super) const SK_LOOKUP_REPLACE: i32 = 1;
 

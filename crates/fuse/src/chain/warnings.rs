@@ -6,7 +6,7 @@ use super::attachment::Attachment;
 use super::rules::Mark;
 use super::{Link, Selected};
 use crate::error::list;
-use crate::hook::{Hook, Rule, XDP_PASS};
+use crate::hook::{Hook, Rule, XDP_PASS, chaining, describe};
 use crate::report::Merge;
 use crate::survey::Survey;
 
@@ -18,7 +18,7 @@ pub(super) fn warn_of_unreachable(
 ) {
     let never_continues = |link: &Link| match &link.verdicts {
         Some(all) => !all.iter().any(|&verdict| link.continues.verdicts().contains(verdict)),
-        None => hook.describe(link.continues.verdicts()) == "nothing",
+        None => describe(hook, link.continues.verdicts()) == "nothing",
     };
     if let Some(last) = links[..links.len() - 1].iter().position(never_continues) {
         let (member, rest) = (&members[last].program, &members[last + 1..]);
@@ -26,7 +26,7 @@ pub(super) fn warn_of_unreachable(
             "{} {} unreachable: {member} never returns a verdict that continues the chain ({}); give it more with --continue-on {member}=VERDICT",
             list(rest.iter().map(|member| &member.program)),
             if rest.len() == 1 { "is" } else { "are" },
-            hook.describe(links[last].continues.verdicts()),
+            describe(hook, links[last].continues.verdicts()),
         ));
     }
 }
@@ -41,7 +41,7 @@ pub(super) fn warn_of_refusion(
     for (index, (member, link)) in members.iter().zip(links).enumerate() {
         let Some(mark) = Mark::read(member) else { continue };
         let is_overridden = matches!(attachment.rule(), Rule::UntilVerdict { continues, .. } if continues != link.continues.verdicts());
-        let difference = if mark.hook.row().rule != attachment.hook.row().rule {
+        let difference = if chaining(mark.hook).0 != chaining(attachment.hook).0 {
             format!("its members still follow the rule of {}, not {}", mark.hook, attachment.hook)
         } else if mark.stops_early && index + 1 < members.len() && !link.may_stop_on(XDP_PASS) {
             "one of its members ends the chain on XDP_PASS, and the members after it now run all the same".to_owned()

@@ -11,7 +11,6 @@ use petgraph::visit::{Dfs, EdgeFiltered, EdgeRef, Reversed, Walker};
 
 use super::World;
 use super::sites::{self, Site};
-use crate::survey::Maps;
 
 /// The tail calls that one run can make. The next falls through.
 pub(crate) const MAX_CALLS: usize = 33;
@@ -80,13 +79,12 @@ impl Edge {
 }
 
 pub(super) fn callers(object: &Object, globals: &Globals, world: World) -> Callers {
-    let maps = Maps::new(object);
     let caller = |(id, function): (FuncId, &Function)| {
         let mut cfg = function.lift().ok()?;
         cfg.remove_unreachable();
         let env = Environment::new(object, globals, id, world.settings.target);
         let sites = match function.code.calls_helper(TAIL_CALL) {
-            true => sites::find(&mut cfg, &env, &maps, world.arrays),
+            true => sites::find(&mut cfg, &env, world.arrays),
             false => Vec::new(),
         };
         Some((id, Caller { cfg, sites }))

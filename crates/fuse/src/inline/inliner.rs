@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use ebpf_ir::analysis::{Environment, Globals};
+use ebpf_ir::analysis::{Environment, Globals, Stacks};
 use ebpf_ir::{FuncId, Function, Object, Reg, RegSet, Seams};
 
 use super::graph::{self, Callers, Graph, MAX_CALLS, Region};
@@ -13,7 +13,7 @@ use super::sites::Site;
 use super::splice::{COUNT, splice};
 use super::{World, runs};
 use crate::body::Body;
-use crate::limits::ResourceUse;
+use crate::limits::needs;
 use crate::{Result, Settings, timestamps};
 
 const REJECTED: &str = "the verifier rejects more of it inlined";
@@ -36,7 +36,7 @@ struct Inliner<'a> {
     /// The functions of runs that the kernel must go on counting, each with the reason.
     at_limit: &'a HashMap<FuncId, String>,
     object: Object,
-    resources: ResourceUse<'a>,
+    stacks: Stacks<'a>,
     record: Record,
 }
 
@@ -87,7 +87,7 @@ pub(crate) fn run(
             facts,
             at_limit: &at_limit,
             object: object.clone(),
-            resources: ResourceUse::new(globals, settings.target),
+            stacks: Stacks::new(globals, settings.target),
             record: Record::new(object, callers),
         };
         too_large.clear();
@@ -209,8 +209,11 @@ impl Inliner<'_> {
             affected.retain(|&id| self.object.reachable_functions(id).contains(&entry));
         }
         let measure = |inliner: &mut Inliner| -> Vec<_> {
-            affected.iter().for_each(|&id| inliner.resources.forget(id));
-            affected.iter().flat_map(|&id| inliner.resources.needs(&inliner.object, id)).collect()
+            affected.iter().for_each(|&id| inliner.stacks.forget(id));
+            affected
+                .iter()
+                .flat_map(|&id| needs(&mut inliner.stacks, &inliner.object, id))
+                .collect()
         };
         let before = measure(self);
         let old = std::mem::replace(&mut self.object.functions[entry], joined);
@@ -220,7 +223,7 @@ impl Inliner<'_> {
             .find(|(now, before)| now.amount > now.limit.max(before.amount));
         let Some((need, _)) = excess else { return Ok(None) };
         self.object.functions[entry] = old;
-        affected.iter().for_each(|&id| self.resources.forget(id));
+        affected.iter().for_each(|&id| self.stacks.forget(id));
         Ok(Some(format!("{} {}, and the limit is {}", need.amount, need.what, need.limit)))
     }
 

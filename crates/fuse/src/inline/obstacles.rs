@@ -6,7 +6,7 @@ use ebpf_ir::analysis::{Environment, Flow, Globals, Kind};
 use ebpf_ir::{FuncId, Object, Op, Order, ProgramType, Target};
 
 use super::graph::Callers;
-use crate::survey::{Maps, Survey, has_may_goto};
+use crate::survey::{Survey, has_may_goto, throws};
 use crate::timestamps::{self, Timestamps};
 
 /// How far a program reads into its context.
@@ -29,13 +29,13 @@ pub(super) struct Obstacles {
 impl Obstacles {
     pub fn new(object: &Object, globals: &Globals, callers: &Callers, target: Target) -> Obstacles {
         let mut obstacles = Obstacles::default();
-        let maps = object.symbol_named("bpf_throw").map(|_| Maps::new(object));
+        let may_throw = object.symbols.iter().any(|(id, _)| throws(object, id));
         for (id, function) in object.functions.iter() {
             let name = object.function_name(id);
-            let throws = |maps: &Maps| Survey::new(object, maps, id).calls("bpf_throw");
+            let throws = || Survey::new(object, &globals.maps, id).throws;
             let obstacle = if has_may_goto(&function.code) {
                 Some(format!("{name} uses may_goto, whose budget belongs to a frame"))
-            } else if object.is_program(id) && maps.as_ref().is_some_and(throws) {
+            } else if object.is_program(id) && may_throw && throws() {
                 Some(format!("{name} may call bpf_throw"))
             } else if callers.contains_key(&id) {
                 None

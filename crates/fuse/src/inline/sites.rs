@@ -6,13 +6,12 @@ use ebpf_ir::analysis::{Bounds, Environment, Flow, Kind, Span, State};
 use ebpf_ir::dataflow::{Domain, Forward};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{
-    AluOp, BlockId, Callee, Cfg, Entity, FuncId, Op, Operand, Order, Reg, Relation, SectionId,
-    SymbolId, Terminator, Width,
+    AluOp, BlockId, Callee, Cfg, Entity, FuncId, Op, Operand, Order, Reg, Relation, SymbolId,
+    Terminator, Width,
 };
 
 use super::arrays::Arrays;
 use super::graph::TOO_MANY;
-use crate::survey::Maps;
 
 /// A call, and the setting of its arguments.
 const MAX_COPIED_INSNS: usize = 4;
@@ -127,7 +126,7 @@ fn separate_calls(cfg: &mut Cfg) {
 }
 
 /// Makes each tail call the end of a block, and describes the calls.
-pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Arrays) -> Vec<Site> {
+pub(super) fn find(cfg: &mut Cfg, env: &Environment, arrays: &Arrays) -> Vec<Site> {
     split_at_calls(cfg);
     separate_calls(cfg);
     let (mut sites, order) = (Vec::new(), Order::new(cfg));
@@ -140,10 +139,8 @@ pub(super) fn find(cfg: &mut Cfg, env: &Environment, maps: &Maps, arrays: &Array
             return current = None;
         };
         if is_tail_call(op) {
-            let array = match (state[Reg::R2].kind, state[Reg::R2].offset().as_constant()) {
-                (Kind::Map { family, .. }, Some(offset)) => {
-                    maps.at((SectionId(family), offset)).map(|map| map.symbol)
-                }
+            let array = match state[Reg::R2].kind {
+                Kind::Map { id, .. } => env.globals.maps.definition(id).map(|map| map.symbol),
                 _ => None,
             };
             let indices =

@@ -7,6 +7,8 @@
 
 use ebpf_ir::analysis::FRAME_BYTES;
 use ebpf_ir::dataflow::LiveRegisters;
+use ebpf_ir::helpers::KTIME_GET_NS;
+use ebpf_ir::resources::Handle;
 use ebpf_ir::{
     Address, AluOp, AtomicOp, BlockId, Builder, Callee, FuncId, KernelVersion, Object, Op, Reg,
     RegSet, Relation, Size,
@@ -17,9 +19,7 @@ use super::{Canceller, LOOKS, STARTED};
 use crate::bodies::{Bodies, Body};
 use crate::kinds::Analysis;
 use crate::loops::{Cancellable, Choice, Clock};
-use crate::resources::Handle;
 
-const KTIME_GET_NS: i32 = 5;
 /// Time counts in units of 2^20 ns, about a millisecond, and wraps at 16 bits.
 const TICK_BITS: i32 = 20;
 const LIMIT_TICKS: i32 = 200;

@@ -17,6 +17,7 @@ mod points;
 mod table;
 
 pub(crate) use clock::{dear_programs, give_clocks};
+use ebpf_ir::resources::Handle;
 use ebpf_ir::{
     Address, AluOp, AtomicOp, BlockId, Builder, Callee, Cfg, Op, Operand, Reg, RegSet, Relation,
     Size, SymbolId, Terminator,
@@ -32,7 +33,6 @@ use crate::edit::{Stack, address_of, in_frame};
 use crate::kinds::Fact;
 use crate::layout::Control;
 use crate::loops::{Cancellable, Clock};
-use crate::resources::Handle;
 
 const CANCELLED: i16 = 0;
 const DISABLED: i16 = 8;

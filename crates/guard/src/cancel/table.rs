@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use ebpf_ir::resources::Handle;
 use ebpf_ir::{Callee, Object};
 use petgraph::unionfind::UnionFind;
 
@@ -9,7 +10,6 @@ use crate::Error;
 use crate::bodies::name_of;
 use crate::kinds::{Analysis, Holdings, InstanceId, Point, Role, Site, SiteId};
 use crate::loops::Choice;
-use crate::resources::Handle;
 
 /// The sites that one call may release, which are never held together.
 pub(crate) struct Resource {

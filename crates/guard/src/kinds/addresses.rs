@@ -1,7 +1,7 @@
 //! The heap pointers that a helper would take for addresses of the kernel's: the source of
 //! `bpf_probe_read_kernel`, and what a format prints with `%s` or `%pI4`.
 
-use ebpf_ir::helpers::Helper;
+use ebpf_ir::helpers::{Effect, Helper, Parameter};
 use ebpf_ir::{Address, Reg};
 
 use super::{Analyzer, Fact, Kinds, Origins, State, Value};
@@ -44,18 +44,15 @@ fn may_be_heap_pointer(value: &Value) -> bool {
 impl Analyzer<'_> {
     pub(super) fn pass_addresses(&self, helper: &Helper, state: &State, fact: &mut Fact) {
         let in_register = |reg| (Some(Passed::Register(reg)), may_be_heap_pointer(&state[reg]));
-        let in_array = |array, length| arguments_in(state, array, length);
-        let (format, arguments) = match helper.name {
-            _ if !self.has_heap => return,
-            "probe_read" | "probe_read_str" | "probe_read_kernel" | "probe_read_kernel_str" => {
-                let (source, is_wanted) = in_register(Reg::R3);
-                return fact.addresses.extend(source.filter(|_| is_wanted));
-            }
-            "trace_printk" => (Reg::R1, [Reg::R3, Reg::R4, Reg::R5].map(in_register).into()),
-            "trace_vprintk" => (Reg::R1, in_array(Reg::R3, Reg::R4)),
-            "seq_printf" => (Reg::R2, in_array(Reg::R4, Reg::R5)),
-            "snprintf" => (Reg::R3, in_array(Reg::R4, Reg::R5)),
-            _ => return,
+        if self.has_heap && helper.has(Effect::ProbesKernel) {
+            let (source, is_wanted) = in_register(Reg::R3);
+            return fact.addresses.extend(source.filter(|_| is_wanted));
+        }
+        let Some(format) = helper.format().filter(|_| self.has_heap) else { return };
+        let registers = Vec::from_iter(helper.arguments().iter());
+        let arguments = match (helper.register_of(Parameter::Optional), &registers[..]) {
+            (None, &[.., array, length]) => arguments_in(state, array, length),
+            _ => [Reg::R3, Reg::R4, Reg::R5].map(in_register).into(),
         };
         let Some(format) = self.text(state, &state[format]) else {
             fact.fault = fact.fault.or(arguments.iter().any(|it| it.1).then_some(UNKNOWN_FORMAT));

@@ -1,7 +1,7 @@
 //! The buffers that helpers read and write, in the heap or on the stack.
 
 use ebpf_ir::analysis::FRAME_BYTES;
-use ebpf_ir::helpers::{Argument, Helper};
+use ebpf_ir::helpers::{Effect, Helper, Parameter};
 use ebpf_ir::{Reg, Size};
 
 use super::{Analyzer, Fact, Kinds, Origins, State, Value};
@@ -10,6 +10,8 @@ use super::{Analyzer, Fact, Kinds, Origins, State, Value};
 #[derive(Clone, Copy)]
 enum Buffer {
     Read,
+    /// A dynptr will stand for it.
+    Wrapped,
     /// It becomes a map's value, which programs can read again.
     Kept,
     Written(Length),
@@ -25,34 +27,16 @@ enum Length {
     Number(Size),
 }
 
-/// Covers the helpers whose signatures do not show their buffers, too.
-fn buffer(helper: &Helper, reg: Reg, argument: Argument) -> Option<Buffer> {
-    let name = helper.name;
-    Some(match (name, reg.index()) {
-        ("map_update_elem", 3) | ("map_push_elem", 2) => Buffer::Kept,
-        (_, 3) if name.ends_with("_storage_get") => Buffer::Kept,
-        ("map_pop_elem" | "map_peek_elem", 2) => Buffer::Written(Length::Value),
-        ("check_mtu", 3) => Buffer::Written(Length::Number(Size::B4)),
-        ("get_func_arg", 3)
-        | ("get_func_ret", 2)
-        | ("strtol" | "strtoul" | "kallsyms_lookup_name", 4) => {
-            Buffer::Written(Length::Number(Size::B8))
-        }
-        ("dynptr_read" | "snprintf_btf" | "get_branch_snapshot" | "copy_from_user_task", 1)
-        | ("sysctl_get_name" | "sysctl_get_current_value" | "sysctl_get_new_value", 2)
-        | ("load_hdr_opt" | "read_branch_records" | "ima_inode_hash" | "ima_file_hash", 2)
-        | ("skb_get_xfrm_state", 3) => Buffer::Written(Length::Given),
-        ("strtol" | "strtoul" | "kallsyms_lookup_name" | "btf_find_by_name_kind", 1)
-        | ("dynptr_from_mem", 1)
-        | ("sysctl_set_new_value" | "store_hdr_opt" | "seq_printf_btf" | "sys_bpf", 2)
-        | ("dynptr_write" | "snprintf_btf" | "lwt_seg6_store_bytes" | "lwt_seg6_action", 3)
-        | ("tcp_check_syncookie" | "tcp_gen_syncookie", 2 | 4) => Buffer::Read,
-        (_, 1 | 2) if name.starts_with("tcp_raw_") => Buffer::Read,
-        _ => match argument {
-            Argument::Element | Argument::Reads => Buffer::Read,
-            Argument::Writes | Argument::Fills => Buffer::Written(Length::Given),
-            _ => return None,
-        },
+fn buffer(helper: &Helper, parameter: Parameter) -> Option<Buffer> {
+    Some(match parameter {
+        Parameter::Key | Parameter::Reads => Buffer::Read,
+        Parameter::Object if helper.has(Effect::ReadsHeaders) => Buffer::Read,
+        Parameter::Value => Buffer::Kept,
+        Parameter::ValueOut => Buffer::Written(Length::Value),
+        Parameter::Word(size) => Buffer::Written(Length::Number(size)),
+        Parameter::Updates if helper.register_of(Parameter::NewDynptr).is_some() => Buffer::Wrapped,
+        Parameter::Updates | Parameter::Writes | Parameter::Fills => Buffer::Written(Length::Given),
+        _ => return None,
     })
 }
 
@@ -66,20 +50,20 @@ impl Analyzer<'_> {
     pub(super) fn pass_buffer(
         &mut self,
         helper: &Helper,
-        (reg, argument): (Reg, Argument),
+        (reg, parameter): (Reg, Parameter),
         state: &mut State,
         fact: &mut Fact,
     ) {
-        let Some(buffer) = buffer(helper, reg, argument) else { return };
+        let Some(buffer) = buffer(helper, parameter) else { return };
         if state[reg].may_be_heap_buffer() {
             self.follow(state, reg, fact);
         }
         let value_bytes = Some(state[Reg::R1].value_bytes.into()).filter(|&bytes| bytes > 0);
-        if !matches!(buffer, Buffer::Written(_)) && helper.name != "dynptr_from_mem" {
+        if matches!(buffer, Buffer::Read | Buffer::Kept) {
             fact.read_only.insert(reg);
         }
         match buffer {
-            Buffer::Read => {}
+            Buffer::Read | Buffer::Wrapped => {}
             // What comes out of the map again is taken for a heap pointer.
             Buffer::Kept => {
                 for (word, offset) in words(&state[reg], value_bytes).zip((0..).step_by(8)) {
@@ -98,9 +82,9 @@ impl Analyzer<'_> {
                 // A probe may serve to copy the program's own memory.
                 let is_own = state[Reg::R3].may_be(Kinds::VARIABLE | Kinds::STACK | Kinds::MEMORY)
                     || state[Reg::R3].origins.overlaps(Origins::HEAP);
-                let origins = match is_own && helper.name.starts_with("probe_read") {
+                let origins = match is_own && helper.has(Effect::Probes) {
                     true => Origins::MEMORY,
-                    false => Origins::of_output(helper.name),
+                    false => Origins::of_output(helper),
                 };
                 for word in words(&state[reg], bytes) {
                     state.spell(&word, [None; 8]);

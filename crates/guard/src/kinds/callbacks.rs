@@ -2,35 +2,23 @@
 
 use std::collections::BTreeSet;
 
-use ebpf_ir::helpers::Argument;
-use ebpf_ir::{Callee, FuncId, Reg, RegSet};
+use ebpf_ir::helpers::{ELEMENT, Given, Parameter};
+use ebpf_ir::{Callee, FuncId, Reg, RegSet, kfuncs};
 
 use super::{Analyzer, Fact, InstanceId, Kinds, Role, State, Value};
 use crate::Error;
-use crate::bodies::name_of;
+use crate::resources::kfunc_name;
 
 const UNLIKE: &str = "this call is given one of several callbacks, and one of them cannot be \
     guarded; make each call in a function of its own";
 
-/// The register in which a callback gets the argument that the helper was given for it.
-fn callback_parameter(helper: &str) -> Reg {
-    match helper {
-        "bpf_for_each_map_elem" => Reg::R4,
-        "bpf_find_vma" => Reg::R3,
-        _ => Reg::R2,
-    }
-}
-
-/// The state in which the helper or kfunc with this name starts its callback.
-fn entry(name: &str, state: &State) -> State {
-    let gets_elements = ["bpf_for_each_map_elem", "bpf_timer_", "bpf_wq_", "bpf_task_work_"]
-        .iter()
-        .any(|it| name.starts_with(it));
-    let kinds = if gets_elements { Kinds::MEMORY } else { Kinds::OBJECT };
+/// The state in which a callback starts that gets `given`.
+fn entry(given: &[Given], state: &State) -> State {
+    let kinds = if given.contains(&Given::Value) { Kinds::MEMORY } else { Kinds::OBJECT };
     let mut entry = state.entered();
-    RegSet::ARGUMENTS.iter().for_each(|reg| entry[reg] = Value::of(kinds));
-    if name == "bpf_loop" {
-        entry[Reg::R1] = Value::of(Kinds::NUMBER);
+    for (index, reg) in RegSet::ARGUMENTS.iter().enumerate() {
+        let is_number = given.get(index) == Some(&Given::Number);
+        entry[reg] = Value::of(if is_number { Kinds::NUMBER } else { kinds });
     }
     entry
 }
@@ -52,26 +40,27 @@ impl Analyzer<'_> {
         if lifted.is_empty() {
             return Ok(());
         }
-        let name = name_of(self.object, callee);
-        let mut parameters = callee.helper().into_iter().flat_map(|helper| helper.parameters());
-        let argument = parameters.find(|it| it.1 == Argument::CallbackArgument).map(|it| it.0);
+        let defers = kfuncs::effect(kfunc_name(self.object, callee)) == kfuncs::Effect::Defers;
+        let gets = callee.helper().map_or(if defers { ELEMENT } else { &[] }, |it| it.gives());
+        let argument = callee.helper().and_then(|it| it.register_of(Parameter::CallbackArgument));
         if argument.is_some() && !opaque.is_empty() {
             fact.fault = Some(UNLIKE);
         }
-        let parameter = callback_parameter(&name);
+        // A callback gets the argument last.
+        let parameter = Reg::ALL[gets.len()];
         let role = if argument.is_some() { Role::Callback(parameter) } else { Role::Detached };
         for (taker, function) in lifted {
             let Some(callback) = self.callback(id, function, role)? else { continue };
             self.found.instances[taker].addressed.entry(function).or_default().insert(callback);
             let Some(argument) = argument else {
-                self.run(callback, &entry(&name, &State::default()))?;
+                self.run(callback, &entry(gets, &State::default()))?;
                 continue;
             };
             fact.callees.insert(callback);
             fact.callback_argument = Some(argument);
             // Each round may leave more in the frames for the next to find.
             loop {
-                let mut entry = entry(&name, state);
+                let mut entry = entry(gets, state);
                 entry[parameter] = state[argument].clone();
                 let Some(exit) = self.run(callback, &entry)? else { break };
                 let (before, mut after) = (state.clone(), state.clone());

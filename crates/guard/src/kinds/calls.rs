@@ -1,14 +1,15 @@
 //! How calls change the kinds, and what they acquire and release.
 
 use ebpf_ir::btf::Kind;
-use ebpf_ir::helpers::{Argument, Helper, Returns};
+use ebpf_ir::helpers::{Effect, Helper, Parameter, Returns};
+use ebpf_ir::kfuncs;
+use ebpf_ir::resources::{Handle, Release};
 use ebpf_ir::{Callee, FuncId, LineId, Reg, RegSet, TypeId};
 
 use super::transfer::returned;
 use super::{Analyzer, Fact, InstanceId, Kinds, Origins, Role, Site, SiteId, State, Value};
 use crate::Error;
-use crate::bodies::name_of;
-use crate::resources::{self, Handle, Release};
+use crate::resources::{self, kfunc_name};
 
 const GIVEN: &str = "a pointer into the heap is given to a function that cannot be guarded";
 
@@ -33,10 +34,9 @@ impl Analyzer<'_> {
             None => self.call_kfunc(callee, args, state, fact),
         };
         self.call_back(id, callee, args, state, fact)?;
-        let name = name_of(self.object, callee);
-        self.release(&name, callee, state, fact);
+        self.release(callee, state, fact);
         let gives_object = result.may_be(Kinds::OBJECT) && !result.is_cast;
-        if let Some(acquire) = resources::acquired_by(self.object, &name, gives_object) {
+        if let Some(acquire) = resources::acquired_by(self.object, callee, gives_object) {
             let site = *fact.acquires.get_or_insert_with(|| {
                 let (object, freed_by, is_released) = (None, None, false);
                 let site =
@@ -118,20 +118,20 @@ impl Analyzer<'_> {
 
     fn call_helper(&mut self, helper: &Helper, state: &mut State, fact: &mut Fact) -> Value {
         self.pass_addresses(helper, state, fact);
-        for (reg, argument) in helper.parameters() {
-            self.pass_buffer(helper, (reg, argument), state, fact);
-            if matches!(argument, Argument::Bounded | Argument::Other) {
+        for (reg, parameter) in helper.signature() {
+            self.pass_buffer(helper, (reg, parameter), state, fact);
+            if parameter == Parameter::Bounded || parameter.is_special() {
                 fact.bounded.insert(reg);
             }
         }
         let first = &state[Reg::R1];
         match helper.returns {
-            Returns::Scalar | Returns::Invariant => Value::number(Origins::of_result(helper.name)),
+            Returns::Scalar | Returns::Invariant => Value::number(Origins::of_result(helper)),
             Returns::Lookup | Returns::Memory if first.may_be(Kinds::OBJECT_MAP) => {
                 Value::of(Kinds::OBJECT)
             }
             Returns::Lookup | Returns::Memory => Value::of(Kinds::MEMORY),
-            Returns::Pointer if helper.name == "dynptr_data" => Value::of(Kinds::MEMORY),
+            Returns::Pointer if helper.has(Effect::ReturnsSized) => Value::of(Kinds::MEMORY),
             // A socket may be released through what it was cast to.
             Returns::Pointer if helper.arguments().len() == 1 => {
                 Value { sites: first.sites.clone(), is_cast: true, ..Value::at(Kinds::OBJECT, 0) }
@@ -148,6 +148,7 @@ impl Analyzer<'_> {
         fact: &mut Fact,
     ) -> Value {
         fact.bounded = args;
+        let effect = kfuncs::effect(kfunc_name(self.object, callee));
         let Some(((result, parameters), btf)) =
             self.bodies.signature(self.object, callee).zip(self.object.btf.as_ref())
         else {
@@ -157,24 +158,21 @@ impl Analyzer<'_> {
             if self.is_pointer(parameter.ty) && state[reg].may_be_heap_buffer() {
                 match callee {
                     Callee::Function(_) => fact.fault = self.has_heap.then_some(GIVEN),
-                    // The one kfunc that takes a number for a pointer.
-                    _ if name_of(self.object, callee) == "bpf_rdonly_cast" => {}
+                    _ if effect == kfuncs::Effect::CastsNumber => {}
                     _ => self.follow(state, reg, fact),
                 }
             }
         }
         match btf.pointee(result).map(|ty| &btf[btf.resolve(ty)].kind) {
             Some(Kind::Int { .. }) => Value::of(Kinds::MEMORY),
-            Some(_) if name_of(self.object, callee).contains("dynptr_slice") => {
-                Value::of(Kinds::MEMORY)
-            }
+            Some(_) if effect == kfuncs::Effect::Slices => Value::of(Kinds::MEMORY),
             Some(_) => Value::of(Kinds::OBJECT),
             None => Value::of(Kinds::NUMBER),
         }
     }
 
-    fn release(&mut self, name: &str, callee: Callee, state: &mut State, fact: &mut Fact) {
-        let Some(release) = resources::released_by(name) else { return };
+    fn release(&mut self, callee: Callee, state: &mut State, fact: &mut Fact) {
+        let Some(release) = resources::released_by(self.object, callee) else { return };
         let mut offset = Some(0);
         fact.releases = match release {
             Release::Frees(reg) | Release::Consumes(reg) if state[reg].may_be(Kinds::STACK) => {

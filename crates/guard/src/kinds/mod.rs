@@ -12,12 +12,13 @@ mod origin;
 mod transfer;
 mod value;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 pub(crate) use addresses::Passed;
+use ebpf_ir::index::Maps;
 use ebpf_ir::{
     BlockId, Callee, Condition, Entity, FuncId, LineId, Object, Operand, ProgramType, Reg, RegSet,
-    Relation, SectionId, Size, Terminator,
+    Relation, Size, Terminator,
 };
 use origin::Origins;
 pub(crate) use value::Holdings;
@@ -129,7 +130,7 @@ struct Analyzer<'a> {
     bodies: &'a Bodies,
     variables: &'a Variables,
     has_heap: bool,
-    maps: HashMap<(SectionId, u64), Value>,
+    maps: Maps,
     program_type: Option<ProgramType>,
     steps: usize,
     found: Analysis,
@@ -187,7 +188,7 @@ impl Analysis {
             bodies,
             variables,
             has_heap,
-            maps: transfer::maps(object),
+            maps: Maps::new(object),
             program_type: None,
             steps: 0,
             found: Analysis::default(),

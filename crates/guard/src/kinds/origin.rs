@@ -5,6 +5,7 @@
 
 use std::ops::{BitOr, Sub};
 
+use ebpf_ir::helpers::{Effect, Helper};
 use ebpf_ir::{AluOp, Width};
 
 /// A set of origins. The empty set stands for a count, an index or the like.
@@ -59,18 +60,13 @@ impl Origins {
     }
 
     /// Those of what a helper returns.
-    pub fn of_result(helper: &str) -> Origins {
-        match helper {
-            "get_current_task" | "get_func_ip" => Origins::KERNEL,
-            _ => Origins::NONE,
-        }
+    pub fn of_result(helper: &Helper) -> Origins {
+        if helper.has(Effect::ReturnsAddress) { Origins::KERNEL } else { Origins::NONE }
     }
 
     /// Those of what a helper writes to a buffer.
-    pub fn of_output(helper: &str) -> Origins {
-        let outside = ["probe_read", "copy_from_user", "get_func_", "get_stack", "kallsyms_"];
-        let is_outside = outside.iter().any(|start| helper.starts_with(start));
-        if is_outside { Origins::OUTSIDE } else { Origins::MEMORY }
+    pub fn of_output(helper: &Helper) -> Origins {
+        if helper.has(Effect::WritesForeign) { Origins::OUTSIDE } else { Origins::MEMORY }
     }
 }
 

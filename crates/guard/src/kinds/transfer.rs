@@ -1,11 +1,10 @@
 //! How each instruction other than a call changes the kinds.
 
-use std::collections::HashMap;
-
 use ebpf_ir::btf::{Btf, Kind};
+use ebpf_ir::context::Field;
 use ebpf_ir::{
-    Address, AluOp, CoreId, Insn, MapDefinition, Object, Offset, Op, Operand, Place, ProgramType,
-    Reg, RegSet, SectionId, Size, SymbolId, TypeId, Wide, Width, map_type,
+    Address, AluOp, CoreId, Insn, MapDefinition, Object, Offset, Op, Operand, ProgramType, Reg,
+    RegSet, Size, SymbolId, TypeId, Wide, Width, map_type,
 };
 
 use super::{Analyzer, Fact, InstanceId, Kinds, Origins, State, Value};
@@ -21,28 +20,12 @@ const FOREIGN: &str = "this pointer comes from the kernel or a process, so follo
     the heap instead; use bpf_probe_read_kernel, BPF_CORE_READ or bpf_get_current_task_btf. If it \
     does lead into the heap, say so with heap_pointer()";
 
-/// The offsets of `data`, `data_end` and `data_meta`: the only pointers that a four-byte load gives.
-const XDP_POINTERS: [i64; 3] = [0, 4, 8];
-const SKB_POINTERS: [i64; 3] = [76, 80, 140];
-/// The offsets of `flow_keys` and `sk`.
-const SKB_OBJECTS: [i64; 2] = [144, 168];
-/// The offsets of the pointers in `bpf_sock_ops`, and in `sk_msg_md`.
-const SOCK_OPS_POINTERS: [i64; 3] = [184, 192, 200];
-const SK_MSG_POINTERS: [i64; 3] = [0, 8, 64];
-
-/// What each map is, by its place.
-pub(super) fn maps(object: &Object) -> HashMap<(SectionId, u64), Value> {
+fn map_value(object: &Object, map: &MapDefinition) -> Value {
     use map_type::*;
-    let entry = |map: &MapDefinition| {
-        let Place::Section { section, offset } = object.symbols[map.symbol].place else {
-            return None;
-        };
-        let holds_sockets = map.is(BPF_MAP_TYPE_SOCKMAP) || map.is(BPF_MAP_TYPE_SOCKHASH);
-        let holds_objects = holds_sockets || type_holds(object, map.value_type, is_kptr);
-        let kinds = if holds_objects { Kinds::OBJECT_MAP } else { Kinds::MAP };
-        Some(((section, offset), Value { value_bytes: map.value_size, ..Value::of(kinds) }))
-    };
-    object.maps().iter().filter_map(entry).collect()
+    let holds_sockets = map.is(BPF_MAP_TYPE_SOCKMAP) || map.is(BPF_MAP_TYPE_SOCKHASH);
+    let holds_objects = holds_sockets || type_holds(object, map.value_type, is_kptr);
+    let kinds = if holds_objects { Kinds::OBJECT_MAP } else { Kinds::MAP };
+    Value { value_bytes: map.value_size, ..Value::of(kinds) }
 }
 
 impl Analyzer<'_> {
@@ -180,13 +163,8 @@ impl Analyzer<'_> {
                 }
             };
         }
-        let map = match self.object.symbols[symbol].place {
-            Place::Section { section, offset } => {
-                self.maps.get(&(section, offset.wrapping_add(addend)))
-            }
-            _ => None,
-        };
-        map.cloned().unwrap_or(Value::of(Kinds::UNKNOWN))
+        let map = self.maps.addressed(symbol, addend).and_then(|(id, _)| self.maps.definition(id));
+        map.map_or(Value::of(Kinds::UNKNOWN), |map| map_value(self.object, map))
     }
 
     fn is_pointer_variable(&self, variable: TypeId) -> bool {
@@ -239,21 +217,23 @@ impl Analyzer<'_> {
     }
 
     fn context_field(&self, pointer: &Value, from: Address, size: Size) -> Kinds {
-        let is_among = |offsets: &[i64]| pointer.exact.is_some_and(|at| offsets.contains(&at));
-        let is_outside = |offsets: &[i64]| pointer.exact.is_some() && !is_among(offsets);
+        use ProgramType::{SkMsg, SockOps, Syscall, Xdp};
         let is_skb = self.program_type.is_some_and(ProgramType::has_skb_context);
+        let field = self.program_type.zip(pointer.exact).map(|(ty, offset)| {
+            let pointer = i16::try_from(offset).ok().and_then(|at| ty.context_pointer(at));
+            pointer.map_or(Field::Number, |it| it.1)
+        });
         match (self.program_type, size) {
-            (_, Size::B1 | Size::B2) | (Some(ProgramType::Syscall), _) => Kinds::NUMBER,
+            (_, Size::B1 | Size::B2) | (Some(Syscall), _) => Kinds::NUMBER,
             (Some(ty), _) if ty.has_scalar_context() => Kinds::NUMBER,
-            (Some(ProgramType::Xdp), _) if is_among(&XDP_POINTERS) => Kinds::MEMORY,
-            (Some(ProgramType::Xdp), _) if pointer.exact.is_some() => Kinds::NUMBER,
-            (Some(ProgramType::SockOps), _) if is_outside(&SOCK_OPS_POINTERS) => Kinds::NUMBER,
-            (Some(ProgramType::SkMsg), _) if is_outside(&SK_MSG_POINTERS) => Kinds::NUMBER,
-            _ if is_skb && is_among(&SKB_POINTERS) => Kinds::MEMORY,
-            _ if is_skb && is_among(&SKB_OBJECTS) => Kinds::OBJECT,
-            _ if is_skb && pointer.exact.is_some() => Kinds::NUMBER,
+            (Some(SockOps | SkMsg), _) if field == Some(Field::Number) => Kinds::NUMBER,
+            (ty, _) if field.is_some() && (is_skb || ty == Some(Xdp)) => match field {
+                Some(Field::Packet | Field::PacketEnd | Field::PacketMeta) => Kinds::MEMORY,
+                Some(Field::Pointer | Field::PointerOrNull) => Kinds::OBJECT,
+                _ => Kinds::NUMBER,
+            },
             (_, Size::B8) => self.field(from),
-            (None | Some(ProgramType::Xdp), _) => Kinds::UNKNOWN,
+            (None | Some(Xdp), _) => Kinds::UNKNOWN,
             _ if is_skb => Kinds::UNKNOWN,
             _ => Kinds::NUMBER,
         }

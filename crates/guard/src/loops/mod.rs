@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap};
 pub(crate) use counters::{Counter, Home};
 use ebpf_ir::analysis::Environment;
 use ebpf_ir::dataflow::Forward;
-use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Terminator};
+use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Terminator, kfuncs};
 pub(crate) use rounds::{entry_states, walk_rounds};
 pub(crate) use unroll::{MAX_ROUNDS, unroll};
 
@@ -30,8 +30,7 @@ const ROUNDS_TO_CONVERGE: usize = 2;
 fn is_bounded_by_kernel(shape: &Loop, object: &Object, cfg: &Cfg, order: &Order) -> bool {
     let steps_iterator = |op: &Op| {
         let Op::Call { callee: Callee::Extern(symbol), .. } = *op else { return false };
-        let name = object.symbol_name(symbol);
-        name.starts_with("bpf_iter_") && name.ends_with("_next")
+        kfuncs::effect(object.symbol_name(symbol)) == kfuncs::Effect::AdvancesIterator
     };
     let mut unchecked = Forward::once(cfg, order, shape.header, true);
     unchecked.sweep(cfg, &shape.blocks, |id, is_unchecked| {

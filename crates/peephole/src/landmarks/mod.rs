@@ -8,6 +8,8 @@ mod settings;
 use std::collections::BTreeSet;
 
 use ebpf_ir::analysis::{Environment, Flow, Region};
+use ebpf_ir::context::Timestamp;
+use ebpf_ir::context::skb::TSTAMP_TYPE;
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{
     AluOp, BlockId, Callee, Cfg, CoreId, FuncId, Insn, Object, Offset, Op, Operand, Order, Place,
@@ -15,9 +17,6 @@ use ebpf_ir::{
 };
 
 use self::settings::Settings;
-
-/// The offset of `tstamp_type` in `struct __sk_buff`.
-const TSTAMP_TYPE: i16 = 180;
 
 /// What the landmarks of one object depend on.
 pub(crate) struct Conventions {
@@ -35,9 +34,7 @@ impl Conventions {
             object.symbols.iter().filter(|(_, symbol)| symbol.place == Place::Undefined);
         let mut slots = object.functions.values().flat_map(|function| &function.code.slots);
         let names_field = |id: &CoreId| {
-            object.relocated_field(*id).is_some_and(|(root, field)| {
-                root.starts_with(b"__sk_buff") && field == b"tstamp_type"
-            })
+            object.relocated_field(*id).and_then(Timestamp::named) == Some(Timestamp::Type)
         };
         let tstamp_relocs: BTreeSet<CoreId> =
             object.core_relocs.iter().map(|(id, _)| id).filter(names_field).collect();

@@ -13,16 +13,13 @@
 use std::collections::BTreeMap;
 
 use ebpf_ir::analysis::{Note, Region};
-use ebpf_ir::helpers::Parameter;
+use ebpf_ir::helpers::{Effect, Parameter};
 use ebpf_ir::{AluOp, BlockId, Callee, Entity, Insn, Op, Operand, Terminator, Width};
 use rustc_hash::FxHashMap as HashMap;
 
 use crate::Level;
 use crate::stubs::NEARBY_BLOCKS;
 use crate::unit::{Change, Context, Unit};
-
-/// Helpers that take a map, and that the verifier does not specialise for it.
-const OUTPUT_HELPERS: [&str; 3] = ["perf_event_output", "ringbuf_output", "get_stackid"];
 
 /// What must be equal, besides the operation, for two instructions to become one; `None` if they cannot.
 fn class(insn: &Insn, note: &Note, cx: &Context) -> Option<u8> {
@@ -54,7 +51,7 @@ fn class(insn: &Insn, note: &Note, cx: &Context) -> Option<u8> {
                 )
             };
             let is_plain = callee.helper().is_some_and(|helper| {
-                OUTPUT_HELPERS.contains(&helper.name) || !helper.signature().any(is_special)
+                helper.has(Effect::TakesAnyMap) || !helper.signature().any(is_special)
             });
             (is_plain || matches!(callee, Callee::Function(_))).then_some(0)
         }

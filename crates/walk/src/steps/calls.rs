@@ -1,12 +1,13 @@
 //! Calls of functions and kfuncs, and returns.
 
+use ebpf_ir::kfuncs::Effect;
 use ebpf_ir::series::Ability;
 use ebpf_ir::{Reg, RegSet};
 
 use super::Next;
 use crate::failure::{Fault, require};
 use crate::state::{Entry, Frame, Holder, MAX_FRAMES, State};
-use crate::surroundings::{Effect, Kfunc, Passed};
+use crate::surroundings::{Kfunc, Passed};
 use crate::value::{Kind, Value};
 use crate::walker::Walker;
 
@@ -150,8 +151,8 @@ impl Walker<'_> {
                 self.place_object(&first, own_bytes, None).map(|()| Value::UNKNOWN)?
             }
             Effect::AdvancesIterator => return self.advance(&first),
-            Effect::None if prototype.returns_pointer => Value::pointer(Kind::Object),
-            Effect::None => Value::UNKNOWN,
+            _ if prototype.returns_pointer => Value::pointer(Kind::Object),
+            _ => Value::UNKNOWN,
         };
         if !result.is_scalar() {
             result = self.or_null(result);

@@ -1,8 +1,9 @@
 //! Calls of helpers, and the callbacks that they run.
 
-use ebpf_ir::helpers::{Effect, Helper, Parameter, Returns, TAIL_CALL};
+use ebpf_ir::helpers::{Effect, Given, Helper, LOOP, MAX_ERRNO, Parameter, Returns, TAIL_CALL};
+use ebpf_ir::resources::Handle;
 use ebpf_ir::series::Ability;
-use ebpf_ir::{Reg, map_type};
+use ebpf_ir::{MapId, Reg, map_type};
 
 use super::Next;
 use super::arithmetic::MAX_OFFSET;
@@ -10,12 +11,9 @@ use super::calls::{DYNPTR_BYTES, enter};
 use crate::failure::{Fault, require};
 use crate::range::Range;
 use crate::state::{Entry, State};
-use crate::surroundings::UNKNOWN_MAP;
-use crate::value::{Kind, MapId, Pc, Value};
-use crate::walker::{Root, Walker};
 
-/// Errors are the numbers from minus this to -1.
-const MAX_ERRNO: i32 = 4095;
+use crate::value::{Kind, Pc, Value};
+use crate::walker::{Root, Walker};
 
 const ARRAYS: [map_type; 2] = [map_type::BPF_MAP_TYPE_ARRAY, map_type::BPF_MAP_TYPE_PERCPU_ARRAY];
 
@@ -37,7 +35,7 @@ impl Walker<'_> {
             self.need_privilege()?;
         }
         let mut arguments = Arguments {
-            map: UNKNOWN_MAP,
+            map: MapId::UNKNOWN,
             size: 0,
             key: None,
             callback: None,
@@ -47,7 +45,7 @@ impl Walker<'_> {
             self.pass(reg, parameter, &mut arguments, number == TAIL_CALL)?;
         }
         if let Some(callback) = arguments.callback
-            && let Some(start) = self.run_callback(helper, callback, &arguments)?
+            && let Some(start) = self.run_callback(helper, number == LOOP, callback, &arguments)?
         {
             return Ok(Some(start));
         }
@@ -72,8 +70,7 @@ impl Walker<'_> {
         if parameter == Parameter::Optional {
             return Ok(());
         }
-        let (value, map) =
-            (self.read(reg)?, &self.program.surroundings.maps[arguments.map as usize]);
+        let (value, map) = (self.read(reg)?, &self.program.surroundings.maps[arguments.map]);
         // Where the loader supplies a size, one byte stands for it.
         let element = |size: u32| {
             (Value { is_guess: value.is_guess || size == 0, ..value }, u64::from(size.max(1)))
@@ -81,7 +78,7 @@ impl Walker<'_> {
         match parameter {
             Parameter::Anything if !value.is_scalar() => self.need_privilege()?,
             Parameter::Map => {
-                arguments.map = if let Kind::Map(map) = value.kind { map } else { UNKNOWN_MAP }
+                arguments.map = if let Kind::Map(map) = value.kind { map } else { MapId::UNKNOWN }
             }
             Parameter::Bounded => {
                 if !is_tail_call || value.as_constant().is_some() {
@@ -144,7 +141,7 @@ impl Walker<'_> {
 
     fn result_of(&mut self, helper: &Helper, arguments: &Arguments) -> Value {
         use map_type::*;
-        let map = &self.program.surroundings.maps[arguments.map as usize];
+        let map = &self.program.surroundings.maps[arguments.map];
         let sockets = [BPF_MAP_TYPE_SOCKMAP, BPF_MAP_TYPE_SOCKHASH];
         let kind = match helper.returns {
             Returns::Scalar if helper.has(Effect::ReturnsLength) => {
@@ -167,7 +164,8 @@ impl Walker<'_> {
             return if kind == Kind::Object { Value::FOREIGN } else { Value::pointer(kind) };
         }
         let mut result = self.or_null(Value::pointer(kind));
-        if helper.has(Effect::Acquires) || helper.returns == Returns::Lookup && map.is(&sockets) {
+        let acquires = matches!(helper.acquires(), Some((Handle::Result, _)));
+        if acquires || helper.returns == Returns::Lookup && map.is(&sockets) {
             result.resource = result.id;
             self.state.resources.push(result.id);
         }
@@ -178,33 +176,33 @@ impl Walker<'_> {
     fn run_callback(
         &mut self,
         helper: &Helper,
+        is_counted: bool,
         function: u32,
         arguments: &Arguments,
     ) -> Result<Option<Pc>, Fault> {
         let (start, map) = (self.program.functions[function as usize].start, arguments.map);
-        let key =
-            Value::pointer(Kind::Memory(self.program.surroundings.maps[map as usize].key_size));
-        let element = [Value::pointer(Kind::Map(map)), key, Value::pointer(Kind::MapValue(map))];
-        let passed = match helper.name {
-            "loop" => vec![Value::UNKNOWN, arguments.handed_on],
-            "for_each_map_elem" => [&element[..], &[arguments.handed_on]].concat(),
-            "find_vma" => vec![Value::FOREIGN, Value::FOREIGN, arguments.handed_on],
-            "user_ringbuf_drain" => vec![Value::FOREIGN, arguments.handed_on],
-            _ => {
-                let map =
-                    if let Kind::MapValue(map) = self.state[Reg::R1].kind { map } else { map };
-                let element =
-                    [Kind::Map(map), Kind::Memory(0), Kind::MapValue(map)].map(Value::pointer);
-                self.schedule(function, Root::Asynchronous, element.into());
-                return Ok(None);
-            }
-        };
+        if !helper.calls_back() {
+            let map = if let Kind::MapValue(map) = self.state[Reg::R1].kind { map } else { map };
+            let element =
+                [Kind::Map(map), Kind::Memory(0), Kind::MapValue(map)].map(Value::pointer);
+            self.schedule(function, Root::Asynchronous, element.into());
+            return Ok(None);
+        }
+        let key_size = self.program.surroundings.maps[map].key_size;
+        let passed = Vec::from_iter(helper.gives().iter().map(|given| match given {
+            Given::Number => Value::UNKNOWN,
+            Given::Map => Value::pointer(Kind::Map(map)),
+            Given::Key => Value::pointer(Kind::Memory(key_size)),
+            Given::Value => Value::pointer(Kind::MapValue(map)),
+            Given::Object => Value::FOREIGN,
+            Given::Argument => arguments.handed_on,
+        }));
         if !self.series.has(Ability::IteratedCallbacks) {
             return enter(&mut self.state, function, Entry::Callback(self.pc), &passed)
                 .map(|()| Some(start));
         }
         let rounds = std::mem::take(&mut self.state.top_mut().callback_rounds);
-        if helper.name != "loop" || u64::from(rounds) < self.state[Reg::R1].range.wide.umax {
+        if !is_counted || u64::from(rounds) < self.state[Reg::R1].range.wide.umax {
             let mut round = State { rounds: self.state.rounds + 1, ..self.state.clone() };
             round.top_mut().callback_rounds = rounds + 1;
             let caller = round.top().clone();

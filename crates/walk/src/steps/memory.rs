@@ -37,7 +37,7 @@ impl Walker<'_> {
             Kind::Object => Ok(()),
             _ if pointer.is_nullable => Err(Fault::UncheckedNull),
             Kind::Scalar => require(pointer.may_point, Fault::NotAPointer),
-            Kind::MapValue(map) => within(self.program.surroundings.maps[map as usize].value_size),
+            Kind::MapValue(map) => within(self.program.surroundings.maps[map].value_size),
             Kind::Memory(size) => within(size),
             Kind::Packet(reach) | Kind::PacketMeta(reach) => {
                 let is_checked = matches!(reach, Reach::Bytes(bytes) if end <= bytes.into());
@@ -89,7 +89,7 @@ impl Walker<'_> {
                 match start.and_then(|start| surroundings.read_only(map, start, size)) {
                     Some(value) => self.setting(Value::constant(value), number),
                     // A map that we do not know may be read-only, or hold maps or sockets.
-                    None if surroundings.maps[map as usize].value_size == 0 => {
+                    None if surroundings.maps[map].value_size == 0 => {
                         Value { is_guess: true, ..foreign }
                     }
                     None if surroundings.values_may_hold_pointers => foreign,

@@ -1,6 +1,7 @@
 //! What holds at one point of a joined function.
 
 use ebpf_ir::analysis::{Bounds, Kind};
+use ebpf_ir::context::Field;
 use ebpf_ir::helpers::Returns;
 use ebpf_ir::{Address, Callee, Condition, Op, Operand, ProgramType, Reg, RegSet, Size, Wide};
 
@@ -31,15 +32,11 @@ pub(super) struct State {
 
 /// What a load from the context gives, if it gives the same until something changes it.
 fn context_field(program_type: ProgramType, offset: u64) -> Option<Class> {
-    match offset {
-        0 if program_type == ProgramType::Xdp => Some(Class::Data),
-        4 if program_type == ProgramType::Xdp => Some(Class::End),
-        12 | 16 if program_type == ProgramType::Xdp => Some(Class::Number),
-        76 if program_type.has_skb_context() => Some(Class::Data),
-        80 if program_type.has_skb_context() => Some(Class::End),
-        0..76 if program_type.has_skb_context() => Some(Class::Number),
-        0..28 if program_type == ProgramType::CgroupSockAddr => Some(Class::Number),
-        _ => program_type.has_scalar_context().then_some(Class::Number),
+    let offset = i16::try_from(offset).unwrap_or(i16::MAX);
+    match program_type.context_field(offset, Size::B4) {
+        Field::Packet => Some(Class::Data),
+        Field::PacketEnd => Some(Class::End),
+        _ => program_type.has_steady_number(offset).then_some(Class::Number),
     }
 }
 
