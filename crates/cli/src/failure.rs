@@ -63,6 +63,6 @@ impl From<ebpf_opt::Error> for Failure {
             ErrorKind::NoKernel => Status::NoKernel,
             _ => Status::Unusable,
         };
-        Failure { status, message: error.to_string() }
+        Failure { status, message: crate::hints::added(&error, error.remedy()) }
     }
 }

@@ -6,6 +6,7 @@ mod console;
 mod failure;
 mod files;
 mod flags;
+mod hints;
 mod spelling;
 mod summary;
 mod table;

@@ -8,9 +8,12 @@ use thiserror::Error;
 pub enum Error {
     /// The file does not begin with ELF's magic number.
     #[error(
-        "not an ELF file; give an object built with `clang -target bpf -c`, or use --raw for bare bytecode"
+        "not an ELF file; give an object built with `clang -target bpf -c`, or read it as bare bytecode"
     )]
     NotElf,
+    /// What was to be bare bytecode begins with it.
+    #[error("an ELF object, not bare bytecode")]
+    NotBytecode,
     /// The file has no bytes.
     #[error("not an ELF file: it is empty; copy or build it again")]
     Empty,

@@ -10,6 +10,7 @@
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
+mod advice;
 pub mod analysis;
 pub mod btf;
 mod cfg;
@@ -41,6 +42,7 @@ mod target;
 pub mod text;
 mod version;
 
+pub use advice::{Remedy, Warning, WarningKind};
 pub use cfg::{Block, Builder, Cfg, Dominators, Loop, Opaque, Order, Seams, Terminator, Violation};
 pub use condition::{Condition, Relation};
 pub use effects::Role;

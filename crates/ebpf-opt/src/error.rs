@@ -1,5 +1,7 @@
 //! The one error type.
 
+use crate::Remedy;
+
 /// The result of everything here that can fail.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -16,6 +18,9 @@ pub struct Error {
     kind: ErrorKind,
     input: Option<usize>,
     rejected_programs: Vec<String>,
+    /// Whether one of them was too much work for a kernel that was asked.
+    pub(crate) is_too_costly: bool,
+    remedy: Option<Remedy>,
     cause: Box<dyn std::error::Error + Send + Sync>,
 }
 
@@ -38,11 +43,21 @@ impl Error {
         kind: ErrorKind,
         cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
     ) -> Error {
-        Error { kind, input: None, rejected_programs: Vec::new(), cause: cause.into() }
+        let cause = cause.into();
+        let (remedy, rejected_programs) = (remedy_of(&*cause), Vec::new());
+        Error { kind, input: None, rejected_programs, is_too_costly: false, remedy, cause }
     }
 
-    pub(crate) fn rejection(message: &str, rejected_programs: Vec<String>) -> Error {
-        Error { rejected_programs, ..Error::new(ErrorKind::Rejected, message) }
+    pub(crate) fn with(self, remedy: Remedy) -> Error {
+        Error { remedy: Some(remedy), ..self }
+    }
+
+    pub(crate) fn rejection(
+        message: &str,
+        rejected_programs: Vec<String>,
+        is_too_costly: bool,
+    ) -> Error {
+        Error { rejected_programs, is_too_costly, ..Error::new(ErrorKind::Rejected, message) }
     }
 
     /// For `map_err`: blames the input at this position.
@@ -68,6 +83,11 @@ impl Error {
         self.cause.downcast_ref()
     }
 
+    /// The option or the other job that is the way out, if one is.
+    pub fn remedy(&self) -> Option<&Remedy> {
+        self.remedy.as_ref()
+    }
+
     /// The position, from 0, of the input that it is about, if it is about one.
     pub fn input(&self) -> Option<usize> {
         self.input
@@ -82,4 +102,21 @@ impl Error {
     pub fn rejected_programs(&self) -> &[String] {
         &self.rejected_programs
     }
+}
+
+fn remedy_of(cause: &(dyn std::error::Error + 'static)) -> Option<Remedy> {
+    use {ebpf_ir as ir, ebpf_opt_guard as guard, ebpf_opt_peephole as peephole};
+    Some(match cause {
+        _ if let Some(ir::Error::NotElf) = cause.downcast_ref() => Remedy::ReadAsBytecode,
+        _ if let Some(ir::Error::NotBytecode) = cause.downcast_ref() => Remedy::ReadAsElf,
+        _ if let Some(peephole::Error::UnknownFunction(_)) = cause.downcast_ref() => {
+            Remedy::ListFunctions
+        }
+        _ if let Some(peephole::Error::Broken { .. }) = cause.downcast_ref() => Remedy::SkipPasses,
+        _ if let Some(guard::Error::HeaderVersion(_)) = cause.downcast_ref() => Remedy::UseHeader,
+        _ if let Some(ebpf_opt_seccomp::ReadError::Elf) = cause.downcast_ref() => {
+            Remedy::TreatAsObject
+        }
+        _ => return None,
+    })
 }

@@ -61,7 +61,7 @@ pub struct Report {
     #[serde(flatten)]
     pub merge: Merge,
     /// What may not be as the user expects.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<crate::Warning>,
     /// What the optimizer then did.
     pub optimization: crate::Report,
 }

@@ -13,9 +13,10 @@ const LISTED: usize = 20;
 /// Reads the ELF object that is the input at `position`.
 pub(crate) fn read(bytes: &[u8], position: usize) -> Result<Object> {
     Object::read(bytes).map_err(|error| match error {
-        ebpf_ir::Error::NotElf if crate::seccomp::is_filter(bytes) => Error::in_input(position)(
-            "a seccomp filter, not an eBPF object; use `ebpf-opt seccomp fuse`",
-        ),
+        ebpf_ir::Error::NotElf if crate::seccomp::is_filter(bytes) => {
+            Error::in_input(position)("a seccomp filter, not an eBPF object")
+                .with(crate::Remedy::TreatAsFilter)
+        }
         _ => Error::in_input(position)(error),
     })
 }

@@ -48,6 +48,7 @@ mod stats;
 pub mod verify;
 
 pub use dump::{DumpFormat, dump, printable};
+pub use ebpf_ir::{Remedy, Warning, WarningKind};
 pub use error::{Error, ErrorKind, Result};
 pub use estimate::{Estimate, Location, Rejection, Source};
 pub use features::{FeatureKind, MissingFeature, Need};

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use ebpf_ir::Remedy;
 use ebpf_ir::text::printable;
 use thiserror::Error;
 
@@ -20,6 +21,9 @@ pub enum Error {
     /// An option is wrong, or does not suit the inputs.
     #[error("{0}")]
     Usage(String),
+    /// One of those two, and the option that is the way out.
+    #[error("{0}")]
+    Remediable(Box<Error>, Remedy),
     /// The input at this position needs a choice that only the user can make.
     #[error("{1}")]
     Unsettled(usize, Unsettled),
@@ -42,6 +46,12 @@ pub enum Error {
     /// The result cannot be encoded.
     #[error(transparent)]
     Encoding(#[from] ebpf_ir::Error),
+}
+
+impl Error {
+    pub(crate) fn with(self, remedy: Remedy) -> Error {
+        Error::Remediable(Box::new(self), remedy)
+    }
 }
 
 /// Why programs are not joined until the user has made a choice.

@@ -19,7 +19,7 @@ pub mod report;
 mod survey;
 mod timestamps;
 
-use ebpf_ir::{FuncId, Object, Target};
+use ebpf_ir::{FuncId, Object, Remedy, Target};
 
 pub use crate::chain::{ChainOptions, Fused, MAX_MEMBERS, Semantics, fuse};
 pub use crate::error::{Error, Result, Unsettled};
@@ -106,11 +106,8 @@ impl Inputs<'_> {
                 [] => {
                     Err(refuse!(input, "it has no program; put a function in a section with SEC()"))
                 }
-                _ => Err(refuse!(
-                    input,
-                    "it has several programs; choose one with FILE:PROG, from {}",
-                    programs()
-                )),
+                _ => Err(refuse!(input, "it has several programs; choose one of {}", programs())
+                    .with(Remedy::ChooseProgram)),
             };
         };
         program_named(object, name)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use ebpf_ir::btf::{Kind, STATIC};
-use ebpf_ir::{Binding, Cfg, Code, FuncId, Object, Section};
+use ebpf_ir::{Binding, Cfg, Code, FuncId, Object, Section, Warning, WarningKind};
 
 use crate::bodies::{Bodies, name_of};
 use crate::cancel::{HeapEntry, Table, gates, give_clocks};
@@ -120,11 +120,14 @@ fn left_alone(
     object: &Object,
     bodies: &Bodies,
     analysed: &HashSet<FuncId>,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Warning>,
 ) -> HashSet<FuncId> {
     let mut roots = Vec::from_iter(object.programs().filter(|id| !analysed.contains(id)));
     for &(id, why) in &bodies.opaque {
-        warnings.push(format!("{} was not guarded: {why}", object.function_name(id)));
+        warnings.push(
+            WarningKind::Unguarded
+                .saying(format!("{} was not guarded: {why}", object.function_name(id))),
+        );
         roots.push(id);
     }
     let reached: HashSet<_> =
@@ -133,9 +136,9 @@ fn left_alone(
         object.functions.iter().filter(|&(id, _)| !reached.contains(&id) && !object.is_static(id))
     {
         let name = object.function_name(id);
-        warnings.push(format!(
+        warnings.push(WarningKind::Unguarded.saying(format!(
             "{name} was not guarded, as no program calls it; link first, then guard"
-        ));
+        )));
         roots.push(id);
     }
     let pointers = object.sections.values().flat_map(Section::relocs);
@@ -154,15 +157,15 @@ fn report_loops(object: &Object, plan: &Plan, report: &mut Guarding) {
             let function = object.function_name(instance.function).into_owned();
             let source = position(object, line);
             if target.must_walk {
-                report.warnings.push(format!("{}: this loop steps through the stack, the packet or a map, so the \
-                     verifier must follow it to its end; if it is rejected, give it a constant bound", source.as_ref().unwrap_or(&function)));
+                report.warnings.push(WarningKind::WalkedLoop.saying(format!("{}: this loop steps through the stack, the packet or a map, so the \
+                     verifier must follow it to its end; if it is rejected, give it a constant bound", source.as_ref().unwrap_or(&function))));
             }
             if target.clock == Clock::Barred {
-                report.warnings.push(format!(
+                report.warnings.push(WarningKind::UntimedLoop.saying(format!(
                     "{}: this loop cannot look at the clock, under a bpf_spin_lock or with the \
                      stack nearly full; keep the fuel low enough to run out within 250 ms",
                     source.as_ref().unwrap_or(&function)
-                ));
+                )));
             }
             report.cancellation_points.push(CancellationPoint { function, source });
         }
@@ -245,9 +248,9 @@ impl Assembler {
         };
         if !keeps_linkage {
             make_static(object, function);
-            self.report.warnings.push(format!(
+            self.report.warnings.push(WarningKind::MadeStatic.saying(format!(
                 "{name} is now static, as it takes heap pointers or can end the run; freplace cannot replace it"
-            ));
+            )));
         }
         variants.push((cfg, !object.is_static(function), function));
         Ok(function)

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use ebpf_ir::{FuncId, KernelVersion, LineId, Object};
 use thiserror::Error;
 
+use crate::layout::VERSION;
 use crate::{MAX_FUEL, OLDEST_KERNEL};
 
 /// A fault in the input or the settings, with the way out.
@@ -32,6 +33,10 @@ pub enum Error {
     AlreadyGuarded,
     #[error("guard adds a variable called {0}, and the object has one; rename it")]
     NameTaken(&'static str),
+    #[error(
+        "it was built with version {0} of heap.h, and this is version {VERSION}; rebuild it with the present header"
+    )]
+    HeaderVersion(u64),
     #[error("{0}")]
     Heap(String),
     #[error("{place}: {reason}")]

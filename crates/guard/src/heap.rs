@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ebpf_ir::{Contents, Object};
+use ebpf_ir::{Contents, Object, Warning, WarningKind};
 
 use crate::Error;
 use crate::layout::{
@@ -50,10 +50,7 @@ impl Heap {
         };
         let (version, bytes) = (object.endian.read(version), object.endian.read(bytes));
         if version != VERSION {
-            return refuse(format!(
-                "it was built with version {version} of heap.h, and this is version {VERSION}; \
-                 rebuild it with the header that `ebpf-opt guard --header` prints"
-            ));
+            return Err(Error::HeaderVersion(version));
         }
         if !(1..=MAX_BYTES).contains(&bytes) {
             return refuse(format!(
@@ -168,10 +165,10 @@ impl Heap {
 }
 
 /// A warning if the kernel will refuse to map the heap's section, which fails libbpf's whole load.
-pub(crate) fn unmappable(object: &Object, variables: &Variables) -> Option<String> {
+pub(crate) fn unmappable(object: &Object, variables: &Variables) -> Option<Warning> {
     let name = &variables.managed_in(object, object.section_named(HEAP_SECTION)?)?.name;
-    Some(format!(
+    Some(WarningKind::UnmappableHeap.saying(format!(
         "{name} holds something that the kernel manages, so {HEAP_SECTION} cannot be mapped with the \
          heap in it, and libbpf will not load the object; make it static, with SEC(\".data.{name}\")"
-    ))
+    )))
 }

@@ -1,5 +1,6 @@
 //! What the rewrite did.
 
+use ebpf_ir::Warning;
 use serde::Serialize;
 
 /// What was done to one object.
@@ -23,7 +24,7 @@ pub struct Guarding {
     /// The functions of the C library that were called, and so added.
     pub supplied: Vec<String>,
     /// What may not be as the user expects.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 /// An object's heap.

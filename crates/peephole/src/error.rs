@@ -10,7 +10,7 @@ use thiserror::Error;
 pub enum Error {
     #[error("there is no pass {name:?}; the passes are {}", crate::passes().map(|pass| pass.name).collect::<Vec<_>>().join(", "))]
     UnknownPass { name: String },
-    #[error("there is no function {0:?} to keep; `ebpf-opt dump` lists the functions")]
+    #[error("there is no function {0:?} to keep")]
     UnknownFunction(String),
     #[error(transparent)]
     Setting(#[from] SettingError),
@@ -19,7 +19,7 @@ pub enum Error {
     )]
     WritableVariable(String),
     #[error(
-        "internal error, please report it: {passes} broke {function:?}: {fault}; use --skip to go on without"
+        "internal error, please report it: {passes} broke {function:?}: {fault}; skip that to go on without"
     )]
     Broken { passes: String, function: String, fault: String },
 }

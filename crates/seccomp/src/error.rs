@@ -10,7 +10,7 @@ pub enum ReadError {
     Empty,
     #[error("larger than {} MiB, which is the limit for a filter's file", FILE_BYTES >> 20)]
     FileSize,
-    #[error("an ELF object, not a seccomp filter; `ebpf-opt fuse` and `optimize` take objects")]
+    #[error("an ELF object, not a seccomp filter")]
     Elf,
     #[error("a big-endian filter; only those of little-endian machines are supported")]
     BigEndian,

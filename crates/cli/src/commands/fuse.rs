@@ -172,7 +172,7 @@ pub fn run(args: Args) -> Outcome {
 
     let output = chain.fuse(&options).map_err(failure(&inputs))?;
     files::write_output(&args.output, file_name, &output.bytes)?;
-    output.report.warnings.iter().for_each(console::warn);
+    output.report.warnings.iter().for_each(crate::hints::warn);
     summary::warn(&output.report.optimization);
     match args.format.format {
         Format::Table => print(&output.report)?,

@@ -110,7 +110,7 @@ pub fn run(args: Args) -> Outcome {
     let output = inliner.inline(&options).map_err(fuse::failure(&inputs))?;
     files::write_output(&args.output, &args.input, &output.bytes)?;
     let report = &output.report;
-    report.warnings.iter().for_each(console::warn);
+    report.warnings.iter().for_each(crate::hints::warn);
     summary::warn(&report.optimization);
     match args.format.format {
         Format::Table => {

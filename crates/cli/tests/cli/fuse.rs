@@ -67,7 +67,7 @@ fn bad_input_names_the_file_and_leaves_the_output_alone() {
         ("x86.o", "machine"),
         ("stripped.o", "symbol"),
         ("tc_rewrite.o", "different types"),
-        ("functions.o", "choose one with FILE:PROG, from by_protocol, by_port"),
+        ("functions.o", "choose one of by_protocol, by_port (write FILE:PROG)"),
         ("functions.o:by_colour", "it has by_protocol, by_port"),
     ] {
         let file = member.split(':').next().unwrap();

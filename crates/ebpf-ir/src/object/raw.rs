@@ -20,9 +20,7 @@ impl Object {
     pub fn read_raw(bytes: &[u8], program_type: ProgramType) -> Result<Object> {
         limits::enforce(bytes.len() / RawInsn::SIZE, limits::SLOTS, "slots")?;
         if bytes.starts_with(&object::elf::ELFMAG) {
-            return Err(crate::Error::Unsupported(
-                "an ELF object as bare bytecode; leave out --raw".into(),
-            ));
+            return Err(crate::Error::NotBytecode);
         }
         ForeignFormat::of(bytes).map_or(Ok(()), |format| Err(crate::Error::Foreign(format)))?;
         let mut slots = Slot::read_all(bytes, Endian::Little)

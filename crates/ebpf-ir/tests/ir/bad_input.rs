@@ -17,7 +17,7 @@ fn the_cause_is_named() {
     assert_eq!(Object::read(&for_x86).unwrap_err(), Error::OtherMachine(62));
 
     let raw = |bytes: &[u8]| Object::read_raw(bytes, ProgramType::Xdp).unwrap_err();
-    assert!(matches!(raw(&object), Error::Unsupported(_)));
+    assert!(matches!(raw(&object), Error::NotBytecode));
     assert!(matches!(raw(&[0; 12]), Error::Malformed(_)));
     assert!(matches!(raw(&[0x85, 0x10, 0, 0, 9, 0, 0, 0]), Error::Malformed(_)));
 }

@@ -75,7 +75,7 @@ impl KernelEntry {
 
 #[derive(Debug, thiserror::Error)]
 enum Unreadable {
-    #[error("the baseline is damaged: {0}; restore it, or write it anew with --update")]
+    #[error("the baseline is damaged: {0}; restore it, or write it anew")]
     Damaged(#[from] serde_json::Error),
     #[error(
         "the baseline has version {0}, and this ebpf-opt reads version {VERSION}; install a newer one"
@@ -83,7 +83,7 @@ enum Unreadable {
     Version(u64),
     #[error(
         "the baseline is damaged: {0:?} is accepted on {1:?}, but lacks `processed` or `jit_bytes`; \
-         restore it, or write it anew with --update"
+         restore it, or write it anew"
     )]
     Incomplete(String, String),
 }
@@ -105,7 +105,10 @@ impl Baseline {
             newer if newer > VERSION => Err(Unreadable::Version(newer)),
             _ => Baseline { objects: serde_json::from_slice::<File<_>>(json)?.objects }.complete(),
         };
-        parse().map_err(Error::in_input(0))
+        parse().map_err(|cause| match cause {
+            Unreadable::Version(_) => Error::in_input(0)(cause),
+            _ => Error::in_input(0)(cause).with(crate::Remedy::UpdateBaseline),
+        })
     }
 
     /// A figure that was lost, as in a merge, would turn its check off.

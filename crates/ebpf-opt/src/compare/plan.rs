@@ -75,8 +75,10 @@ impl<'a> Input<'a> {
             [program] => Ok(program),
             ref programs => {
                 let names = input::list(programs.iter().map(|&id| self.object.function_name(id)));
-                let message = format!("choose one program with FILE:PROG; it has {names}");
-                Err(Error::new(ErrorKind::Usage, message).at(self.position))
+                let message = format!("it has several programs; choose one of {names}");
+                Err(Error::new(ErrorKind::Usage, message)
+                    .with(crate::Remedy::ChooseProgram)
+                    .at(self.position))
             }
         }
     }

@@ -108,6 +108,7 @@ pub(crate) fn convert(error: ebpf_opt_fuse::Error) -> Error {
     match error {
         Input(position, _) => Error::new(ErrorKind::Input, error).at(position),
         Unsettled(position, cause) => Error::new(ErrorKind::Input, cause).at(position),
+        Remediable(error, remedy) => convert(*error).with(remedy),
         Usage(_) => Error::new(ErrorKind::Usage, error),
         Limit { .. } | Encoding(_) => Error::new(ErrorKind::Rejected, error),
     }

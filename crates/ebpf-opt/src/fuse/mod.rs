@@ -24,7 +24,7 @@ pub use self::inputs::Member;
 pub(crate) use self::inputs::{Choices, Files, convert};
 use crate::inline::{Slot, TailCalls};
 use crate::rewrite::{self, MemberWork, Memory, Origins, Rewrite};
-use crate::{Error, ErrorKind, Level, Options, Output, Result};
+use crate::{Error, ErrorKind, Level, Options, Output, Remedy, Result, Warning, WarningKind};
 
 /// Programs that run one after another at one hook.
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ pub struct Report {
     /// What became of tail calls, if they were to be inlined.
     pub tail_calls: Option<TailCalls>,
     /// What may not be as the user expects.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
     /// What the optimizer then did.
     pub optimization: crate::Report,
 }
@@ -160,10 +160,8 @@ impl<'a> Chain<'a> {
     /// [`input`](Error::input) counts the members, then the slots that name a file.
     pub fn fuse(&self, options: &Options) -> Result<Output<Report>> {
         if !self.slots.is_empty() && !self.options.inline_tail_calls {
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "--slot has no effect without --inline-tail-calls",
-            ));
+            let message = "slots have no effect unless tail calls are inlined";
+            return Err(Error::new(ErrorKind::Usage, message).with(Remedy::InlineTailCalls));
         }
         let files = Files::read(&self.members, &self.slots)?.with_placeholders(options);
         let settings = files.settings(&self.choices, options);
@@ -178,19 +176,13 @@ impl<'a> Chain<'a> {
             let off = options.clone().level(Level::Off);
             attempt = self.attempt(&files, &settings, (&off, options), &memory).map(|mut output| {
                 let warning = "the verifier rejected the result, so repeated work between inlined programs was left in";
-                output.report.warnings.push(warning.to_owned());
+                output.report.warnings.push(WarningKind::SeamsKept.saying(warning));
                 output
             });
         }
-        attempt.map_err(|error| {
-            let is_too_costly =
-                ["too large", "too complex"].iter().any(|words| error.to_string().contains(words));
-            if is_rejected(&error) && is_too_costly {
-                self.with_costs(error, &memory)
-            } else {
-                error
-            }
-        })
+        attempt.map_err(
+            |error| if error.is_too_costly { self.with_costs(error, &memory) } else { error },
+        )
     }
 
     /// The members' order, their rule and the new names, as [`Chain::fuse`] would have them.

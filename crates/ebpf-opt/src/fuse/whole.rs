@@ -55,7 +55,11 @@ pub(crate) fn check(
             rejected.push(name.clone());
         }
     }
-    if rejected.is_empty() { Ok(()) } else { Err(Error::rejection(&reasons.join("\n"), rejected)) }
+    if rejected.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::rejection(&reasons.join("\n"), rejected, false))
+    }
 }
 
 /// The walk is an estimate, so a real kernel of the same series has the last word.

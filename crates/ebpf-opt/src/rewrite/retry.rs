@@ -209,8 +209,9 @@ fn rejection(regressions: Vec<Regression>) -> Error {
         )
     };
     let message = Vec::from_iter(regressions.iter().map(describe)).join("\n");
+    let is_too_costly = regressions.iter().any(|regression| regression.failure.is_too_costly());
     let mut programs = Vec::from_iter(regressions.into_iter().map(|regression| regression.program));
     programs.sort();
     programs.dedup();
-    Error::rejection(message.trim_end(), programs)
+    Error::rejection(message.trim_end(), programs, is_too_costly)
 }

@@ -141,6 +141,14 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Whether the verifier gave up at its limit of instructions, or of branches that wait.
+    pub fn is_too_costly(&self) -> bool {
+        // The kernel's log is the only place that tells these from other faults.
+        ["BPF program is too large", "jumps is too complex"]
+            .iter()
+            .any(|words| self.reason.contains(words) || self.log.contains(words))
+    }
+
     pub(crate) fn new(reason: &str) -> Failure {
         Failure { reason: reason.to_owned(), source: None, log: String::new() }
     }

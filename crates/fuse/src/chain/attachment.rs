@@ -2,8 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use ebpf_ir::ProgramType;
 use ebpf_ir::hooks::{self, Results, is_void_lsm_hook};
+use ebpf_ir::{ProgramType, Remedy};
 
 use super::Selected;
 use crate::Result;
@@ -112,12 +112,14 @@ impl<'a> Claim<'a> {
     fn check_against(&self, other: &Claim, hook_is_given: bool) -> Result<()> {
         let (here, there) = (self.member, other.member);
         let ((point, sleeps), (other_point, other_sleeps)) = (self.awake(), other.awake());
+        let mut needs_hook = false;
         let way_out = if family(self.hook) != family(other.hook)
             || self.hook != other.hook && family(self.hook) != Hook::Tc
         {
             "they are of different types; fuse only programs for one hook"
         } else if self.hook != other.hook && !hook_is_given {
-            "those follow different chain rules; choose one with --hook"
+            needs_hook = true;
+            "those follow different chain rules; choose one"
         } else if !is_within(&point, &other_point) && !is_within(&other_point, &point) {
             "they have different attach targets; fuse only programs for one target"
         } else if sleeps != other_sleeps {
@@ -125,7 +127,7 @@ impl<'a> Claim<'a> {
         } else {
             return Ok(());
         };
-        Err(refuse!(
+        let error = refuse!(
             here.input,
             "{} is for {} (section {:?}) and {} of {} is for {} (section {:?}): {way_out}",
             here.program,
@@ -135,7 +137,8 @@ impl<'a> Claim<'a> {
             there.file_name,
             other.hook,
             there.section(),
-        ))
+        );
+        Err(if needs_hook { error.with(Remedy::ChooseHook) } else { error })
     }
 }
 
@@ -162,11 +165,12 @@ impl Attachment {
         if family(hook) != family(best.hook) {
             return Err(refuse!(
                 best.member.input,
-                "{} is for {} (section {:?}), not {hook}; leave out --hook",
+                "{} is for {} (section {:?}), not {hook}",
                 best.member.program,
                 best.hook,
                 best.member.section(),
-            ));
+            )
+            .with(Remedy::LeaveOutHook));
         }
         let takes_fragments = |member: &&Selected| member.section().contains("xdp.frags");
         let mut lose_fragments: Vec<usize> =
@@ -189,11 +193,12 @@ impl Attachment {
         let hook = requested.ok_or_else(|| {
             refuse!(
                 first.input,
-                "section {:?} does not say which hook {} is for; give --hook, one of {}",
+                "section {:?} does not say which hook {} is for; choose one of {}",
                 first.section(),
                 first.program,
                 list(Hook::all()),
             )
+            .with(Remedy::ChooseHook)
         })?;
         let standard = hooks::row(hook).sections[0];
         let section =

@@ -1,5 +1,7 @@
 //! The kernel gives each run 33 tail calls, and the members of a fused chain are one run.
 
+use ebpf_ir::{Warning, WarningKind};
+
 use super::hazards::Chain;
 use crate::error::list;
 use crate::inline::{self, MAX_CALLS, World};
@@ -10,7 +12,7 @@ pub(super) fn check(
     chain: &Chain,
     world: World,
     accepts: bool,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Warning>,
 ) -> Result<()> {
     let callers = chain.each().zip(chain.links).filter(|((_, survey), _)| survey.tail_calls);
     let callers: Vec<_> = callers.map(|((member, _), link)| (member, link.function)).collect();
@@ -27,7 +29,10 @@ pub(super) fn check(
     }
     if accepts {
         let names = list(calls.iter().map(|(member, _)| &member.program));
-        warnings.push(format!("{names} now share one budget of {MAX_CALLS} tail calls"));
+        warnings.push(
+            WarningKind::TailCallBudget
+                .saying(format!("{names} now share one budget of {MAX_CALLS} tail calls")),
+        );
         return Ok(());
     }
     let input = calls[1].0.input;

@@ -10,7 +10,7 @@ use ebpf_ir::helpers::{
     Effect, GET_ATTACH_COOKIE, GET_RETVAL, Helper, OVERRIDE_RETURN, Parameter, SET_RETVAL,
     SK_ASSIGN,
 };
-use ebpf_ir::{Object, ProgramType, Target, map_type};
+use ebpf_ir::{Object, ProgramType, Remedy, Target, Warning, WarningKind, map_type};
 
 use super::attachment::Attachment;
 use super::{Link, Selected, sockets};
@@ -65,7 +65,7 @@ impl Chain<'_> {
         self.members.iter().zip(self.surveys)
     }
 
-    pub fn mends(&self, target: Target, warnings: &mut Vec<String>) -> Result<Mends> {
+    pub fn mends(&self, target: Target, warnings: &mut Vec<Warning>) -> Result<Mends> {
         self.check_exceptions()?;
         self.check_storage()?;
         self.check_attach_types()?;
@@ -158,11 +158,11 @@ impl Chain<'_> {
         match self.each().find(|(member, survey)| survey.tail_calls && changes_type(member)) {
             Some((member, _)) => Err(refuse!(
                 member.input,
-                "{} is in section {:?} and the fused program would be in {:?}, so its tail calls could no longer reach their targets; give all one section, or use --inline-tail-calls",
+                "{} is in section {:?} and the fused program would be in {:?}, so its tail calls could no longer reach their targets; give all one section, or inline the calls",
                 member.program,
                 member.section(),
                 self.attachment.section,
-            )),
+            ).with(Remedy::InlineTailCalls)),
             None => Ok(()),
         }
     }
@@ -179,12 +179,12 @@ impl Chain<'_> {
                 if other_map != map {
                     return Err(refuse!(
                         member.input,
-                        "{} uses the cgroup local storage {}, and {} uses {}; a program can have only one of each kind, so --share one map, or attach them separately",
+                        "{} uses the cgroup local storage {}, and {} uses {}; a program can have only one of each kind, so attach them separately, or share one map",
                         member.program,
                         self.object.symbol_name(map),
                         other.program,
                         self.object.symbol_name(other_map),
-                    ));
+                    ).with(Remedy::Share));
                 }
             }
         }
@@ -205,7 +205,7 @@ impl Chain<'_> {
         Ok(())
     }
 
-    fn check_cookies(&self, warnings: &mut Vec<String>) -> Result<()> {
+    fn check_cookies(&self, warnings: &mut Vec<Warning>) -> Result<()> {
         let mut readers =
             self.each().filter(|(_, survey)| survey.calls(GET_ATTACH_COOKIE)).map(|(m, _)| m);
         match (readers.next(), readers.next()) {
@@ -216,16 +216,16 @@ impl Chain<'_> {
                     first.program, second.program,
                 ));
             }
-            (Some(only), None) => warnings.push(format!(
+            (Some(only), None) => warnings.push(WarningKind::Cookie.saying(format!(
                 "{} calls bpf_get_attach_cookie: attach the fused program with that member's cookie",
                 only.program
-            )),
+            ))),
             _ => {}
         }
         Ok(())
     }
 
-    fn check_fragments(&self, warnings: &mut Vec<String>) -> Result<()> {
+    fn check_fragments(&self, warnings: &mut Vec<Warning>) -> Result<()> {
         let losers = || {
             self.each().filter(|(member, _)| self.attachment.lose_fragments.contains(&member.input))
         };
@@ -237,10 +237,10 @@ impl Chain<'_> {
             ));
         }
         if losers().next().is_some() {
-            warnings.push(format!(
+            warnings.push(WarningKind::LostFragments.saying(format!(
                 "the fused program does not support XDP fragments (xdp.frags), because only {} did; libxdp's chain would not either",
                 list(losers().map(|(member, _)| &member.program)),
-            ));
+            )));
         }
         Ok(())
     }

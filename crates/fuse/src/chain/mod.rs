@@ -15,7 +15,7 @@ mod warnings;
 use std::collections::HashSet;
 
 use ebpf_ir::index::Maps;
-use ebpf_ir::{FuncId, Object};
+use ebpf_ir::{FuncId, Object, Remedy, Warning};
 
 use self::attachment::Attachment;
 use self::build::Builder;
@@ -74,7 +74,7 @@ pub struct Fused {
     /// Each program of the object, with the inputs and programs whose code it holds.
     pub made_of: Vec<(String, Vec<(usize, String)>)>,
     /// What may not be as the user expects.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 /// Fuses the first `members` inputs. Any others are there for slots to name.
@@ -91,16 +91,17 @@ pub fn fuse(
     let name = chain.name.as_deref().unwrap_or("fused");
     if name != describe::identifier(name) || name.len() > MAX_NAME_BYTES {
         return Err(usage!(
-            "--name {name:?}: give a C identifier of at most {MAX_NAME_BYTES} bytes"
-        ));
+            "the program cannot be called {name:?}; give a C identifier of at most {MAX_NAME_BYTES} bytes"
+        ).with(Remedy::ChooseName));
     }
     let members = select(inputs, members, chain.by_priority)?;
     let attachment = Attachment::new(&members, chain.hook)?;
     let (hook, rule) = (attachment.hook, attachment.rule());
     if chain.by_priority && hook != Hook::Xdp {
         return Err(usage!(
-            "--by-priority is libxdp's order, and {hook} programs have none; give them in order"
-        ));
+            "priorities are libxdp's order, and {hook} programs have none; give them in order"
+        )
+        .with(Remedy::LeaveOutPriority));
     }
     let continues = rules::continuing(&members, hook, rule, &chain.continue_on)?;
     let mut linked = merge(inputs, &members, (name, &attachment.section), settings)?;

@@ -1,7 +1,7 @@
 //! On which verdicts each member lets the next one run.
 
 use ebpf_ir::btf::{GLOBAL, Kind, Member, SectionVariable};
-use ebpf_ir::{Binding, Contents, Object, Place, Section, Symbol, SymbolKind};
+use ebpf_ir::{Binding, Contents, Object, Place, Remedy, Section, Symbol, SymbolKind};
 
 use super::Selected;
 use crate::Result;
@@ -111,8 +111,8 @@ pub(super) fn continuing(
         return match overrides {
             [] => Ok(vec![Continues::new(Verdicts::AllBut(&[])); members.len()]),
             _ => Err(usage!(
-                "--continue-on does not apply: at this {hook} hook every member runs; leave it out"
-            )),
+                "verdicts to continue on do not apply: at this {hook} hook every member runs; leave them out"
+            ).with(Remedy::CorrectVerdicts)),
         };
     };
     let mut sets = vec![Continues::new(default); members.len()];
@@ -131,8 +131,9 @@ pub(super) fn continuing(
         if chosen.is_empty() {
             let programs = list(members.iter().map(|member| &member.program));
             return Err(usage!(
-                "--continue-on: {name:?} is no member; give a file, a position from 1, or one of {programs}"
-            ));
+                "{name:?} is no member; give a file, a position from 1, or one of {programs}"
+            )
+            .with(Remedy::CorrectVerdicts));
         }
         for index in chosen {
             // Elsewhere the default verdicts mean "no opinion", and stopping on them would mean nothing.
@@ -142,7 +143,8 @@ pub(super) fn continuing(
             for text in verdicts {
                 let verdict = parse_verdict(hook, text).ok_or_else(|| {
                     let names = list(verdict_names(hook).map(|named| named.0));
-                    usage!("--continue-on: {text:?} is no verdict of {hook}; give a number, or one of {names}")
+                    usage!("{text:?} is no verdict of {hook}; give a number, or one of {names}")
+                        .with(Remedy::CorrectVerdicts)
                 })?;
                 sets[index].set(verdict, true);
             }

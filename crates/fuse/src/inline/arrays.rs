@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use ebpf_ir::{FuncId, MapDefinition, SymbolId, map_type};
+use ebpf_ir::{FuncId, MapDefinition, Remedy, SymbolId, map_type};
 
 use super::Slot;
 use crate::error::{list, usage};
@@ -46,22 +46,22 @@ impl Arrays {
         let programs = &linked.roots[first_slot..];
         for (Slot { map: name, index, .. }, &program) in settings.slots.iter().zip(programs) {
             let map = named(name).ok_or_else(|| {
-                usage!(
-                    "--slot {name}:{index}: no program array has that name; there are {}",
-                    names()
-                )
+                usage!("slot {name}:{index}: no program array has that name; there are {}", names())
+                    .with(Remedy::CorrectSlot)
             })?;
             if map.max_entries != 0 && *index >= map.max_entries {
                 return Err(usage!(
-                    "--slot {name}:{index}: the array has only {} slots, counted from 0",
+                    "slot {name}:{index}: the array has only {} slots, counted from 0",
                     map.max_entries
-                ));
+                )
+                .with(Remedy::CorrectSlot));
             }
             if given.insert((map.symbol, index), program).is_some_and(|earlier| earlier != program)
             {
                 return Err(usage!(
-                    "--slot {name}:{index} is given twice, with different programs; leave one out"
-                ));
+                    "slot {name}:{index} is given twice, with different programs; leave one out"
+                )
+                .with(Remedy::CorrectSlot));
             }
             arrays.entry(map.symbol).or_default().slots.insert(*index, program);
         }

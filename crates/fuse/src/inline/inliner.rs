@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use ebpf_ir::analysis::{Environment, Globals, Stacks};
-use ebpf_ir::{FuncId, Function, Object, Reg, RegSet, Seams};
+use ebpf_ir::{FuncId, Function, Object, Reg, RegSet, Seams, Warning};
 
 use super::graph::{self, Callers, Graph, MAX_CALLS, Region};
 use super::obstacles::Obstacles;
@@ -44,7 +44,7 @@ struct Inliner<'a> {
 pub(crate) fn run(
     object: &mut Object,
     world: World,
-    warnings: &mut Vec<String>,
+    warnings: &mut Vec<Warning>,
 ) -> Result<Outcome> {
     let (globals, settings) = (&Globals::new(object), world.settings);
     let callers = &graph::callers(object, globals, world);

@@ -10,7 +10,7 @@ mod sites;
 mod splice;
 
 use ebpf_ir::analysis::Globals;
-use ebpf_ir::{FuncId, Object};
+use ebpf_ir::{FuncId, Object, Remedy, Warning};
 
 pub(crate) use self::arrays::Arrays;
 use self::graph::Graph;
@@ -56,7 +56,7 @@ pub struct Inlined {
     /// Each program of the object, with the inputs and programs whose code it holds.
     pub made_of: Vec<(String, Vec<(usize, String)>)>,
     /// What may not be as the user expects.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Warning>,
 }
 
 /// Inlines the tail calls of the first input. Any others are there for slots to name.
@@ -114,12 +114,13 @@ pub(crate) fn slot_roots(inputs: &Inputs, own: usize, slots: &[Slot]) -> Result<
                 inputs.object(first).programs().map(|id| inputs.object(first).function_name(id));
             refuse!(
                 first,
-                "--slot {}:{}: no program is called {:?}; it has {}",
+                "slot {}:{}: no program is called {:?}; it has {}",
                 slot.map,
                 slot.index,
                 slot.program,
                 list(programs)
             )
+            .with(Remedy::CorrectSlot)
         })?;
         Ok(Root { input, file: inputs.selections[input].file, function, is_member: false })
     };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ebpf_ir::helpers::TAIL_CALL;
-use ebpf_ir::{FuncId, Object, SymbolId};
+use ebpf_ir::{FuncId, Object, SymbolId, Warning, WarningKind};
 
 use super::graph::{Caller, Callers, MAX_CALLS, Region};
 use super::sites::Site;
@@ -112,23 +112,23 @@ impl Record {
         }
     }
 
-    pub fn finish(self, object: &Object, warnings: &mut Vec<String>) -> Outcome {
+    pub fn finish(self, object: &Object, warnings: &mut Vec<Warning>) -> Outcome {
         let slot = |(&(array, index), target): (&(SymbolId, u32), &Option<FuncId>)| FrozenSlot {
             map: object.symbol_name(array).to_owned(),
             index,
             program: target.map(|id| object.function_name(id).into_owned()),
         };
         if !self.undercounted.is_empty() {
-            warnings.push(format!(
+            warnings.push(WarningKind::TailCallBudget.saying(format!(
                 "in {}, a call to an unknown slot can follow inlined calls. The kernel does not count those, so if a program there makes tail calls, a run can make more than {MAX_CALLS} in all",
                 list(self.undercounted.iter().map(|&id| object.function_name(id))),
-            ));
+            )));
         }
         if !self.looping.is_empty() {
-            warnings.push(format!(
+            warnings.push(WarningKind::TailCallLoop.saying(format!(
                 "a cycle of tail calls became a loop in {}. The verifier walks it up to {MAX_CALLS} times, and only for a loader with CAP_PERFMON",
                 list(self.looping.iter().map(|&id| object.function_name(id))),
-            ));
+            )));
         }
         let parts = |program: FuncId| {
             let functions = object.reachable_functions(program).into_iter();

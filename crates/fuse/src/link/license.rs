@@ -1,6 +1,6 @@
 //! The licence of a merged object.
 
-use ebpf_ir::Object;
+use ebpf_ir::{Object, Remedy};
 
 use super::Part;
 use crate::Result;
@@ -35,11 +35,12 @@ pub(super) fn merge(parts: &[Part]) -> Result<Option<String>> {
         } else if license != first {
             return Err(refuse!(
                 part.input,
-                "it has {}, and {} has {}; say which the output has with --license TEXT",
+                "it has {}, and {} has {}; say which the output has",
                 describe(license),
                 parts[0].name,
                 describe(first),
-            ));
+            )
+            .with(Remedy::ChooseLicense));
         }
     }
     Ok(merged)

@@ -17,8 +17,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ebpf_ir::btf::{Kind, SectionVariable};
 use ebpf_ir::{
-    Binding, CoreId, CoreReloc, FuncId, Object, Place, Section, SectionId, Symbol, SymbolId,
-    SymbolKind,
+    Binding, CoreId, CoreReloc, FuncId, Object, Place, Remedy, Section, SectionId, Symbol,
+    SymbolId, SymbolKind,
 };
 
 use self::index::{Index, Location};
@@ -132,7 +132,7 @@ pub(crate) fn link(
     names::request(&mut parts, (roots, &homes), &settings.renames)?;
     let license = match settings.license.as_deref() {
         Some(text) if text.contains('\0') => {
-            return Err(usage!("--license: the text has a zero byte"));
+            return Err(usage!("the licence has a zero byte").with(Remedy::ChooseLicense));
         }
         Some(text) => Some(text.to_owned()),
         None => license::merge(&parts)?,
@@ -241,9 +241,8 @@ impl<'a> Linker<'a> {
 
     fn reserve(&mut self, name: &str, section: &str) -> Result<FuncId> {
         if !self.taken.insert(name.to_owned()) {
-            return Err(usage!(
-                "{name} is the name of a pinned or shared map; choose another with --name"
-            ));
+            return Err(usage!("{name} is the name of a pinned or shared map; choose another")
+                .with(Remedy::ChooseName));
         }
         let section = self.section(&Section::code(section));
         Ok(self.out.add_function(name, Binding::Global, section, Default::default()))

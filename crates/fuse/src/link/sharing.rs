@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use ebpf_ir::{MapDefinition, MapStyle, map_type};
+use ebpf_ir::{MapDefinition, MapStyle, Remedy, map_type};
 
 use super::index::{Item, Location};
 use super::{Part, is_rebuilt};
@@ -51,9 +51,10 @@ impl Sharing {
             let maps: BTreeSet<_> =
                 maps.filter(|item| item.map.is_some()).map(|item| item.name).collect();
             return Err(usage!(
-                "--share {name}: no map or variable has that name; the maps are {}",
+                "cannot share {name}: no map or variable has that name; the maps are {}",
                 list(maps)
-            ));
+            )
+            .with(Remedy::Share));
         }
         let mut sharing = Sharing::default();
         for (name, definitions) in namesakes {
@@ -63,11 +64,11 @@ impl Sharing {
         if let [(_, first, one), (_, second, other), ..] = arenas[..] {
             return Err(refuse!(
                 second.input,
-                "it has the arena {}, and {} has {}; an object can have only one, so give them one name and --share it",
+                "it has the arena {}, and {} has {}; an object can have only one, so give them one name and share it",
                 other.name,
                 first.name,
                 one.name,
-            ));
+            ).with(Remedy::Share));
         }
         Ok(sharing)
     }
@@ -82,13 +83,18 @@ impl Sharing {
             if let Some(difference) = difference(other, kept) {
                 let (how, way_out) = match other.2.is_pinned() {
                     true => ("is pinned by name", "make them agree, or rename one in its source"),
-                    false => ("is to be shared", "make them agree, or leave out --share"),
+                    false => ("is to be shared", "make them agree, or keep them apart"),
                 };
-                return Err(refuse!(
+                let error = refuse!(
                     other.1.input,
                     "{name} {how} but differs from the {name} of {}: {difference}; {way_out}",
                     kept.1.name,
-                ));
+                );
+                return Err(if other.2.is_pinned() {
+                    error
+                } else {
+                    error.with(Remedy::LeaveOutSharing)
+                });
             }
             self.replacements.insert(other.0, kept.0);
             self.shared.insert(name.to_owned());

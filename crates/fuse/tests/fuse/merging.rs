@@ -154,9 +154,13 @@ fn share_joins_what_agrees() {
 
     let larger = resized(&ports, 1024);
     let chain = chain_of_files(&[&ports, &larger]);
-    assert_refused(
-        chain.clone().share("blocked_ports"),
-        &["max_entries is 1025", "leave out --share"],
+    assert_eq!(
+        assert_refused(
+            chain.clone().share("blocked_ports"),
+            &["max_entries is 1025", "keep them apart"],
+        )
+        .remedy(),
+        Some(&ebpf_opt::Remedy::LeaveOutSharing)
     );
     let error = assert_refused(chain.share("ports"), &["no map or variable", "blocked_ports"]);
     assert_eq!(error.kind(), ErrorKind::Usage);
@@ -226,7 +230,10 @@ fn licences() {
     assert_eq!(license(chain_of_files(&[&own, &own])), b"Proprietary\0");
     assert_eq!(license(chain_of_files(&[&mit, &bsd, &mit])), b"GPL\0");
     assert_eq!(license(chain_of_files(&[&mit, &own]).license("Mine")), b"Mine\0");
-    assert_refused(chain_of_files(&[&mit, &own]), &["Proprietary", "Dual MIT/GPL", "--license"]);
+    assert_eq!(
+        assert_refused(chain_of_files(&[&mit, &own]), &["Proprietary", "Dual MIT/GPL"]).remedy(),
+        Some(&ebpf_opt::Remedy::ChooseLicense)
+    );
 }
 
 #[test]

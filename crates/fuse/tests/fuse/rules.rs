@@ -29,9 +29,13 @@ fn sections_choose_the_rule() {
             assert_eq!(verdict(&load(&output.bytes), "fused", &datagram(1)), result);
         }
     }
-    assert_refused(
-        chain_of(&chain(["tc", "tcx/egress"]), &["a", "b"]),
-        &["choose one with --hook"],
+    assert_eq!(
+        assert_refused(
+            chain_of(&chain(["tc", "tcx/egress"]), &["a", "b"]),
+            &["different chain rules"],
+        )
+        .remedy(),
+        Some(&ebpf_opt::Remedy::ChooseHook)
     );
     assert_refused(
         chain_of(&chain(["tcx/ingress", "tcx/egress"]), &["a", "b"]),
@@ -70,8 +74,14 @@ fn what_one_program_cannot_stand_for_is_refused() {
             "{cause}"
         );
     }
-    assert_refused(chain_of(&bytes, &["untyped_0"]), &["give --hook"]);
-    assert_refused(chain_of(&bytes, &["linear_0"]).hook(Hook::Tc), &["leave out --hook"]);
+    assert_eq!(
+        assert_refused(chain_of(&bytes, &["untyped_0"]), &["does not say which hook"]).remedy(),
+        Some(&ebpf_opt::Remedy::ChooseHook)
+    );
+    assert_eq!(
+        assert_refused(chain_of(&bytes, &["linear_0"]).hook(Hook::Tc), &["not tc"]).remedy(),
+        Some(&ebpf_opt::Remedy::LeaveOutHook)
+    );
     assert_refused(chain_of(&bytes, &["one_0"]).continue_on("1", ["0"]), &["every member runs"]);
     assert_refused(chain_of(&bytes, &["classic_0"]).by_priority(true), &["libxdp's order"]);
     assert_refused(chain_of(&bytes, &["linear_0"]).continue_on("2", ["TX"]), &["is no member"]);
@@ -102,7 +112,7 @@ fn a_member_behind_one_that_always_stops() {
     let chain = chain_of(&bytes, &["vendor_0", "classic_0"]).hook(Hook::Tcx);
     let (stopped, continued) = (fuse(chain.clone()), fuse(chain.continue_on("vendor_0", ["OK"])));
     assert_warns(&stopped.report, "classic_0 is unreachable");
-    assert_eq!(continued.report.warnings, [""; 0]);
+    assert_eq!(continued.report.warnings, []);
     if testing::has_kernel() {
         for (output, trace) in [(stopped, 0x1u32), (continued, 0x11)] {
             let options = ebpf_opt_verify::Options::new();
@@ -119,7 +129,7 @@ fn a_chain_grows_by_fusing_again() {
     let [first, stopper, dropper] = [0, 2, 1].map(|n| fixture(&format!("chains/xdp_{n}.o")));
     let pair = fuse(chain_of_files(&[&first, &dropper]));
     let grown = fuse(chain_of_files(&[&pair.bytes, &stopper]));
-    assert_eq!(grown.report.warnings, [""; 0]);
+    assert_eq!(grown.report.warnings, []);
     if testing::has_kernel() {
         let loaded = load(&grown.bytes);
         let script = loaded.map("script").unwrap();

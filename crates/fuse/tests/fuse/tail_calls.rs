@@ -143,7 +143,7 @@ fn members_share_a_budget_only_if_it_lasts_or_the_user_says_so() {
         |count| chain_of(&bytes, &["dispatch"; 34][..count]).share("handlers").closed("handlers");
     let shared = ["packets", "ipv4_packets", "ipv6_packets"];
     let many = |count| shared.into_iter().fold(many(count), ebpf_opt::fuse::Chain::share);
-    assert_eq!(fuse(many(33)).report.warnings, [""; 0]);
+    assert_eq!(fuse(many(33)).report.warnings, []);
     assert_refused(many(34), &["dispatch makes up to 1"]);
     assert_eq!(fuse(many(34).inline_tail_calls(true)).report.tail_calls.unwrap().kept, []);
 }
