@@ -14,8 +14,9 @@ use crate::kinds::{Analysis, InstanceId, Role};
 use crate::loops::Clock;
 use crate::report::{CancellationPoint, GuardedProgram, Guarding};
 use crate::rewrite::{Plan, line_of};
+use crate::settings::Settings;
 use crate::variables::Variables;
-use crate::{Error, Settings, hooks, loops, sections};
+use crate::{Error, hooks, loops, sections};
 
 /// What tells `bpf_loop` and its like to stop.
 const STOP: i32 = 1;

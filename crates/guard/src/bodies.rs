@@ -10,8 +10,9 @@ use ebpf_ir::{
     BlockId, Callee, Cfg, FuncId, Loop, Object, Op, Opaque, Order, Place, RegSet, SymbolId, TypeId,
 };
 
+use crate::Error;
 use crate::loops::{Loops, unroll};
-use crate::{Error, Settings};
+use crate::settings::Settings;
 
 /// Twice what Linux allows.
 const MAX_CALL_DEPTH: usize = 32;

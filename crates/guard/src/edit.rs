@@ -1,11 +1,11 @@
-//! Adding stack slots to a function.
+//! Adding stack words to a function.
 
 use ebpf_ir::{Address, Cfg, Condition, Op, Operand, Reg, Relation, SymbolId, Wide, Width};
 
-/// Hands out slots below those that the function uses.
+/// Hands out stack words below those that the function uses.
 pub(crate) struct Stack {
     pub bytes: usize,
-    /// The bytes taken above `r10`, if slots are taken there until [`Stack::settle`].
+    /// The bytes taken above `r10`, if stack words are taken there until [`Stack::settle`].
     above: Option<i16>,
     spills: Vec<Address>,
 }
@@ -20,12 +20,12 @@ impl Stack {
         Stack { above: Some(0), ..Stack::below(bytes) }
     }
 
-    /// Moves the frame down, so that the slots above it come to lie within it.
+    /// Moves the frame down, so that the stack words above it come to lie within it.
     pub fn settle(&self, cfg: &mut Cfg) -> Option<()> {
         self.above.filter(|&bytes| bytes > 0).map_or(Some(()), |bytes| cfg.move_frame(bytes))
     }
 
-    /// The offset of the first of `count` new slots.
+    /// The offset of the first of `count` new stack words.
     pub fn take(&mut self, count: usize) -> i16 {
         self.bytes += count * 8;
         match &mut self.above {
@@ -36,7 +36,7 @@ impl Stack {
         }
     }
 
-    /// One of the slots that hold a register for a few instructions.
+    /// One of the stack words that hold a register for a few instructions.
     pub fn spill(&mut self, index: usize) -> Address {
         while self.spills.len() <= index {
             let offset = self.take(1);

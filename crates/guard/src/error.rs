@@ -6,7 +6,7 @@ use ebpf_ir::{FuncId, KernelVersion, LineId, Object};
 use thiserror::Error;
 
 use crate::layout::VERSION;
-use crate::{MAX_FUEL, OLDEST_KERNEL};
+use crate::settings::{MAX_FUEL, OLDEST_KERNEL};
 
 /// A fault in the input or the settings, with the way out.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]

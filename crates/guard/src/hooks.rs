@@ -3,19 +3,8 @@
 use ebpf_ir::hooks::{Purpose, Results};
 use ebpf_ir::{FuncId, Object};
 
-use crate::{Error, Settings};
-
-/// What a cancelled run returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnCancel {
-    /// The hook's way to let the packet or the operation through.
-    Pass,
-    /// The hook's way to drop the packet or deny the operation.
-    Drop,
-    /// This number.
-    Return(i32),
-}
+use crate::Error;
+use crate::settings::{OnCancel, Settings};
 
 /// What `program` returns when it is cancelled, and whether that lets things through.
 pub(crate) fn verdict(

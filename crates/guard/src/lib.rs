@@ -8,7 +8,7 @@
 //! |---|---|
 //! | Define `strlen` and its like, where they are called | `library` |
 //! | Tell heap pointers from the kernel's, along every path of calls | `kinds` |
-//! | Move the globals that mix with them, and repeat | `heap` |
+//! | Move the globals that mix with them, and repeat | `moves`, `heap` |
 //! | Choose the loops that need a cancellation point | `loops` |
 //! | Mask the accesses | `guards` |
 //! | Count fuel and time, stop disabled runs, track resources, and write the pads | `cancel` |
@@ -28,17 +28,19 @@ mod kinds;
 pub mod layout;
 mod library;
 mod loops;
+mod moves;
 mod places;
 pub mod report;
 mod resources;
 mod rewrite;
 mod sections;
+mod settings;
 mod variables;
 
-use ebpf_ir::{KernelVersion, Object, Target};
+use ebpf_ir::Object;
 
 pub use error::Error;
-pub use hooks::OnCancel;
+pub use settings::{DEFAULT_FUEL, MAX_FUEL, OLDEST_KERNEL, OnCancel, Settings};
 
 use bodies::Bodies;
 use heap::Heap;
@@ -48,29 +50,6 @@ use variables::Variables;
 
 /// The text of `ebpf_opt/heap.h`.
 pub const HEADER: &str = include_str!("heap.h");
-/// The first kernel with `may_goto`.
-pub const OLDEST_KERNEL: KernelVersion = KernelVersion::new(6, 9);
-/// More rounds than a verifier walks in any program, and few enough to end before the kernel's own budget.
-pub const DEFAULT_FUEL: u32 = 1_000_000;
-/// Linux 6.12 allows a function this many rounds.
-pub const MAX_FUEL: u32 = 1 << 23;
-
-/// What the rewrite can be told.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Where the output must load.
-    pub target: Target,
-    /// How many rounds of its loops one run may take.
-    pub fuel: u32,
-    /// What a cancelled run returns, for the program with this name or for all. The last match counts.
-    pub on_cancel: Vec<(Option<String>, OnCancel)>,
-    /// What heap pointers count from.
-    pub heap_address: u64,
-    /// Whether to repeat the bodies of short loops, which is faster and larger.
-    pub unroll: bool,
-    /// Whether every access tests its pointer, and notes its line if that is not the heap's.
-    pub check_pointers: bool,
-}
 
 /// Rewrites `object`, and says what was done. After an error the object is of no use.
 pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error> {

@@ -1,22 +1,22 @@
-//! Sets of registers and slots of the frame, and dataflow over them.
+//! Sets of registers and stack words, and dataflow over them.
 
 use std::ops::{BitOr, BitOrAssign, Sub};
 
 use ebpf_ir::dataflow::{Domain, Forward};
 use ebpf_ir::{Address, Cfg, Op, Operand, Order, Reg, RegSet};
 
-/// Registers, and 8-byte slots that are addressed from `r10`.
+/// Registers, and the stack words that are addressed from `r10`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Places(u128);
 
 impl Places {
     pub const EMPTY: Places = Places(0);
-    const SLOTS: i16 = 64;
+    const STACK_WORDS: i16 = 64;
 
-    /// The slot in which an access starts, or nothing.
-    pub fn slot(at: Address) -> Places {
+    /// The stack word in which an access starts, or nothing.
+    pub fn stack_word(at: Address) -> Places {
         match at.frame_offset().map(|offset| !offset.div_euclid(8)) {
-            Some(index @ 0..Places::SLOTS) => Places(1 << (Reg::COUNT as i16 + index)),
+            Some(index @ 0..Places::STACK_WORDS) => Places(1 << (Reg::COUNT as i16 + index)),
             _ => Places::EMPTY,
         }
     }
@@ -24,8 +24,8 @@ impl Places {
     /// What `op` computes its result from, and where the result goes. Memory elsewhere is in neither.
     pub fn flow_of(op: &Op) -> (Places, Places) {
         match *op {
-            Op::Load { dst, from, .. } => (Places::slot(from), dst.into()),
-            Op::Store { to, src, .. } => (src.into(), Places::slot(to)),
+            Op::Load { dst, from, .. } => (Places::stack_word(from), dst.into()),
+            Op::Store { to, src, .. } => (src.into(), Places::stack_word(to)),
             Op::Call { .. } | Op::Atomic { .. } | Op::PacketLoad { .. } => {
                 (Places::EMPTY, op.defs().into())
             }

@@ -76,9 +76,9 @@ impl Plan<'_> {
         cfg.layout.insert(0, start);
 
         let is_root = matches!(instance.role, Role::Program | Role::Detached);
-        let slots = is_root.then(|| self.table.slots_of(id));
+        let words = is_root.then(|| self.table.words_of(id));
         let mut canceller = self.uses_record[id].then(|| {
-            Canceller::new(&mut cfg, &mut stack, self.control, slots, (body, &choice.cancellable))
+            Canceller::new(&mut cfg, &mut stack, self.control, words, (body, &choice.cancellable))
         });
         if let Some(canceller) = &canceller {
             self.add_points(object, &mut cfg, &mut stack, id, canceller);
@@ -113,8 +113,8 @@ impl Plan<'_> {
             entry.write(&mut cursor, body.arguments);
             canceller.iter().for_each(|canceller| canceller.note_disabled(&mut cursor, Reg::R0));
         }
-        match (&canceller, slots) {
-            (Some(canceller), Some(slots)) => canceller.begin_run(&mut cursor, Reg::R0, slots),
+        match (&canceller, words) {
+            (Some(canceller), Some(words)) => canceller.begin_run(&mut cursor, Reg::R0, words),
             (Some(canceller), None) => canceller.begin_call(&mut cursor, self.channel(id)),
             (None, _) => {}
         }

@@ -6,7 +6,6 @@
 //! more often, on a path that costs the other rounds nothing.
 
 use ebpf_ir::analysis::FRAME_BYTES;
-use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::helpers::KTIME_GET_NS;
 use ebpf_ir::resources::Handle;
 use ebpf_ir::{
@@ -15,10 +14,11 @@ use ebpf_ir::{
 };
 use ebpf_opt_walk::{Conditions, Program, Surroundings};
 
-use super::{Canceller, LOOKS, STARTED};
-use crate::bodies::{Bodies, Body};
+use super::canceller::{Canceller, LOOKS, STARTED};
+use super::scratch::{clobbered, most_saved};
+use crate::bodies::Bodies;
 use crate::kinds::Analysis;
-use crate::loops::{Cancellable, Choice, Clock};
+use crate::loops::{Choice, Clock};
 
 /// Time counts in units of 2^20 ns, about a millisecond, and wraps at 16 bits.
 const TICK_BITS: i32 = 20;
@@ -31,26 +31,12 @@ const AFFORDABLE: u64 = 50_000;
 /// What the rewrite may add to a frame without the clock, and the kernel for its `may_goto`.
 const OTHER_BYTES: usize = 48;
 
-/// The registers that must be saved round a call.
-fn clobbered(live: RegSet) -> RegSet {
-    live & (RegSet::ARGUMENTS | Reg::R0)
-}
-
-/// The most that any of these loops saves.
-pub(super) fn most_saved<'a>(
-    body: &Body,
-    loops: impl IntoIterator<Item = &'a Cancellable<'a>>,
-) -> Option<usize> {
-    let live = LiveRegisters::new(&body.cfg, &body.order);
-    loops.into_iter().map(|it| clobbered(live[it.shape.header]).len()).max()
-}
-
 /// By instance, whether the chains of calls through it leave room to save those registers.
 fn have_room(bodies: &Bodies, analysis: &Analysis, choices: &[Choice]) -> Vec<bool> {
     let frame = |id: usize| {
         let body = &bodies[analysis.instances[id].function];
         let saved = most_saved(body, &choices[id].cancellable);
-        let added = saved.map_or(OTHER_BYTES / 2, |slots| slots * 8 + OTHER_BYTES);
+        let added = saved.map_or(OTHER_BYTES / 2, |words| words * 8 + OTHER_BYTES);
         (body.stack_bytes + added).next_multiple_of(16)
     };
     let frames = Vec::from_iter((0..choices.len()).map(frame));
@@ -115,7 +101,7 @@ impl Canceller {
         let read =
             |&(src, at): &(Reg, Address)| Op::Atomic { op: AtomicOp::Add, size: Size::B8, at, src };
         cursor.ops(saved.iter().map(read));
-        cursor.ops(saved.iter().map(|&(reg, slot)| Op::store(Size::B8, slot, reg)));
+        cursor.ops(saved.iter().map(|&(reg, word)| Op::store(Size::B8, word, reg)));
         cursor.ops([
             Op::call(Callee::Helper(KTIME_GET_NS)),
             Op::alu64(AluOp::Rsh, Reg::R0, TICK_BITS),
@@ -140,9 +126,9 @@ impl Canceller {
             Op::alu64(AluOp::And, Reg::R0, 0xffff),
         ]);
         cursor.branch(Reg::R0, Relation::Gt, LIMIT_TICKS, late);
-        cursor.ops(saved.iter().map(|&(reg, slot)| Op::load(Size::B8, reg, slot)));
-        // Within a loop, 6.12 tells states apart even by slots that are never read again. What was
+        cursor.ops(saved.iter().map(|&(reg, word)| Op::load(Size::B8, reg, word)));
+        // Within a loop, 6.12 tells states apart even by stack words that are never read again. What was
         // left here would multiply its work.
-        cursor.ops(saved.iter().map(|&(_, slot)| Op::store(Size::B8, slot, 0)));
+        cursor.ops(saved.iter().map(|&(_, word)| Op::store(Size::B8, word, 0)));
     }
 }

@@ -17,42 +17,11 @@ use ebpf_ir::{
     Relation, Size, Terminator, Width,
 };
 
-use super::Canceller;
+use super::canceller::{Canceller, FUEL_BIAS, LOOK_MASK};
+use super::scratch::Scratch;
 use crate::edit::{Stack, address_of, test};
 use crate::layout::{Control, OUT_OF_FUEL, OUT_OF_TIME};
-use crate::loops::{Cancellable, Clock, Counter, Home, MAX_ROUNDS};
-
-/// A point burns up to [`MAX_ROUNDS`] at once, so the count stops at this or below and never skips zero.
-pub(super) const FUEL_BIAS: i32 = MAX_ROUNDS as i32 - 1;
-/// A loop pauses when these bits of its count are zero, which they also are when the fuel is gone.
-pub(super) const LOOK_MASK: i32 = 0x3ff & !FUEL_BIAS;
-
-/// Registers to work with, and the code that saves and restores them if none is free.
-pub(super) struct Scratch<const N: usize> {
-    pub regs: [Reg; N],
-    pub save: Vec<Op>,
-    pub restore: Vec<Op>,
-}
-
-impl<const N: usize> Scratch<N> {
-    pub fn new(live: RegSet, avoid: RegSet, stack: &mut Stack) -> Scratch<N> {
-        let in_use = Vec::from_iter(((live & RegSet::WRITABLE) - avoid).iter());
-        let mut candidates =
-            (RegSet::WRITABLE - live - avoid).iter().chain(in_use.into_iter().rev());
-        let regs = [(); N].map(|()| candidates.next().expect("few are avoided"));
-        let borrowed = regs.iter().filter(|&&reg| live.contains(reg)).enumerate();
-        let pair = |(index, &reg): (usize, &Reg)| {
-            let slot = stack.spill(index);
-            (Op::store(Size::B8, slot, reg), Op::load(Size::B8, reg, slot))
-        };
-        let (save, restore) = borrowed.map(pair).unzip();
-        Scratch { regs, save, restore }
-    }
-
-    fn around(self, ops: impl IntoIterator<Item = Op>) -> impl Iterator<Item = Op> {
-        self.save.into_iter().chain(ops).chain(self.restore)
-    }
-}
+use crate::loops::{Cancellable, Clock, Counter, Home};
 
 impl Canceller {
     /// `live` is at the loop's header. `entrances` lead to it from outside.
@@ -152,10 +121,10 @@ impl Canceller {
                         Scratch::new(live, reg.into(), stack);
                     ops.extend(scratch.around(hide(reg, zero)));
                 }
-                Home::Slot(slot, size) => {
+                Home::StackWord(word, size) => {
                     let scratch @ Scratch { regs: [zero, value], .. } =
                         Scratch::new(live, RegSet::EMPTY, stack);
-                    let (load, store) = (Op::load(size, value, slot), Op::store(size, slot, value));
+                    let (load, store) = (Op::load(size, value, word), Op::store(size, word, value));
                     ops.extend(
                         scratch.around([load].into_iter().chain(hide(value, zero)).chain([store])),
                     );

@@ -1,4 +1,4 @@
-//! Gives a slot to each resource that a run may hold when it is cancelled.
+//! Gives a stack word to each resource that a run may hold when it is cancelled.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -20,7 +20,7 @@ pub(crate) struct Resource {
     /// Whose pad releases it. A callback may not return with one, and a frame's go with the frame.
     owner: InstanceId,
     /// Its position among those of its run.
-    pub slot: usize,
+    pub word: usize,
 }
 
 pub(crate) struct Table {
@@ -28,8 +28,8 @@ pub(crate) struct Table {
     of_site: HashMap<SiteId, usize>,
     /// By instance: what may be held when it or a callee is cancelled, if that can happen.
     at_risk: Vec<Option<Holdings>>,
-    /// By root: how many slots the run has.
-    slots: HashMap<InstanceId, usize>,
+    /// By root: how many stack words the run has.
+    words: HashMap<InstanceId, usize>,
 }
 
 fn is_resource(site: &Site) -> bool {
@@ -53,7 +53,7 @@ impl Table {
             resources: Vec::new(),
             of_site: HashMap::new(),
             at_risk: vec![None; choices.len()],
-            slots: HashMap::new(),
+            words: HashMap::new(),
         };
         let (mut groups, mut everywhere) =
             (UnionFind::new(analysis.sites.len()), Holdings::default());
@@ -111,8 +111,8 @@ impl Table {
                 continue;
             };
             let count =
-                table.slots.entry(analysis.callers(site.instance).last().unwrap_or(0)).or_default();
-            (resource.slot, *count) = (*count, *count + 1);
+                table.words.entry(analysis.callers(site.instance).last().unwrap_or(0)).or_default();
+            (resource.word, *count) = (*count, *count + 1);
             table.of_site.extend(group.into_iter().map(|id| (id, table.resources.len())));
             table.resources.push(resource);
         }
@@ -123,8 +123,8 @@ impl Table {
         self.at_risk[id].is_some()
     }
 
-    pub fn slots_of(&self, root: InstanceId) -> usize {
-        self.slots.get(&root).copied().unwrap_or(0)
+    pub fn words_of(&self, root: InstanceId) -> usize {
+        self.words.get(&root).copied().unwrap_or(0)
     }
 
     /// The resources that these sites stand for, each once.
@@ -156,5 +156,5 @@ fn resource(analysis: &Analysis, site: &Site) -> Option<Resource> {
     if let Handle::Stack(_) = site.acquire.handle {
         (owner, offset) = site.object?;
     }
-    Some(Resource { handle: site.acquire.handle, release, offset, owner, slot: 0 })
+    Some(Resource { handle: site.acquire.handle, release, offset, owner, word: 0 })
 }

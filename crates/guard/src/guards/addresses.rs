@@ -4,7 +4,7 @@
 
 use ebpf_ir::{Address, AluOp, Builder, Op, Reg, Relation, Size};
 
-use super::HeapMap;
+use super::heap_map::HeapMap;
 use crate::edit::Stack;
 use crate::kinds::Passed;
 use crate::layout::FRONT_PADDING;
@@ -16,14 +16,14 @@ impl HeapMap {
         for (index, &passed) in addresses.iter().enumerate() {
             match passed {
                 Passed::Register(reg) => self.translate_if_inside(cursor, reg),
-                Passed::Slot(slot) => {
+                Passed::StackWord(word) => {
                     let (borrowed, original) = (stack.spill(0), stack.spill(1 + index));
                     let load = |from: Address| Op::load(Size::B8, Reg::R1, from);
                     let store = |to: Address| Op::store(Size::B8, to, Reg::R1);
-                    cursor.ops([store(borrowed), load(slot), store(original)]);
+                    cursor.ops([store(borrowed), load(word), store(original)]);
                     self.translate_if_inside(cursor, Reg::R1);
-                    cursor.ops([store(slot), load(borrowed)]);
-                    afterwards.extend([load(original), store(slot)]);
+                    cursor.ops([store(word), load(borrowed)]);
+                    afterwards.extend([load(original), store(word)]);
                 }
             }
         }

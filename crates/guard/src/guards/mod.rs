@@ -17,6 +17,7 @@
 //! list waits for each.
 
 mod addresses;
+mod heap_map;
 mod needs;
 mod ranges;
 mod writer;
@@ -25,34 +26,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::{BlockId, Cfg, Entity, Insn, Object, Op, Order, Reg, RegSet, SymbolId};
+use ebpf_ir::{BlockId, Cfg, Entity, Insn, Object, Order, Reg, RegSet};
+pub(crate) use heap_map::HeapMap;
 use needs::{Survey, step_computed};
 use writer::{Position, Translations, Writer};
 
-use crate::edit::{Stack, address_of};
+use crate::edit::Stack;
 use crate::kinds::{Instance, Point};
-use crate::layout::Window;
 use crate::places::Places;
 use crate::report::Guards;
-
-/// The heap as code refers to it.
-#[derive(Clone, Copy)]
-pub(crate) struct HeapMap {
-    pub window: Window,
-    /// The symbol of its section. To any other, cilium/ebpf adds no offset.
-    pub symbol: SymbolId,
-    /// Where in the section the stamp lies.
-    pub offset: u64,
-    /// Whether every access tests its own pointer, and notes its line if that fails.
-    pub checks_all: bool,
-}
-
-impl HeapMap {
-    /// Points `dst` this far past the stamp.
-    pub fn point(self, dst: Reg, offset: u64) -> Op {
-        address_of(dst, self.symbol, self.offset + offset)
-    }
-}
 
 /// Guards the accesses of an instance. The entry block is empty, and calls keep their order within their blocks.
 /// Also returns where in its block each instruction and terminator now starts.

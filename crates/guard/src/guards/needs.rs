@@ -9,7 +9,7 @@ use ebpf_ir::{
     Width,
 };
 
-use super::HeapMap;
+use super::heap_map::HeapMap;
 use super::ranges::{Ranges, ranges};
 use crate::kinds::{Fact, Instance, Point};
 use crate::layout::Window;

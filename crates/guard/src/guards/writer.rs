@@ -2,7 +2,7 @@
 
 use ebpf_ir::{Address, AluOp, Insn, Object, Offset, Op, Operand, Reg, RegSet, Size, Width};
 
-use super::HeapMap;
+use super::heap_map::HeapMap;
 use super::needs::{Need, Needs, Survey, Use};
 use crate::edit::Stack;
 use crate::kinds::Point;

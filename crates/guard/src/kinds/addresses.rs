@@ -1,10 +1,13 @@
 //! The heap pointers that a helper would take for addresses of the kernel's: the source of
 //! `bpf_probe_read_kernel`, and what a format prints with `%s` or `%pI4`.
 
+use ebpf_ir::Reg;
 use ebpf_ir::helpers::{Effect, Helper, Parameter};
-use ebpf_ir::{Address, Reg};
 
-use super::{Analyzer, Fact, Kinds, Origins, State, Value};
+use super::analysis::{Fact, Passed};
+use super::analyzer::Analyzer;
+use super::origin::Origins;
+use super::value::{Kinds, State, Value};
 use crate::edit::in_frame;
 
 /// The most arguments that a format takes.
@@ -14,13 +17,6 @@ const UNKNOWN_FORMAT: &str = "an argument may be a heap pointer, and the format 
     it cannot be told whether the kernel follows it; make the format a static const array";
 const FAR_ARGUMENTS: &str = "this format may print through a heap pointer, which is no kernel \
     address; keep its arguments in a local array of the function that prints, as BPF_SNPRINTF does";
-
-/// Where a helper finds an address.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Passed {
-    Register(Reg),
-    Slot(Address),
-}
 
 /// For each argument of a format, whether the kernel reads its own memory there.
 fn followed_arguments(format: &[u8]) -> Vec<bool> {
@@ -93,7 +89,7 @@ fn arguments_in(state: &State, array: Reg, length: Reg) -> Vec<(Option<Passed>, 
         let is_own = word.stack.is_some_and(|(frame, _)| frame + 1 == state.frames.len());
         let offset = word.exact.filter(|_| is_own).and_then(|offset| i16::try_from(offset).ok());
         let is_wanted = word.kinds != Kinds::STACK || may_be_heap_pointer(&state.read_stack(&word));
-        (offset.map(|offset| Passed::Slot(in_frame(offset))), is_wanted)
+        (offset.map(|offset| Passed::StackWord(in_frame(offset))), is_wanted)
     };
     (0..count.min(MAX_ARGUMENTS)).map(word).collect()
 }

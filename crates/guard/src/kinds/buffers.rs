@@ -4,7 +4,10 @@ use ebpf_ir::analysis::FRAME_BYTES;
 use ebpf_ir::helpers::{Effect, Helper, Parameter};
 use ebpf_ir::{Reg, Size};
 
-use super::{Analyzer, Fact, Kinds, Origins, State, Value};
+use super::analysis::Fact;
+use super::analyzer::Analyzer;
+use super::origin::Origins;
+use super::value::{Kinds, State, Value};
 
 /// What a helper does with a buffer.
 #[derive(Clone, Copy)]

@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use ebpf_ir::helpers::{ELEMENT, Given, Parameter};
 use ebpf_ir::{Callee, FuncId, Reg, RegSet, kfuncs};
 
-use super::{Analyzer, Fact, InstanceId, Kinds, Role, State, Value};
+use super::analysis::{Fact, Role};
+use super::analyzer::Analyzer;
+use super::ids::InstanceId;
+use super::value::{Kinds, State, Value};
 use crate::Error;
 use crate::resources::kfunc_name;
 

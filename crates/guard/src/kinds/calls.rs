@@ -6,8 +6,12 @@ use ebpf_ir::kfuncs;
 use ebpf_ir::resources::{Handle, Release};
 use ebpf_ir::{Callee, FuncId, LineId, Reg, RegSet, TypeId};
 
+use super::analysis::{Fact, Role, Site};
+use super::analyzer::Analyzer;
+use super::ids::{InstanceId, SiteId};
+use super::origin::Origins;
 use super::transfer::returned;
-use super::{Analyzer, Fact, InstanceId, Kinds, Origins, Role, Site, SiteId, State, Value};
+use super::value::{Kinds, State, Value};
 use crate::Error;
 use crate::resources::{self, kfunc_name};
 

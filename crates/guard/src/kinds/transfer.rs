@@ -7,7 +7,11 @@ use ebpf_ir::{
     RegSet, Size, SymbolId, TypeId, Wide, Width, map_type,
 };
 
-use super::{Analyzer, Fact, InstanceId, Kinds, Origins, State, Value};
+use super::analysis::Fact;
+use super::analyzer::Analyzer;
+use super::ids::InstanceId;
+use super::origin::Origins;
+use super::value::{Kinds, State, Value};
 use crate::Error;
 use crate::variables::{VariableId, is_kptr, type_holds};
 
@@ -189,9 +193,9 @@ impl Analyzer<'_> {
         add(Kinds::OBJECT | Kinds::UNKNOWN | Kinds::OBJECT_MAP, if_wide(self.field(from)));
         let is_plain = pointer.variables.is_disjoint(&self.variables.with_kernel_pointers);
         add(Kinds::VARIABLE, if is_plain { Kinds::NUMBER } else { if_wide(Kinds::UNKNOWN) });
-        let slot = state.read_stack(&pointer);
-        if size == Size::B8 || slot.literal() == Some(0) {
-            value.join(&slot);
+        let word = state.read_stack(&pointer);
+        if size == Size::B8 || word.literal() == Some(0) {
+            value.join(&word);
         } else if pointer.may_be(Kinds::STACK) {
             value.join(&Value::of(Kinds::NUMBER));
         }

@@ -1,11 +1,12 @@
-//! What a register or a slot may hold, and the state of all of them.
+//! What a register or a stack word may hold, and the state of all of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{BitOr, Index, IndexMut};
 
 use ebpf_ir::{FuncId, Reg};
 
-use super::{InstanceId, Origins, SiteId};
+use super::ids::{InstanceId, SiteId};
+use super::origin::Origins;
 use crate::variables::VariableId;
 
 /// A set of kinds of value. The empty set stands for a value that no path has set.
@@ -133,7 +134,7 @@ impl Value {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Frame {
     /// By offset divided by eight.
-    pub slots: BTreeMap<i64, Value>,
+    pub words: BTreeMap<i64, Value>,
     /// What has been stored at offsets that are not known.
     pub scattered: Value,
     /// By offset, the bytes that are known, for the sake of formats.
@@ -182,8 +183,8 @@ impl State {
         for (mine, theirs) in self.frames.iter_mut().zip(&other.frames) {
             mine.scattered.join(&theirs.scattered);
             mine.bytes.retain(|offset, byte| theirs.bytes.get(offset) == Some(byte));
-            for (&slot, value) in &theirs.slots {
-                mine.slots.entry(slot).or_default().join(value);
+            for (&word, value) in &theirs.words {
+                mine.words.entry(word).or_default().join(value);
             }
         }
         self.holdings.join(&other.holdings);
@@ -196,12 +197,12 @@ impl State {
         *target != before
     }
 
-    /// What the slot holds that a pointer into the stack leads to. An array's elements are alike, so
-    /// where the offset is not known, the last one that was stands for it.
+    /// What the stack word holds that a pointer into the stack leads to. An array's elements are
+    /// alike, so where the offset is not known, the last one that was stands for it.
     pub fn read_stack(&self, pointer: &Value) -> Value {
         let Some((frame, near)) = pointer.stack else { return Value::default() };
         let Some(frame) = self.frames.get(frame) else { return Value::default() };
-        let mut value = frame.slots.get(&near.div_euclid(8)).unwrap_or(&frame.scattered).clone();
+        let mut value = frame.words.get(&near.div_euclid(8)).unwrap_or(&frame.scattered).clone();
         let may_be_stale = value.literal() == Some(0) && frame.scattered.may_be(Kinds::NUMBER);
         if pointer.exact.is_none() || value.is_unset() || may_be_stale {
             value.join(&Value::of(Kinds::LITERAL));
@@ -223,11 +224,11 @@ impl State {
     pub fn write_stack(&mut self, pointer: &Value, value: Value) {
         let Some((frame, near)) = pointer.stack else { return };
         let Some(frame) = self.frames.get_mut(frame) else { return };
-        let slot = frame.slots.entry(near.div_euclid(8)).or_default();
+        let word = frame.words.entry(near.div_euclid(8)).or_default();
         if pointer.exact.is_some() {
-            *slot = value;
+            *word = value;
         } else {
-            slot.join(&value);
+            word.join(&value);
             frame.scattered.join(&value);
         }
     }

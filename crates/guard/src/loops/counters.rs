@@ -17,7 +17,7 @@ use crate::bodies::Body;
 use crate::kinds::{Instance, InstanceId, Role};
 use crate::places::Places;
 
-/// A register or a slot whose next value is computed from its last.
+/// A register or a stack word whose next value is computed from its last.
 #[derive(Clone, Copy)]
 pub(crate) struct Counter {
     pub home: Home,
@@ -30,14 +30,14 @@ pub(crate) struct Counter {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Home {
     Register(Reg),
-    Slot(Address, Size),
+    StackWord(Address, Size),
 }
 
 impl Home {
     pub fn place(self) -> Places {
         match self {
             Home::Register(reg) => reg.into(),
-            Home::Slot(at, _) => Places::slot(at),
+            Home::StackWord(at, _) => Places::stack_word(at),
         }
     }
 }
@@ -45,12 +45,12 @@ impl Home {
 pub(super) fn counters(cfg: &Cfg, order: &Order, shape: &Loop) -> Vec<Counter> {
     let mut homes = Vec::from_iter(RegSet::WRITABLE.iter().map(Home::Register));
     for op in shape.ops(cfg) {
-        // The verifier tracks only what is stored at the start of a slot.
+        // The verifier tracks only what is stored at the start of a stack word.
         if let Op::Store { to, size, .. } = *op
             && to.frame_offset().is_some_and(|offset| offset % 8 == 0)
-            && !homes.contains(&Home::Slot(to, size))
+            && !homes.contains(&Home::StackWord(to, size))
         {
-            homes.push(Home::Slot(to, size));
+            homes.push(Home::StackWord(to, size));
         }
     }
     homes.into_iter().filter_map(|home| counter(cfg, order, shape, home)).collect()

@@ -14,6 +14,21 @@ const MAX_OPEN_ROUNDS: usize = 8192;
 /// A test of a number that is still unknown after this many rounds stays undecided.
 const SHIFTS_TO_ZERO: usize = 64;
 
+/// The loops of a function, each with the most rounds that it takes if the verifier can count them.
+pub(crate) struct Loops(pub Vec<(Loop, Option<usize>)>);
+
+impl Loops {
+    pub fn find(cfg: &Cfg, order: &Order, env: &Environment) -> Loops {
+        let all = Loop::all(cfg, order);
+        let states = if all.is_empty() { HashMap::new() } else { entry_states(cfg, order, env) };
+        let count = |it: &Loop| {
+            walk_rounds((cfg, order), &all, it, states.get(&it.header)?, env, |_, _| {})
+        };
+        let rounds: Vec<_> = all.iter().map(count).collect();
+        Loops(all.into_iter().zip(rounds).collect())
+    }
+}
+
 fn join_into(states: &mut HashMap<BlockId, State>, block: BlockId, state: &State) {
     states.entry(block).and_modify(|known| known.join(state)).or_insert_with(|| state.clone());
 }

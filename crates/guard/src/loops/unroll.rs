@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use ebpf_ir::{Block, BlockId, Cfg, Entity, Loop, Op, Order, Size, Terminator};
 
-use super::Loops;
+use super::rounds::Loops;
 use crate::places::Places;
 
 /// The most instructions that a loop may have afterwards, and the most rounds.
