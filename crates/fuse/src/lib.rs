@@ -25,7 +25,7 @@ pub use crate::chain::{ChainOptions, Fused, MAX_MEMBERS, Semantics, fuse};
 pub use crate::error::{Error, Result, Unsettled};
 use crate::error::{list, refuse};
 pub use crate::hook::Hook;
-pub use crate::inline::{Inlined, Slot, inline};
+pub use crate::inline::{Inlined, inline};
 
 /// The longest name that every kernel takes for a function or a variable.
 const MAX_NAME_BYTES: usize = 120;
@@ -66,6 +66,19 @@ pub struct NewName {
     pub from: String,
     /// Its name in the output.
     pub to: String,
+}
+
+/// What a loader puts in a slot of a program array.
+#[derive(Clone, Debug)]
+pub struct Slot {
+    /// The array.
+    pub map: String,
+    /// The index.
+    pub index: u32,
+    /// The program's name or section.
+    pub program: String,
+    /// The input that has the program, unless that is the object itself or a member.
+    pub input: Option<usize>,
 }
 
 /// What both fusing and inlining can be told.

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use ebpf_ir::hooks::{self, Results, is_void_lsm_hook};
 use ebpf_ir::{ProgramType, Remedy};
 
-use super::Selected;
+use super::member::Selected;
 use crate::Result;
 use crate::error::{list, refuse};
 use crate::hook::{Hook, Rule, chaining};

@@ -7,11 +7,11 @@ use ebpf_ir::series::Ability;
 use ebpf_ir::{FuncId, Object, Seams};
 
 use super::attachment::Attachment;
-use super::cost::calls_functions;
 use super::glue::{CONTEXT, Glue, Piece};
 use super::hazards::Mends;
-use super::layout::{self, Placement};
-use super::{Link, Selected};
+use super::layout;
+use super::member::{Link, Selected, calls_functions};
+use super::placement::Placement;
 use crate::hook::{Hook, Rule};
 use crate::limits::needs;
 use crate::{Error, Result, Settings, describe, timestamps};

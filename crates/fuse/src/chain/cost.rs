@@ -8,13 +8,9 @@ use ebpf_ir::series::Ability;
 use ebpf_ir::{FuncId, Object, ProgramType};
 use ebpf_opt_walk::{Conditions, MAX_PROCESSED, Program, Surroundings};
 
-use super::Link;
 use super::build::Builder;
+use super::member::{Link, calls_functions};
 use crate::{Error, Result};
-
-pub(super) fn calls_functions(object: &Object, link: &Link) -> bool {
-    object.functions[link.function].code.referenced_functions().next().is_some()
-}
 
 /// As [`Builder::build`], with later members made global functions if that spares the verifier much.
 /// Those that are marked in `keeps_depth` stay where they are.

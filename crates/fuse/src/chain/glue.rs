@@ -9,9 +9,9 @@ use ebpf_ir::{
     SwapOrder, Target, Terminator,
 };
 
-use super::Link;
 use super::hazards::Mends;
-use super::layout::Placement;
+use super::member::Link;
+use super::placement::Placement;
 use super::sockets::SK_LOOKUP_REPLACE;
 use crate::body::Residue;
 use crate::hook::{Hook, Rule, Verdicts};

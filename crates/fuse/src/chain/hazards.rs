@@ -13,7 +13,8 @@ use ebpf_ir::helpers::{
 use ebpf_ir::{Object, ProgramType, Remedy, Target, Warning, WarningKind, map_type};
 
 use super::attachment::Attachment;
-use super::{Link, Selected, sockets};
+use super::member::{Link, Selected};
+use super::sockets;
 use crate::Result;
 use crate::error::{list, refuse};
 use crate::hook::Hook;

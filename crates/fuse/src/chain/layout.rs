@@ -7,17 +7,12 @@ use ebpf_ir::analysis::{Environment, Globals, STACK_BYTES, Stack, Stacks, TAIL_C
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{Binding, FuncId, Object, Target};
 
-use super::Link;
 use super::glue::{CONTEXT, Glue};
+use super::member::Link;
+use super::placement::Placement;
 use crate::body::Body;
 use crate::describe;
 use crate::survey::{has_may_goto, is_packet_load};
-
-pub(super) enum Placement {
-    Flat(Body),
-    /// With the reason.
-    Called(String),
-}
 
 pub(super) fn place(
     object: &Object,
@@ -81,13 +76,6 @@ pub(super) fn place(
         }
     }
     placements
-}
-
-impl Placement {
-    /// The bytes of the shared frame that it takes.
-    pub fn depth(&self) -> usize {
-        if let Placement::Flat(body) = self { body.depth } else { 0 }
-    }
 }
 
 /// A copy of a member, for the fused one to call.

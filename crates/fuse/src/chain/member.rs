@@ -2,11 +2,9 @@
 
 use ebpf_ir::{FuncId, Object};
 
-use super::MAX_MEMBERS;
-use super::rules::{self, Continues};
-use crate::error::{refuse, usage};
+use super::continues::Continues;
+use crate::constants;
 use crate::survey::Survey;
-use crate::{Inputs, Result, constants};
 
 /// A member in its own file.
 pub(super) struct Selected<'a> {
@@ -72,42 +70,6 @@ impl Link {
     }
 }
 
-pub(super) fn select<'a>(
-    inputs: &Inputs<'a>,
-    count: usize,
-    by_priority: bool,
-) -> Result<Vec<Selected<'a>>> {
-    if !(1..=MAX_MEMBERS).contains(&count) {
-        return Err(usage!("a chain has 1 to {MAX_MEMBERS} members, and this one has {count}"));
-    }
-    let member = |input: usize| {
-        let (file, function) = (inputs.selections[input].file, inputs.program(input)?);
-        let crate::Source { name: file_name, object } = inputs.files[file];
-        Ok(Selected {
-            input,
-            file,
-            file_name,
-            object,
-            function,
-            program: object.function_name(function).into_owned(),
-        })
-    };
-    let mut members = (0..count).map(member).collect::<Result<Vec<_>>>()?;
-    let mut slots = 0;
-    for member in &members {
-        slots += member.object.slots();
-        if slots > 4 * ebpf_ir::limits::SLOTS {
-            return Err(refuse!(
-                member.input,
-                "the chain's files have more than {} slots, which is the limit; split the chain",
-                4 * ebpf_ir::limits::SLOTS
-            ));
-        }
-    }
-    if by_priority {
-        members.sort_by_cached_key(|m| {
-            (rules::priority(m).unwrap_or(rules::DEFAULT_PRIORITY), m.program.clone(), m.slots())
-        });
-    }
-    Ok(members)
+pub(super) fn calls_functions(object: &Object, link: &Link) -> bool {
+    object.functions[link.function].code.referenced_functions().next().is_some()
 }

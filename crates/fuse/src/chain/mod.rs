@@ -3,12 +3,15 @@
 mod attachment;
 mod budget;
 mod build;
+mod continues;
 mod cost;
 mod glue;
 mod hazards;
 mod layout;
 mod member;
+mod placement;
 mod rules;
+mod select;
 mod sockets;
 mod warnings;
 
@@ -19,9 +22,11 @@ use ebpf_ir::{FuncId, Object, Remedy, Warning};
 
 use self::attachment::Attachment;
 use self::build::Builder;
-use self::member::{Link, Selected, select};
+use self::member::{Link, Selected};
 use self::rules::Mark;
 pub use self::rules::Semantics;
+pub use self::select::MAX_MEMBERS;
+use self::select::select;
 use self::warnings::{warn_of_dropped_targets, warn_of_refusion, warn_of_unreachable};
 use crate::error::usage;
 use crate::hook::{Hook, XDP_PASS, chaining, describe};
@@ -29,9 +34,6 @@ use crate::link::{self, Linked, Root};
 use crate::report::{Layout, MemberReport, Merge, TailCalls};
 use crate::survey::Survey;
 use crate::{Inputs, MAX_NAME_BYTES, Result, Settings, describe, inline};
-
-/// The most members that one chain can have.
-pub const MAX_MEMBERS: usize = 4096;
 
 /// How the members are to be chained.
 #[derive(Clone, Debug, Default)]

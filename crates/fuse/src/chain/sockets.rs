@@ -8,7 +8,7 @@ use ebpf_ir::{
     Terminator, Width,
 };
 
-use super::Link;
+use super::member::Link;
 use crate::constants::verdicts_after_success;
 use crate::survey::Survey;
 

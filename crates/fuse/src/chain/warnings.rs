@@ -3,8 +3,8 @@
 use ebpf_ir::{Remedy, Warning, WarningKind, map_type};
 
 use super::attachment::Attachment;
+use super::member::{Link, Selected};
 use super::rules::Mark;
-use super::{Link, Selected};
 use crate::error::list;
 use crate::hook::{Hook, Rule, XDP_PASS, chaining, describe};
 use crate::report::Merge;

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use ebpf_ir::{FuncId, MapDefinition, Remedy, SymbolId, map_type};
 
-use super::Slot;
 use crate::error::{list, usage};
 use crate::link::Linked;
-use crate::{Result, Settings};
+use crate::{Result, Settings, Slot};
 
 #[derive(Default)]
 pub(super) struct Array {

@@ -9,12 +9,9 @@ use petgraph::algo::{dijkstra, toposort};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeFiltered, EdgeRef, Reversed, Walker};
 
-use super::World;
+use super::limit::MAX_CALLS;
 use super::sites::{self, Site};
-
-/// The tail calls that one run can make. The next falls through.
-pub(crate) const MAX_CALLS: usize = 33;
-pub(super) const TOO_MANY: usize = MAX_CALLS + 1;
+use super::world::World;
 
 /// A function that is understood, with its tail calls.
 pub(super) struct Caller {

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use ebpf_ir::analysis::{Environment, Globals, Stacks};
 use ebpf_ir::{FuncId, Function, Object, Reg, RegSet, Seams, Warning};
 
-use super::graph::{self, Callers, Graph, MAX_CALLS, Region};
+use super::graph::{self, Callers, Graph, Region};
+use super::limit::MAX_CALLS;
 use super::obstacles::Obstacles;
 use super::record::{Outcome, Record};
+use super::runs;
 use super::sites::Site;
 use super::splice::{COUNT, splice};
-use super::{World, runs};
+use super::world::World;
 use crate::body::Body;
 use crate::limits::needs;
 use crate::{Result, Settings, timestamps};

@@ -3,46 +3,27 @@
 mod arrays;
 mod graph;
 mod inliner;
+mod limit;
 mod obstacles;
 mod record;
 mod runs;
 mod sites;
 mod splice;
+mod world;
 
 use ebpf_ir::analysis::Globals;
 use ebpf_ir::{FuncId, Object, Remedy, Warning};
 
 pub(crate) use self::arrays::Arrays;
 use self::graph::Graph;
-pub(crate) use self::graph::MAX_CALLS;
 pub(crate) use self::inliner::run;
+pub(crate) use self::limit::MAX_CALLS;
 use self::runs::Runs;
+pub(crate) use self::world::World;
 use crate::error::{list, refuse, usage};
 use crate::link::{self, Linked, Root};
 use crate::report::{Merge, TailCalls};
-use crate::{Inputs, Result, Settings, describe, program_named};
-
-/// What is known around an object's tail calls.
-#[derive(Clone, Copy)]
-pub(crate) struct World<'a> {
-    pub arrays: &'a Arrays,
-    /// The programs that are about to become part of a chain, and so are in no slot.
-    pub members: &'a [FuncId],
-    pub settings: &'a Settings,
-}
-
-/// What a loader puts in a slot of a program array.
-#[derive(Clone, Debug)]
-pub struct Slot {
-    /// The array.
-    pub map: String,
-    /// The index.
-    pub index: u32,
-    /// The program's name or section.
-    pub program: String,
-    /// The input that has the program, unless that is the object itself or a member.
-    pub input: Option<usize>,
-}
+use crate::{Inputs, Result, Settings, Slot, describe, program_named};
 
 /// An object whose tail calls were inlined, and an account of it.
 #[derive(Clone, Debug)]

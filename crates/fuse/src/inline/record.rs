@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{FuncId, Object, SymbolId, Warning, WarningKind};
 
-use super::graph::{Caller, Callers, MAX_CALLS, Region};
+use super::graph::{Caller, Callers, Region};
+use super::limit::MAX_CALLS;
 use super::sites::Site;
 use crate::error::list;
 use crate::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls};

@@ -13,7 +13,8 @@ use ebpf_ir::{FuncId, Object};
 use petgraph::graph::{EdgeReference, NodeIndex};
 use petgraph::visit::{DfsPostOrder, EdgeFiltered, EdgeRef};
 
-use super::graph::{Edge, Graph, MAX_CALLS, TOO_MANY, function, node};
+use super::graph::{Edge, Graph, function, node};
+use super::limit::{MAX_CALLS, TOO_MANY};
 
 /// The runs that start in one function.
 pub(super) struct Runs {

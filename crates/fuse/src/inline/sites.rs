@@ -11,7 +11,7 @@ use ebpf_ir::{
 };
 
 use super::arrays::Arrays;
-use super::graph::TOO_MANY;
+use super::limit::TOO_MANY;
 
 /// A call, and the setting of its arguments.
 const MAX_COPIED_INSNS: usize = 4;

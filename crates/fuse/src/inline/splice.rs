@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use ebpf_ir::{AluOp, BlockId, Builder, Cfg, FuncId, Insn, Op, Reg, Relation, Target, Terminator};
 
-use super::graph::{MAX_CALLS, Region};
+use super::graph::Region;
+use super::limit::MAX_CALLS;
 use super::sites::Site;
 use crate::body::{Body, Residue};
 

@@ -8,7 +8,8 @@ use ebpf_ir::{
     SymbolId, SymbolKind,
 };
 
-use super::{Linker, Named, Part};
+use super::linker::{Linker, Named};
+use super::part::Part;
 use crate::Result;
 use crate::describe::identifier;
 use crate::error::{refuse, usage};

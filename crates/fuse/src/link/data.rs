@@ -8,7 +8,10 @@ use ebpf_ir::{
 };
 
 use super::index::Location;
-use super::{Linker, Named, Part, RUN_CONFIG, is_rebuilt, is_struct_ops, license};
+use super::license;
+use super::linker::{Linker, Named};
+use super::part::Part;
+use super::sections::{RUN_CONFIG, is_rebuilt, is_struct_ops, size};
 use crate::Result;
 use crate::error::refuse;
 
@@ -16,10 +19,6 @@ use crate::error::refuse;
 const MAX_SECTION_BYTES: u64 = i32::MAX as u64;
 /// Nothing that a loader maps is aligned to more than a page.
 const MAX_ALIGN: u64 = 4096;
-
-pub(super) fn size(section: &Section) -> u64 {
-    if let Contents::Zeros(size) = section.contents { size } else { section.bytes().len() as u64 }
-}
 
 fn holds_maps(section: &Section) -> bool {
     section.name == ".maps" || section.holds_legacy_maps()

@@ -2,7 +2,7 @@
 
 use ebpf_ir::{Object, Remedy};
 
-use super::Part;
+use super::part::Part;
 use crate::Result;
 use crate::error::refuse;
 

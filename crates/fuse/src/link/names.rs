@@ -6,10 +6,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
-use ebpf_ir::{FuncId, SectionId};
-
-use super::index::Location;
-use super::{Linker, Part, Root, data};
+use super::data;
+use super::linker::{Linker, Named};
+use super::part::{Part, Root};
 use crate::describe::identifier;
 use crate::error::{list, usage};
 use crate::report::NameKind;
@@ -18,15 +17,6 @@ use crate::{Error, MAX_NAME_BYTES, NewName, Result, Unsettled, answers_to};
 /// The kernel keeps this much of a map's name.
 const KERNEL_NAME_BYTES: usize = 15;
 const MAX_LABEL_BYTES: usize = 32;
-
-/// Something of a part that has a name.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Named {
-    Item(Location),
-    Function(FuncId),
-    /// A section that cannot be laid end to end with its namesakes.
-    Section(SectionId),
-}
 
 struct Claim {
     part: usize,

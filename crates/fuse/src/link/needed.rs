@@ -4,8 +4,9 @@ use std::collections::{BTreeSet, HashSet};
 
 use ebpf_ir::{DataTarget, FuncId, Place, Reloc, SymbolId};
 
+use super::part::Part;
+use super::sections::is_struct_ops;
 use super::sharing::{Key, Sharing};
-use super::{Part, is_struct_ops};
 
 #[derive(Default)]
 pub(super) struct Needed {

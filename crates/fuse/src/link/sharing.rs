@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ebpf_ir::{MapDefinition, MapStyle, Remedy, map_type};
 
 use super::index::{Item, Location};
-use super::{Part, is_rebuilt};
+use super::part::Part;
+use super::sections::is_rebuilt;
 use crate::Result;
 use crate::error::{list, refuse, usage};
 
