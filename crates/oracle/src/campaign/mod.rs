@@ -3,6 +3,7 @@
 pub mod bytecode;
 mod case;
 pub mod compiled;
+mod cost;
 mod in_kernel;
 pub mod objects;
 pub mod proofs;

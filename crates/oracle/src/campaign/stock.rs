@@ -6,25 +6,15 @@ use ebpf_opt::KernelVersion;
 
 use super::bytecode::Judge;
 use super::case::Case;
+pub use super::cost::weigh;
 use super::in_kernel::{Trial, compare_in};
-use super::{Failure, Job, Settings, Symptom, Tally, Trouble};
+use super::{Failure, Job, Settings, Tally, Trouble};
 use crate::generate::Recipe;
 use crate::isa::{Order, decode, encode};
 use crate::kernel::Kernel;
 
-/// The instructions processed that an output may add to one and a half times its input's.
-pub(super) const COST_ALLOWANCE: u32 = 200;
-
 /// A recipe's number with the distinct outputs for it.
 pub type Prepared = (u64, Vec<Vec<u8>>);
-
-/// Compares the instructions that a verifier processed for an input and for its output.
-pub fn weigh(before: u32, after: u32) -> Result<(), Failure> {
-    if after > before + before / 2 + COST_ALLOWANCE {
-        return Err(Symptom::Costlier.with(format!("{before} processed became {after}")));
-    }
-    Ok(())
-}
 
 /// The series of an image that is named as in `vmlinuz-6.1` or `vmlinuz-6.1-early`.
 pub fn series(image: &Path) -> Result<KernelVersion, Trouble> {

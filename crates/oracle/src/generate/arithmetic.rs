@@ -1,7 +1,8 @@
 //! Idioms on scalars in registers.
 
-use super::builder::Builder;
+use super::builder::{Builder, Idiom};
 use super::inputs::interesting;
+use super::observation::observe_register;
 use super::state::Kind;
 use crate::isa::Alu::{self, *};
 use crate::isa::Operand::{self, Imm, Reg};
@@ -55,7 +56,7 @@ pub fn copy(b: &mut Builder) {
 /// Now and then puts something into the middle of an idiom, which may or may not spoil it.
 pub fn noise(b: &mut Builder, percent: u32) {
     if b.chance(percent) && b.locked_count() < 8 {
-        let idiom = b.pick::<super::Idiom>(&[operation, constant, copy, mask]);
+        let idiom = b.pick::<Idiom>(&[operation, constant, copy, mask]);
         b.idiom(idiom);
     }
 }
@@ -133,7 +134,7 @@ pub fn power_of_two(b: &mut Builder) {
     let power = 1 << b.rng.u8(1..32);
     b.alu(op, wide, dst, Imm(power));
     if b.chance(50) {
-        super::memory::observe_register(b, dst);
+        observe_register(b, dst);
         b.set(dst, Kind::Unusable);
     }
 }

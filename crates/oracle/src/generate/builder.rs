@@ -4,7 +4,6 @@ use fastrand::Rng;
 
 use super::inputs::interesting;
 use super::state::{Kind, SCRATCH, State};
-use super::{IDIOMS, Idiom, Recipe, calls, memory, pointers};
 use crate::image::Context;
 use crate::isa::{Access, Alu, Cond, FRAME, Op, Operand, Reg, Wide};
 
@@ -12,6 +11,8 @@ use crate::isa::{Access, Alu, Cond, FRAME, Op, Operand, Reg, Wide};
 const CONTEXT_SLOT: Access = Access { base: FRAME, offset: -SCRATCH - 8, size: 8 };
 /// Each decision may double the verifier's work.
 const MAX_DECISIONS: u32 = 14;
+
+pub type Idiom = fn(&mut Builder);
 
 #[derive(Clone, Copy)]
 pub struct Label(pub usize);
@@ -43,12 +44,12 @@ pub struct Builder {
     pub function: Function,
     pub finished: Vec<Vec<Op>>,
     pub results: u32,
-    decisions: u32,
-    steps: std::vec::IntoIter<u64>,
-    weights: Vec<u32>,
-    narrow_percent: u32,
+    pub decisions: u32,
+    pub steps: std::vec::IntoIter<u64>,
+    pub weights: Vec<u32>,
+    pub narrow_percent: u32,
     /// For each label, the state of the jumps seen so far.
-    labels: Vec<Option<State>>,
+    pub labels: Vec<Option<State>>,
 }
 
 /// Marks a label's place among the instructions until the program is laid out.
@@ -73,96 +74,11 @@ impl Function {
 }
 
 impl Builder {
-    pub fn new(recipe: &Recipe, context: Context) -> Self {
-        let mut rng = Rng::with_seed(recipe.style);
-        // Leaving idioms out and favouring others makes the rest meet more often.
-        let weights = IDIOMS.iter().map(|row| row.0 * [0, 1, 1, 6][rng.usize(..4)]).collect();
-        Self {
-            context,
-            newest_isa: rng.u8(..8) == 0,
-            narrow_percent: [0, 30, 30, 70][rng.usize(..4)],
-            modest: rng.u8(..5) < 2,
-            function: Function::new(0, Label(0)),
-            finished: Vec::new(),
-            results: 0,
-            decisions: 0,
-            steps: recipe.steps.clone().into_iter(),
-            weights,
-            labels: vec![None],
-            rng,
-        }
-    }
-
-    pub fn program(mut self, middle: Idiom) -> Vec<Op> {
-        self.keep_context(1);
-        if self.chance(50) {
-            self.idiom(calls::lookup);
-        }
-        if self.chance(70) {
-            self.idiom(pointers::packet);
-        }
-        self.statements(self.steps.len() / 2);
-        self.idiom(middle);
-        self.statements(usize::MAX);
-        self.finish_function();
-        let mut places = vec![0; self.labels.len()];
-        let mut code = Vec::new();
-        for op in self.function.code.into_iter().chain(self.finished.into_iter().flatten()) {
-            match op {
-                Op::Kfunc(label) => places[label as usize] = code.len(),
-                _ => code.push(op),
-            }
-        }
-        code.iter_mut().filter_map(Op::target_mut).for_each(|target| *target = places[*target]);
-        code
-    }
-
-    /// Emits up to `count` of the recipe's idioms. The choices after them do not depend on them.
-    pub fn statements(&mut self, count: usize) {
-        let outer = self.rng.clone();
-        for _ in 0..count {
-            let Some(seed) = self.steps.next().filter(|_| self.function.reachable) else { break };
-            self.rng = Rng::with_seed(seed);
-            let mut ticket = self.rng.u32(..self.weights.iter().sum::<u32>().max(1));
-            let drawn = self.weights.iter().position(|&weight| {
-                let wins = ticket < weight;
-                ticket = ticket.wrapping_sub(weight);
-                wins
-            });
-            self.idiom(IDIOMS[drawn.unwrap_or(0)].1);
-        }
-        self.rng = outer;
-    }
-
     /// Emits an idiom and frees the registers that it locked.
     pub fn idiom(&mut self, idiom: Idiom) {
         let locked = self.function.locked;
         idiom(self);
         self.function.locked = locked;
-    }
-
-    pub fn finish_function(&mut self) {
-        self.leave();
-        self.bind(self.function.bail_out);
-        if self.function.reachable {
-            let verdict = self.rng.i32(0..3);
-            self.alu(Alu::Mov, true, 0, Operand::Imm(verdict));
-            self.emit(Op::Exit);
-        }
-    }
-
-    /// Stores some of the state where tests see it, and returns.
-    pub fn leave(&mut self) {
-        let percent = self.pick(&[20, 60, 100]);
-        memory::observe_all(self, percent);
-        let result = self.scalar();
-        self.mov(0, result);
-        // XDP test runs act on some verdicts.
-        if self.function.depth == 0 && self.context == Context::Xdp {
-            self.alu(Alu::And, true, 0, Operand::Imm(3));
-        }
-        self.emit(Op::Exit);
-        self.function.reachable = false;
     }
 
     pub fn keep_context(&mut self, from: Reg) {
@@ -264,18 +180,6 @@ impl Builder {
     pub fn temporary(&mut self) -> Reg {
         let reg = self.spare();
         self.lock(reg)
-    }
-
-    /// A scalar to read.
-    pub fn scalar(&mut self) -> Reg {
-        self.find(|kind| kind == Kind::Scalar).unwrap_or_else(|| memory::unknown(self))
-    }
-
-    /// A scalar to change.
-    pub fn variable(&mut self) -> Reg {
-        let fresh = self.chance(15);
-        let known = self.choose(|b, reg| !fresh && b.is_free(reg) && b.kind(reg) == Kind::Scalar);
-        known.unwrap_or_else(|| memory::unknown(self))
     }
 
     pub fn operand(&mut self) -> Operand {

@@ -1,32 +1,12 @@
 //! The piecewise loads, stores and copies that compilers emit for unaligned data, and near misses.
 
-use super::arithmetic::noise;
 use super::builder::Builder;
-use super::memory;
-use super::place::{Place, place, read, readable, write};
+use super::memory::interference;
+use super::observation::observe_register;
+use super::place::{Place, order, place, read, readable, write};
 use super::state::Kind;
 use crate::isa::Alu::{Add, And, Lsh, Mov, Or, Rsh, Xor};
 use crate::isa::Operand::{Imm, Reg};
-
-/// The numbers below `count`: rising, falling or shuffled.
-pub fn order(b: &mut Builder, count: i16) -> Vec<i16> {
-    let mut indices: Vec<i16> = (0..count).collect();
-    match b.rng.u8(..3) {
-        0 => indices.reverse(),
-        1 => b.rng.shuffle(&mut indices),
-        _ => {}
-    }
-    indices
-}
-
-/// Rarely, an access that may touch the bytes of the idiom around it.
-pub fn interference(b: &mut Builder) {
-    if b.locked_count() < 8 && b.chance(5) {
-        let idiom = b.pick::<super::Idiom>(&[memory::store, memory::load]);
-        b.idiom(idiom);
-    }
-    noise(b, 3);
-}
 
 /// A number that is made of `count` pieces of `unit` bytes.
 struct Shape {
@@ -121,7 +101,7 @@ pub fn load(b: &mut Builder) {
         b.alu(And, true, sum, Imm(0xffff));
     }
     if b.chance(50) {
-        memory::observe_register(b, sum);
+        observe_register(b, sum);
     }
 }
 

@@ -1,13 +1,12 @@
-//! Calls of helpers and subprograms, and the memory that they reach.
+//! Calls of helpers, the arguments of any call, and the memory that they reach.
 
-use super::builder::{Builder, Function};
-use super::place::{Place, global, initialize, place_at, prepare_write, write};
+use super::builder::Builder;
+use super::declarations::{ARRAY, HASH, JUMPS, PAIRS, RING, maps};
+use super::place::{Place, global, initialize, order, place_at, prepare_write, write};
 use super::pointers::{advance, window};
 use super::state::{Area, Kind, Pointer};
-use super::{ARRAY, HASH, Idiom, JUMPS, PAIRS, RING, control, maps, memory};
 use crate::image::Context;
 use crate::isa::Alu::{Add, And};
-use crate::isa::Cond::{Eq, Ne};
 use crate::isa::Operand::{Imm, Reg};
 use crate::isa::{FRAME, Op, Wide};
 use crate::machine::helper::*;
@@ -29,10 +28,10 @@ pub fn pass_map(b: &mut Builder, dst: u8, map: u32) {
 }
 
 /// A key that is usually small enough to be found.
-fn key(b: &mut Builder, map: u32) -> Place {
+pub fn key(b: &mut Builder, map: u32) -> Place {
     let size = maps()[map as usize].key_size as i16;
     let place = place_at(b, FRAME, size, 4);
-    for word in super::bytewise::order(b, size / 4) {
+    for word in order(b, size / 4) {
         let reg = b.variable();
         match b.rng.u8(..10) {
             0 => continue,
@@ -44,35 +43,6 @@ fn key(b: &mut Builder, map: u32) -> Place {
     }
     initialize(b, place, size);
     place
-}
-
-pub fn lookup(b: &mut Builder) {
-    let map = b.pick(&[ARRAY, ARRAY, HASH, PAIRS]);
-    let key = key(b, map);
-    pass(b, 2, key);
-    pass_map(b, 1, map);
-    b.call(Op::Helper(MAP_LOOKUP));
-    b.set(0, Kind::Unusable);
-    let home = b.choose(|b, reg| reg > 5 && b.is_free(reg)).filter(|_| b.chance(70)).unwrap_or(0);
-    b.mov(home, 0);
-    let (tested, found, end) = (b.pick(&[0, home]), b.label(), b.label());
-    let is_scoped = b.chance(50) && b.may_branch(1);
-    let missing = if is_scoped { end } else { b.function.bail_out };
-    if b.chance(70) {
-        b.branch(Eq, true, tested, Imm(0), missing);
-    } else {
-        b.branch(Ne, true, tested, Imm(0), found);
-        b.goto(missing);
-    }
-    b.bind(found);
-    let size = maps()[map as usize].value_size as i16;
-    b.set(home, Kind::Pointer(Pointer::to(Area::Map(map), size)));
-    if is_scoped {
-        b.function.escapes.push(end);
-        b.statements(3);
-        b.function.escapes.pop();
-    }
-    b.bind(end);
 }
 
 /// Whether pointers may be made stale here, which a caller or a next round would not notice.
@@ -142,39 +112,6 @@ pub fn buffer_helper(b: &mut Builder) {
     }
 }
 
-/// An argument that is formed in a saved register long before the call, or calls, that take it.
-pub fn early_address(b: &mut Builder) {
-    let has_room = b.locked_count() <= 3;
-    let Some(home) = b.choose(|b, reg| has_room && reg > 5 && b.is_free(reg)) else { return };
-    b.lock(home);
-    let (buffer, is_map) = (place_at(b, FRAME, 8, 4), b.chance(50));
-    if is_map {
-        pass_map(b, home, RING);
-    } else {
-        pass(b, home, buffer);
-        b.set(home, Kind::Unusable);
-    }
-    for _ in 0..b.pick(&[1, 1, 2]) {
-        let between = b.pick::<Idiom>(&[memory::store, plain_helper, control::escape, lookup]);
-        b.idiom(between);
-        if !b.function.reachable {
-            return;
-        }
-        initialize(b, buffer, 8);
-        if is_map {
-            b.mov(1, home);
-            pass(b, 2, buffer);
-        } else {
-            pass_map(b, 1, RING);
-            b.mov(2, home);
-        }
-        b.constant(3, 8);
-        b.constant(4, 0);
-        b.call(Op::Helper(RINGBUF_OUTPUT));
-        b.set(0, Kind::Unusable);
-    }
-}
-
 pub fn plain_helper(b: &mut Builder) {
     match (b.rng.u8(..6), b.context) {
         (0, _) => {
@@ -238,7 +175,7 @@ pub fn tail_call(b: &mut Builder) {
 }
 
 /// Sets the argument registers from `r1` on, each of which is then locked.
-fn arguments(b: &mut Builder, wanted: &[Kind]) -> Vec<Kind> {
+pub fn arguments(b: &mut Builder, wanted: &[Kind]) -> Vec<Kind> {
     let pass_one = |(reg, &kind): (u8, &Kind)| {
         match kind {
             Kind::Context => b.load_context(reg),
@@ -256,38 +193,4 @@ fn arguments(b: &mut Builder, wanted: &[Kind]) -> Vec<Kind> {
         b.kind(reg)
     };
     (1..).zip(wanted).map(pass_one).collect()
-}
-
-pub fn subprogram(b: &mut Builder) {
-    if b.function.depth == 2 || !b.may_branch(1) {
-        return;
-    }
-    let held = b.find(|kind| matches!(kind, Kind::Pointer(pointer) if !pointer.on_stack()));
-    let stack = Kind::Pointer(Pointer::to(Area::Stack, 16));
-    let context = if b.function.has_context { Kind::Context } else { Kind::Scalar };
-    let choices =
-        [Kind::Scalar, Kind::Scalar, stack, context, held.map_or(stack, |reg| b.kind(reg))];
-    let wanted: Vec<Kind> = (0..b.rng.usize(0..5)).map(|_| b.pick(&choices)).collect();
-    let (locked, entry, bail_out) = (b.function.locked, b.label(), b.label());
-    let passed = arguments(b, &wanted);
-    b.function.locked = locked;
-    b.call(Op::Call(entry.0));
-    let only_local = |kind: &Kind| *kind == stack || !matches!(kind, Kind::Pointer(_));
-    if wanted.iter().all(only_local) && b.chance(40) && b.may_branch(2) {
-        memory::observe_register(b, 0);
-        arguments(b, &wanted);
-        b.call(Op::Call(entry.0));
-    }
-    let callee = Function::new(b.function.depth + 1, bail_out);
-    let caller = std::mem::replace(&mut b.function, callee);
-    b.bind(entry);
-    b.function.state.registers[1..=passed.len()].copy_from_slice(&passed);
-    if let Some(reg) = b.find(|kind| kind == Kind::Context) {
-        b.keep_context(reg);
-    }
-    let count = b.rng.usize(0..6);
-    b.statements(count);
-    b.finish_function();
-    let callee = std::mem::replace(&mut b.function, caller);
-    b.finished.push(callee.code);
 }

@@ -1,15 +1,16 @@
-//! Branches and loops.
+//! Tests, and the branches whose arms hold no further statements.
 
 use super::arithmetic::noise;
-use super::builder::{Builder, Label};
-use super::state::{Kind, SCRATCH};
+use super::builder::{Builder, Idiom, Label};
+use super::observation::observe_register;
+use super::scalars::unknown;
+use super::state::Kind;
 use super::{arithmetic, memory};
 use crate::isa::Alu::{Add, And, Arsh, Div, Lsh, Mov, Mul, Or, Rsh, Sub, Xor};
 use crate::isa::Cond::{self, *};
 use crate::isa::Operand::{Imm, Reg};
-use crate::isa::{Access, FRAME, Op};
 
-fn condition(b: &mut Builder) -> Cond {
+pub fn condition(b: &mut Builder) -> Cond {
     b.pick(&[Eq, Eq, Ne, Ne, Gt, Ge, Lt, Le, Sgt, Sge, Slt, Sle, Set])
 }
 
@@ -40,79 +41,12 @@ pub fn test(b: &mut Builder, label: Label) {
     }
 }
 
-fn body(b: &mut Builder, end: Label) {
-    b.function.escapes.push(end);
-    let count = b.pick(&[0, 1, 1, 2, 3, 5]);
-    b.statements(count);
-    b.function.escapes.pop();
-}
-
-pub fn branch(b: &mut Builder) {
-    if !b.may_branch(1) {
-        return;
-    }
-    let (otherwise, end) = (b.label(), b.label());
-    if b.chance(15) {
-        let then = b.label();
-        test(b, then);
-        b.goto(otherwise);
-        b.bind(then);
-    } else {
-        test(b, otherwise);
-    }
-    body(b, end);
-    let has_else = b.chance(50);
-    if b.chance(10) {
-        b.leave();
-    } else if has_else {
-        b.goto(end);
-    }
-    b.bind(otherwise);
-    if has_else {
-        body(b, end);
-    }
-    b.bind(end);
-}
-
 /// A `break`, a `continue` or an early return.
 pub fn escape(b: &mut Builder) {
     let label = b.rng.choice(b.function.escapes.clone()).unwrap_or(b.function.bail_out);
     if (!b.function.escapes.is_empty() || b.chance(25)) && b.may_branch(1) {
         test(b, label);
     }
-}
-
-pub fn flag_then_branch(b: &mut Builder) {
-    if !b.may_branch(2) {
-        return;
-    }
-    let (locked, flag, joined, end) = (b.function.locked, b.temporary(), b.label(), b.label());
-    let values = b.pick(&[[0, 1], [1, 0], [0, u64::MAX], [0, 1 << 32], [2, 0xffff_ffff]]);
-    b.constant(flag, values[0]);
-    test(b, joined);
-    noise(b, 30);
-    if b.chance(85) {
-        b.constant(flag, values[1]);
-    } else {
-        let src = b.operand();
-        b.alu(Mov, true, flag, src);
-    }
-    b.bind(joined);
-    noise(b, 25);
-    if b.chance(30) {
-        let (op, wide) = (b.pick(&[And, Xor]), b.wide());
-        b.alu(op, wide, flag, Imm(1));
-    }
-    let cond = if b.chance(70) { b.pick(&[Eq, Ne]) } else { condition(b) };
-    let (wide, right) = (b.wide(), b.pick(&values) as i32);
-    b.branch(cond, wide, flag, Imm(right), end);
-    if b.chance(70) {
-        b.set(flag, Kind::Unusable);
-    }
-    b.function.locked = locked;
-    memory::observe(b);
-    body(b, end);
-    b.bind(end);
 }
 
 /// Tests of one register, where the first may or may not settle the next.
@@ -132,7 +66,7 @@ pub fn repeated_test(b: &mut Builder) {
             let operand = b.pick(&[near, 0xff, 1]);
             b.alu(op, wide, left, Imm(operand));
         }
-        memory::observe_register(b, left);
+        observe_register(b, left);
         b.bind(next);
     }
     b.bind(end);
@@ -152,9 +86,9 @@ pub fn repeated_tail(b: &mut Builder) {
         b.alu(op, true, varies, src);
         let outer = std::mem::replace(&mut b.rng, fastrand::Rng::with_seed(seed));
         b.results = results;
-        let tail = b.pick::<super::Idiom>(&[arithmetic::operation, memory::store, memory::load]);
+        let tail = b.pick::<Idiom>(&[arithmetic::operation, memory::store, memory::load]);
         b.idiom(tail);
-        memory::observe_register(b, varies);
+        observe_register(b, varies);
         if returns && (arm == 0 || b.function.escapes.is_empty() && b.chance(20)) {
             b.leave();
         }
@@ -167,77 +101,6 @@ pub fn repeated_tail(b: &mut Builder) {
     b.bind(end);
 }
 
-pub fn bounded_loop(b: &mut Builder) {
-    if b.modest || b.function.loops == 2 || !b.may_branch(1) {
-        return;
-    }
-    let clears = b.chance(25);
-    if clears {
-        b.idiom(memory::clear);
-    }
-    let (locked, rounds) = (b.function.locked, b.rng.i32(1..5));
-    let slot = Access { base: FRAME, offset: -SCRATCH - 32 - 8 * b.function.loops, size: 8 };
-    let saved = b.choose(|b, reg| reg > 5 && b.is_free(reg)).filter(|_| b.chance(70));
-    let counter = saved.unwrap_or_else(|| b.spare());
-    let (first, step, last, goes_on, stops) =
-        b.pick(&[(0, 1, rounds, Lt, Ge), (0, 1, rounds, Ne, Eq), (rounds, -1, 0, Sgt, Sle)]);
-    b.constant(counter, first as u64);
-    match saved {
-        Some(counter) => drop(b.lock(counter)),
-        None => b.emit(Op::Store { to: slot, src: Reg(counter) }),
-    }
-    // Each round must find what the first did: scalars are set again, pointers kept or dropped.
-    for reg in (0..FRAME).filter(|&reg| locked & 1 << reg == 0) {
-        if b.kind(reg) != Kind::Scalar && Some(reg) != saved {
-            if reg > 5 && b.kind(reg) != Kind::Unusable && b.locked_count() < 3 {
-                b.lock(reg);
-            } else {
-                b.set(reg, Kind::Unusable);
-            }
-        }
-    }
-    for kind in b.function.state.slots.iter_mut().filter(|kind| **kind != Kind::Scalar) {
-        *kind = Kind::Unusable;
-    }
-    let (at_head, head, latch, end) = (b.function.state.clone(), b.label(), b.label(), b.label());
-    let tests_first = saved.is_some() && b.chance(30);
-    b.bind(head);
-    if tests_first {
-        b.branch(stops, true, counter, Imm(last), end);
-    }
-    b.function.loops += 1;
-    b.function.escapes.push(end);
-    if clears {
-        b.idiom(memory::clear);
-    }
-    body(b, latch);
-    b.function.escapes.pop();
-    b.function.loops -= 1;
-    b.bind(latch);
-    for reg in 0..FRAME {
-        if at_head.registers[usize::from(reg)] == Kind::Scalar && b.kind(reg) != Kind::Scalar {
-            let src = b.operand();
-            b.alu(Mov, true, reg, src);
-        }
-    }
-    if saved.is_none() {
-        b.emit(Op::Load { dst: counter, from: slot, signed: false });
-    }
-    b.alu(Add, true, counter, Imm(step));
-    if saved.is_none() {
-        b.emit(Op::Store { to: slot, src: Reg(counter) });
-    }
-    if tests_first {
-        b.goto(head);
-    } else if b.chance(50) {
-        b.branch(goes_on, true, counter, Imm(last), head);
-    } else {
-        b.branch(stops, true, counter, Imm(last), end);
-        b.goto(head);
-    }
-    b.bind(end);
-}
-
 /// Checks that each set the same error code, and leave by the same way.
 pub fn error_code(b: &mut Builder) {
     if b.locked_count() > 3 || !b.may_branch(2) {
@@ -245,7 +108,7 @@ pub fn error_code(b: &mut Builder) {
     }
     let (code, value, out) = (b.temporary(), super::inputs::interesting(&mut b.rng), b.label());
     for _ in 0..b.pick(&[2, 3, 4]) {
-        let left = memory::unknown(b);
+        let left = unknown(b);
         let value = if b.chance(90) { value } else { !value };
         b.constant(code, value);
         let (cond, wide, right) = (condition(b), b.wide(), b.immediate());
@@ -260,7 +123,7 @@ pub fn error_code(b: &mut Builder) {
         let (op, wide, count) = (b.pick(&[Add, Xor, Lsh, Arsh]), b.wide(), b.rng.i32(0..32));
         b.alu(op, wide, code, Imm(count));
     }
-    memory::observe_register(b, code);
+    observe_register(b, code);
 }
 
 /// A choice between two constants, one of which the tested register may equal.
@@ -281,7 +144,7 @@ pub fn choice(b: &mut Builder) {
     if b.chance(80) {
         b.set(tested, Kind::Unusable);
     }
-    memory::observe_register(b, chosen);
+    observe_register(b, chosen);
 }
 
 /// Arithmetic with one of two constants, the first of which often changes nothing.
@@ -313,5 +176,5 @@ pub fn chosen_operand(b: &mut Builder) {
         }
         b.alu(op, wide, variable, Reg(chosen));
     }
-    results.into_iter().for_each(|reg| memory::observe_register(b, reg));
+    results.into_iter().for_each(|reg| observe_register(b, reg));
 }

@@ -1,6 +1,6 @@
 //! The program that a chain stands for.
 
-use super::PROGRAM;
+use super::declarations::PROGRAM;
 use crate::image::{Context, Program};
 use crate::isa::Operand::{Imm, Reg};
 use crate::isa::{Alu, Cond, Op};

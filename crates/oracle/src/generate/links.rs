@@ -3,9 +3,9 @@
 
 use super::builder::Builder;
 use super::calls::{pass, pass_map};
+use super::declarations::{RING, SETTINGS};
 use super::place::{initialize, place_at};
 use super::state::Kind;
-use super::{RING, SETTINGS};
 use crate::isa::Alu::{Add, And, Arsh, Lsh, Mul, Or, Rsh};
 use crate::isa::Cond::{Gt, Lt};
 use crate::isa::Operand::{Imm, Reg};

@@ -1,27 +1,13 @@
 //! Idioms that load and store.
 
 use super::arithmetic::noise;
-use super::builder::Builder;
+use super::builder::{Builder, Idiom};
 use super::inputs::interesting;
-use super::place::{SIZES, global, place, place_at, read, readable, scratch_slot, write};
+use super::observation::observe_register;
+use super::place::{SIZES, order, place, read, readable, scratch_slot, write};
 use super::state::{Area, Kind, SCRATCH};
-use super::{Idiom, RESULTS, SETTINGS, control};
 use crate::image::Context;
-use crate::isa::{Access, Alu, Atomic, FRAME, Op, Operand, Reg, Wide, low_mask};
-
-/// Loads a value that nobody can know into a spare register.
-pub fn unknown(b: &mut Builder) -> Reg {
-    let (dst, locked, size) = (b.spare(), b.function.locked, b.pick(&[1, 2, 4, 8, 8, 8]));
-    let fits = |kind| matches!(kind, Kind::Pointer(p) if !p.on_stack() && p.end - p.start >= 8);
-    let base = b.find(fits).unwrap_or_else(|| {
-        global(b, dst);
-        dst
-    });
-    let from = place_at(b, base, size, size).at(0, size);
-    read(b, dst, from);
-    b.function.locked = locked;
-    dst
-}
+use crate::isa::{Access, Alu, Atomic, FRAME, Op, Operand};
 
 pub fn load(b: &mut Builder) {
     let size = b.pick(&SIZES);
@@ -29,29 +15,20 @@ pub fn load(b: &mut Builder) {
     read(b, dst, from);
 }
 
-/// Reads of read-only variables, each through an address of its own.
-pub fn settings(b: &mut Builder) {
-    for _ in 0..b.pick(&[1, 2, 3]) {
-        let (base, variable, size) = (b.spare(), b.pick(&[0, 8, 16]), b.pick(&SIZES));
-        b.emit(Op::LoadWide { dst: base, value: Wide::MapValue(SETTINGS, variable) });
-        b.set(base, Kind::Unusable);
-        let dst = if b.chance(70) { base } else { b.spare() };
-        let from = Access { base, offset: b.pick(&[0, 0, size]), size: size as u8 };
-        read(b, dst, from);
-        observe_register(b, dst);
-        let between = b.pick::<Idiom>(&[control::escape, control::branch, store, load]);
-        b.idiom(between);
-        if !b.function.reachable {
-            return;
-        }
-    }
-}
-
 pub fn store(b: &mut Builder) {
     let size = b.pick(&SIZES);
     let to = place(b, size, size).at(0, size);
     let src = if b.chance(80) { Operand::Reg(b.scalar()) } else { b.operand() };
     write(b, to, src);
+}
+
+/// Rarely, an access that may touch the bytes of the idiom around it.
+pub fn interference(b: &mut Builder) {
+    if b.locked_count() < 8 && b.chance(5) {
+        let idiom = b.pick::<Idiom>(&[store, load]);
+        b.idiom(idiom);
+    }
+    noise(b, 3);
 }
 
 pub fn spill(b: &mut Builder) {
@@ -91,7 +68,7 @@ pub fn constant_stores(b: &mut Builder) {
     let count = b.rng.i16(1..=(16 / unit).min(8));
     let (to, holder) = (place(b, unit * count, unit), b.temporary());
     let (zeros, direct, mut value) = (b.chance(40), b.chance(25), None);
-    for index in super::bytewise::order(b, count) {
+    for index in order(b, count) {
         let next = if zeros { 0 } else { interesting(&mut b.rng) };
         if direct {
             write(b, to.at(index * unit, unit), Operand::Imm(next as i32));
@@ -101,7 +78,7 @@ pub fn constant_stores(b: &mut Builder) {
             b.constant(holder, next);
         }
         write(b, to.at(index * unit, unit), Operand::Reg(holder));
-        super::bytewise::interference(b);
+        interference(b);
     }
 }
 
@@ -113,7 +90,7 @@ pub fn read_modify_write(b: &mut Builder) {
     let (op, wide) = (b.pick(&[Alu::Add, Alu::Add, Alu::Add, Alu::Or, Alu::Sub]), b.wide());
     let src = b.operand();
     b.alu(op, wide, value, src);
-    super::bytewise::interference(b);
+    interference(b);
     write(b, at, Operand::Reg(value));
     if b.chance(70) {
         b.set(value, Kind::Unusable);
@@ -160,55 +137,6 @@ pub fn context_field(b: &mut Builder) {
             b.set(dst, Kind::Scalar);
         }
     }
-}
-
-/// Stores a register where tests see it. Often only its low part counts.
-fn record(b: &mut Builder, base: Reg, src: Reg) {
-    b.results += 1;
-    let size = b.pick(&[8, 8, 8, 8, 4, 4, 2, 1]);
-    let to = Access { base, offset: (b.results % 64 * 8) as i16, size };
-    b.emit(Op::Store { to, src: Operand::Reg(src) });
-}
-
-fn results_pointer(b: &mut Builder) -> Reg {
-    let dst = b.choose(|b, reg| b.is_free(reg) && b.kind(reg) == Kind::Unusable);
-    let dst = dst.unwrap_or_else(|| b.spare());
-    b.emit(Op::LoadWide { dst, value: Wide::MapValue(RESULTS, 0) });
-    b.set(dst, Kind::Unusable);
-    b.lock(dst)
-}
-
-pub fn observe_register(b: &mut Builder, src: Reg) {
-    let locked = b.function.locked;
-    b.lock(src);
-    let base = results_pointer(b);
-    record(b, base, src);
-    b.function.locked = locked;
-}
-
-pub fn observe(b: &mut Builder) {
-    let src = b.scalar();
-    observe_register(b, src);
-}
-
-pub fn observe_all(b: &mut Builder, percent: u32) {
-    let (base, locked) = (results_pointer(b), b.function.locked);
-    for reg in 0..FRAME {
-        if b.kind(reg) == Kind::Scalar && b.chance(percent) {
-            record(b, base, reg);
-        }
-    }
-    let dst = b.spare();
-    for slot in 0..8 {
-        let size = b.pick(&[8, 8, 8, 4, 2, 1]);
-        let start = slot * 8 + b.rng.i16(0..8 / size) * size;
-        let bytes = low_mask(size as u32) << start;
-        if b.function.state.written & bytes == bytes && b.chance(percent) {
-            read(b, dst, Access { base: FRAME, offset: start - SCRATCH, size: size as u8 });
-            record(b, base, dst);
-        }
-    }
-    b.function.locked = locked & !(1 << base);
 }
 
 /// Zeros in one of few places, so that they often fall on other zeros.

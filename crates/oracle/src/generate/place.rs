@@ -1,8 +1,8 @@
 //! Picks the bytes that an idiom accesses, and tracks what its stores leave on the stack.
 
 use super::builder::Builder;
+use super::declarations::{DATA, maps};
 use super::state::{Area, Kind, Pointer, SCRATCH};
-use super::{DATA, maps};
 use crate::isa::{Access, FRAME, Op, Operand, Reg, Wide, low_mask};
 
 pub const SIZES: [i16; 6] = [1, 2, 4, 4, 8, 8];
@@ -55,6 +55,17 @@ pub fn place_at(b: &mut Builder, base: Reg, length: i16, unit: i16) -> Place {
     // Places near one end overlap more often.
     let position = b.rng.i16(0..=last).min(b.rng.i16(0..=last));
     Place { base: b.lock(base), offset: pointer.start + position * step, pointer }
+}
+
+/// The numbers below `count`: rising, falling or shuffled.
+pub fn order(b: &mut Builder, count: i16) -> Vec<i16> {
+    let mut indices: Vec<i16> = (0..count).collect();
+    match b.rng.u8(..3) {
+        0 => indices.reverse(),
+        1 => b.rng.shuffle(&mut indices),
+        _ => {}
+    }
+    indices
 }
 
 /// The whole of one eight-byte slot of the scratch bytes.

@@ -3,7 +3,7 @@
 use super::arithmetic::noise;
 use super::builder::{Builder, Label};
 use super::control::test;
-use super::memory::observe_register;
+use super::observation::observe_register;
 use super::place::{SIZES, global, initialize, place_at, read, write};
 use super::state::{Area, Kind, Pointer, SCRATCH};
 use crate::image::Context;

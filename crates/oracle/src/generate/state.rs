@@ -1,6 +1,6 @@
 //! What the generator knows of registers and stack, which is a little less than any verifier does.
 
-use super::{ARRAY, DATA};
+use super::declarations::{ARRAY, DATA};
 
 /// The bytes of a frame that idioms use. Few, so that they often collide.
 pub const SCRATCH: i16 = 64;

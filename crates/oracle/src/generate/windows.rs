@@ -1,7 +1,7 @@
 //! Every short run of arithmetic over a small alphabet, between loads and stores that decide which
 //! bits are known going in and which matter coming out.
 
-use super::{DATA, RESULTS};
+use super::declarations::{DATA, RESULTS};
 use crate::isa::Alu::{self, *};
 use crate::isa::Operand::{self, Imm, Reg};
 use crate::isa::{Access, Cond, Op, Order, Wide, width};

@@ -1,6 +1,6 @@
 //! `struct xdp_md` and `struct __sk_buff`, whose fields the kernel computes at each access.
 
-use super::Fault;
+use super::fault::Fault;
 use super::memory::Memory;
 use crate::image::Context;
 use crate::isa::{Access, Order};

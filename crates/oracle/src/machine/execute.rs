@@ -1,10 +1,12 @@
 //! One run of a program, instruction by instruction.
 
 use super::context::{self, Packet};
+use super::fault::Fault;
 use super::helper::TAIL_CALL;
+use super::loaded::Machine;
 use super::memory::kernel_byte;
+use super::outcome::{Event, Outcome};
 use super::trace::Step;
-use super::{Event, Fault, Machine, Outcome};
 use crate::image::{Context, Program};
 use crate::isa::{Access, Atomic, FRAME, Op, Operand, Order, Reg, Wide, low_mask, sign_extend};
 
@@ -67,7 +69,16 @@ pub struct Run<'m, 'a> {
     tail_calls: u32,
 }
 
-pub fn run(machine: &mut Machine, program: &Program, input: &[u8]) -> Result<Outcome, Fault> {
+impl Machine<'_> {
+    /// Runs the program called `name` on a packet, or on the bytes of its context.
+    pub fn run(&mut self, name: &str, input: &[u8]) -> Result<Outcome, Fault> {
+        self.trace.0.clear();
+        let program = self.image.programs.iter().find(|program| program.name == name);
+        run(self, program.ok_or_else(|| Fault::UnknownName(name.into()))?, input)
+    }
+}
+
+fn run(machine: &mut Machine, program: &Program, input: &[u8]) -> Result<Outcome, Fault> {
     let packet = Packet::new(program.context, machine.image.order, input, &mut machine.memory);
     let (registers, result_bits) = match program.context {
         Context::Memory => (Registers::with_arguments(&[packet.data, input.len() as u64]), 64),

@@ -1,10 +1,12 @@
 //! Models of the common helpers.
 
 use super::execute::{FUNCTION_HANDLES, KERNEL_MEMORY, Registers, Run, expect_context};
+use super::fault::Fault;
+use super::loaded::Machine;
 use super::maps::{EFAULT, EINVAL};
 use super::memory::kernel_byte;
+use super::outcome::Event;
 use super::trace::Step;
-use super::{Event, Fault, Machine};
 use crate::isa::Op;
 
 /// The numbers of the helpers that are modelled.

@@ -1,7 +1,7 @@
 //! A model of the iterator over numbers, whose functions are the only kfuncs that are modelled.
 
-use super::Fault;
 use super::execute::{Registers, Run};
+use super::fault::Fault;
 
 /// The kfuncs that the interpreter knows. A call names one by its position here.
 pub const KFUNCS: [&str; 3] = ["bpf_iter_num_new", "bpf_iter_num_next", "bpf_iter_num_destroy"];

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::Contents;
 use super::memory::Memory;
 use crate::image::{MapKind, MapSpec};
 use crate::isa::Order;
@@ -14,6 +13,9 @@ pub const EEXIST: i64 = -17;
 pub const EINVAL: i64 = -22;
 const ONLY_NEW: u64 = 1;
 const ONLY_EXISTING: u64 = 2;
+
+/// The contents of a map. An array's all-zero values are left out.
+pub type Contents = BTreeMap<Vec<u8>, Vec<u8>>;
 
 pub struct Map {
     name: String,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Fault;
+use super::fault::Fault;
 use super::trace::Span;
 
 pub const STACK_SIZE: usize = 512;

@@ -14,6 +14,7 @@
 //! given. The processor and the current task stay the same throughout.
 
 mod arithmetic;
+mod function;
 mod loops;
 mod memory;
 mod pair;
@@ -25,49 +26,21 @@ mod terms;
 mod translate;
 mod walk;
 
-use std::collections::BTreeMap;
 use std::{fmt, io};
 
 use ebpf_ir::{Entity, FuncId};
 
 use crate::generate::object;
-use crate::image::{Context, Image};
-use crate::isa::{Op, Operand, Order};
+use crate::image::Image;
+use crate::isa::{Op, Operand};
 use crate::smt::{Solver, Verdict};
+pub use function::{Environment, Function};
 use memory::Memory;
 use pair::Pair;
 use side::{Side, World};
 use terms::{Atom, Bit, Terms};
 pub use translate::Translator;
 use walk::Walk;
-
-/// One version of a function. Maps, data and functions are named by keys that both versions share,
-/// and every call but a helper's is an [`Op::Kfunc`].
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Function {
-    /// Targets count from the function's start.
-    pub code: Vec<Op>,
-    /// The instructions whose constant or offset the loader fills in, with a key for the value.
-    pub patches: BTreeMap<usize, u32>,
-}
-
-/// What is known around a function.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Environment {
-    pub order: Order,
-    /// Whether `r1` is known to be a context, and of which kind.
-    pub context: Option<Context>,
-    /// How many low bits of `r0` the caller sees.
-    pub result_bits: u32,
-    /// The sizes of key and value, by map.
-    pub map_sizes: BTreeMap<u32, (u32, u32)>,
-    /// The keys of the data that never changes.
-    pub read_only: Vec<u32>,
-    /// For each callee, `.` for an argument that it takes and `-` for one that it ignores. One that
-    /// is not listed takes five.
-    pub arguments: BTreeMap<u32, String>,
-}
 
 /// A claim that was not proved.
 #[derive(Clone, Debug)]

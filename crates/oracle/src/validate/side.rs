@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::function::{Environment, Function};
 use super::memory::{self, Memory};
 use super::terms::{self, Atom, Bit, CONTEXT, KERNEL, MAP, PACKET, Sum, Terms, Word};
-use super::{Environment, Function};
 use crate::image::Context;
 use crate::isa::{Access, Alu, Atomic, Cond, FRAME, Op, Operand, Order, Reg, Wide};
 use crate::machine::helper::{CURRENT_TASK, PID_TGID, PROCESSOR_ID, UID_GID};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use ebpf_ir::{Code, Entity, FuncId, MapDefinition, Object, ProgramType, Reloc, SymbolId};
 
+use super::function::{Environment, Function};
 use super::shape::successors;
-use super::{Environment, Function};
 use crate::image::Context;
 use crate::isa::{Op, Operand, Wide, decode};
 use crate::link::{Referent, context, order, referent};

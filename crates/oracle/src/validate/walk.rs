@@ -5,7 +5,7 @@ use std::io;
 
 use rustc_hash::FxHashMap;
 
-use super::Function;
+use super::function::Function;
 use super::loops::Invariant;
 use super::pair::{Claim, Ledger, Pair};
 use super::query::{DEPTHS, prove};

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 
 use fastrand::Rng;
 
-use super::PROGRAM;
+use super::declarations::PROGRAM;
 use super::inputs::interesting;
 
 /// Each compiler with each instruction set that it has.
