@@ -7,12 +7,13 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
-use ebpf_opt::printable;
 use ebpf_opt::verify::Progress;
+use ebpf_opt::{Warning, printable};
 use serde::Serialize;
 
 use crate::failure::Failure;
-use crate::files::shown;
+use crate::hints;
+use crate::paths::shown;
 
 pub const BOLD: Style = Style::new().bold();
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -74,6 +75,10 @@ pub fn error(message: impl Display) {
 
 pub fn warn(message: impl Display) {
     diagnose("warning", DOUBTFUL.bold(), message);
+}
+
+pub fn warn_with_hint(warning: &Warning) {
+    warn(hints::added(warning, warning.remedy.as_ref()));
 }
 
 pub fn note(message: impl Display) {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ebpf_opt::ErrorKind;
 
-use crate::files::shown;
+use crate::paths::shown;
 
 /// The exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,15 +5,10 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
+use ebpf_opt::MAX_INPUT_BYTES;
 use ebpf_opt::fuse::Member;
-use ebpf_opt::{MAX_INPUT_BYTES, printable};
 
 use crate::failure::Failure;
-
-/// A path for a message.
-pub fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy()).into_owned()
-}
 
 /// A file that was read.
 pub struct Input {

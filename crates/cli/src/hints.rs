@@ -2,9 +2,7 @@
 
 use std::fmt::Display;
 
-use ebpf_opt::{Remedy, Warning, printable};
-
-use crate::console;
+use ebpf_opt::{Remedy, printable};
 
 fn hint(remedy: &Remedy) -> Option<String> {
     use Remedy::*;
@@ -43,8 +41,4 @@ pub fn added(message: impl Display, remedy: Option<&Remedy>) -> String {
         Some(hint) => format!("{message} ({hint})"),
         None => message.to_string(),
     }
-}
-
-pub fn warn(warning: &Warning) {
-    console::warn(added(warning, warning.remedy.as_ref()));
 }

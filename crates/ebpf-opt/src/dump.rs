@@ -1,7 +1,5 @@
 //! Code as people read it.
 
-use std::borrow::Cow;
-
 use ebpf_ir::text;
 
 use crate::{Result, input};
@@ -32,14 +30,4 @@ pub fn dump(object: &[u8], program: Option<&str>, format: DumpFormat) -> Result<
         }
         DumpFormat::Dot => text::dot(&object, &functions),
     })
-}
-
-/// Escapes control characters. Reports hold names as the object spells them, so pass those through
-/// this before they reach a terminal.
-///
-/// ```
-/// assert_eq!(ebpf_opt::printable("\x1b[2Jfilter"), r"\u{1b}[2Jfilter");
-/// ```
-pub fn printable(text: &str) -> Cow<'_, str> {
-    text::printable(text)
 }

@@ -1,5 +1,7 @@
 //! The one error type.
 
+use ebpf_opt_fuse::Unsettled;
+
 use crate::Remedy;
 
 /// The result of everything here that can fail.
@@ -79,7 +81,7 @@ impl Error {
     }
 
     /// The choice that fusing or inlining needs from the user, if that is the error.
-    pub fn unsettled(&self) -> Option<&crate::fuse::Unsettled> {
+    pub fn unsettled(&self) -> Option<&Unsettled> {
         self.cause.downcast_ref()
     }
 

@@ -19,6 +19,7 @@ mod control;
 #[cfg(feature = "verify")]
 mod heap;
 mod live;
+mod location;
 #[cfg(feature = "verify")]
 mod maps;
 mod state;
@@ -26,7 +27,8 @@ mod state;
 pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
 pub use ebpf_opt_guard::{DEFAULT_FUEL, HEADER, OnCancel};
 use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
-pub use live::{Live, Location};
+pub use live::Live;
+pub use location::Location;
 use serde::Serialize;
 pub use state::{Cancellation, HeapState, State};
 #[cfg(feature = "verify")]

@@ -16,31 +16,10 @@ pub use ebpf_opt_fuse::report::{FrozenSlot, InlinedFunction, KeptCall, TailCalls
 use ebpf_opt_fuse::{Inlined, NewName, Settings};
 use serde::Serialize;
 
+pub use crate::fuse::inputs::Slot;
 use crate::fuse::{Choices, Files, Member, Merge, convert, renamed, whole};
 use crate::rewrite::{self, Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
-
-/// What a loader puts in one slot of a program array.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct Slot<'a> {
-    pub(crate) map: &'a str,
-    pub(crate) index: u32,
-    pub(crate) program: &'a str,
-    pub(crate) file: Option<Member<'a>>,
-}
-
-impl<'a> Slot<'a> {
-    /// Slot `index` of `map` holds the program with this name or section.
-    pub fn new(map: &'a str, index: u32, program: &'a str) -> Slot<'a> {
-        Slot { map, index, program, file: None }
-    }
-
-    /// Takes the program from another object, which reports call `file`.
-    pub fn from_file(self, file: &'a str, bytes: &'a [u8]) -> Slot<'a> {
-        Slot { file: Some(Member::new(file, bytes)), ..self }
-    }
-}
 
 /// An object whose tail calls are to be inlined.
 #[derive(Clone, Debug)]

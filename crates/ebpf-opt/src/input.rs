@@ -1,6 +1,7 @@
 //! Reading objects, and finding programs in them.
 
 use ebpf_ir::{FuncId, Object};
+use ebpf_opt_seccomp::Filter;
 
 use crate::{Error, ErrorKind, ProgramType, Result};
 
@@ -13,12 +14,17 @@ const LISTED: usize = 20;
 /// Reads the ELF object that is the input at `position`.
 pub(crate) fn read(bytes: &[u8], position: usize) -> Result<Object> {
     Object::read(bytes).map_err(|error| match error {
-        ebpf_ir::Error::NotElf if crate::seccomp::is_filter(bytes) => {
+        ebpf_ir::Error::NotElf if is_filter(bytes) => {
             Error::in_input(position)("a seccomp filter, not an eBPF object")
                 .with(crate::Remedy::TreatAsFilter)
         }
         _ => Error::in_input(position)(error),
     })
+}
+
+/// Whether these bytes, which are not an object, were meant for [`seccomp`](crate::seccomp).
+fn is_filter(bytes: &[u8]) -> bool {
+    Filter::read(bytes).is_ok()
 }
 
 pub(crate) fn read_raw(code: &[u8], program_type: ProgramType) -> Result<Object> {

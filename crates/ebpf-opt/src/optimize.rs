@@ -41,19 +41,3 @@ pub fn optimize_all(objects: &[&[u8]], options: &Options) -> Result<Vec<Output>>
 pub fn optimize_raw(code: &[u8], program_type: ProgramType, options: &Options) -> Result<Output> {
     finish(input::read_raw(code, program_type)?, Origins::Raw(code, program_type), options)
 }
-
-/// A step of the optimizer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct Pass {
-    /// The name that [`Options::passes`] and [`Options::skip`] take.
-    pub name: &'static str,
-    /// What it does, in a line.
-    pub summary: &'static str,
-}
-
-/// The passes, in the order in which they run. Those named `seam-…` run only on joined programs.
-pub fn passes() -> Vec<Pass> {
-    let passes = ebpf_opt_peephole::passes();
-    passes.map(|pass| Pass { name: pass.name, summary: pass.summary }).collect()
-}

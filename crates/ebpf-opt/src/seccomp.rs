@@ -67,11 +67,6 @@ pub fn confine(command: &mut std::process::Command, filter: &[u8], logs: bool) -
     ebpf_opt_seccomp::confine(command, &read(filter, 0)?, logs).map_err(Error::in_input(0))
 }
 
-/// Whether these bytes, which are not an object, were meant for this module.
-pub(crate) fn is_filter(bytes: &[u8]) -> bool {
-    Filter::read(bytes).is_ok()
-}
-
 fn read(bytes: &[u8], position: usize) -> Result<Filter> {
     Filter::read(bytes).map_err(|error| match ebpf_ir::ForeignFormat::of(bytes) {
         Some(format) => Error::in_input(position)(format!("not a seccomp filter: {format}")),

@@ -2,7 +2,7 @@
 
 use ebpf_ir::{FuncId, KernelVersion};
 
-use crate::{Fault, Profile};
+use crate::{Fault, Profile, Site};
 
 /// The most instructions that a verifier processes.
 pub const MAX_PROCESSED: u64 = 1_000_000;
@@ -42,15 +42,6 @@ impl Conditions {
     pub(crate) fn is_plain(self) -> bool {
         self.privileged && !self.any_settings
     }
-}
-
-/// An instruction of an object.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Site {
-    /// Its function.
-    pub function: FuncId,
-    /// The index of its first slot there.
-    pub slot: usize,
 }
 
 /// A fault, and where it was met.

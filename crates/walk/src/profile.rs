@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap as HashMap;
 
-use crate::outcome::Site;
 use crate::program::Program;
+use crate::site::Site;
 use crate::state::{Entry, Frame, Holder, MAX_FRAMES, State};
 use crate::value::Pc;
 

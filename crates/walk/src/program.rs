@@ -10,7 +10,7 @@ use ebpf_ir::{
 };
 use rustc_hash::FxHashMap as HashMap;
 
-use crate::outcome::Site;
+use crate::site::Site;
 use crate::surroundings::{Kfunc, Prototype, Surroundings};
 use crate::value::{Kind, Pc, Value};
 

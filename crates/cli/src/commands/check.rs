@@ -6,8 +6,9 @@ use ebpf_opt::check::{Baseline, Comparison, Growth, Limits, Metric, Presence};
 
 use super::stats::measure;
 use crate::failure::{Failure, Outcome};
-use crate::files::{self, Input, shown};
+use crate::files::{self, Input};
 use crate::flags::FiguresFlags;
+use crate::paths::shown;
 use crate::{comparison, console};
 
 const EXAMPLES: &str = "\

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use ebpf_opt::compare::{self, Comparison, Difference, Options, Progress, Stage};
 use ebpf_opt::printable;
 
-use super::fuse::{self, RuleFlags};
+use super::fuse::RuleFlags;
 use crate::console::{self, BAD, DOUBTFUL, GOOD};
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::Input;
 use crate::flags::{Format, FormatFlag};
+use crate::merging;
 use crate::table::{Cell, Table};
 use crate::verdicts;
 
@@ -67,7 +68,7 @@ pub fn run(args: Args) -> Outcome {
     for (variable, value) in args.set {
         options = options.set(variable, value);
     }
-    let names = fuse::names(&inputs);
+    let names = merging::names(&inputs);
     let count = args.old.len();
     let new = inputs[count].member(&names[count]);
     let report = if count > 1 || args.rule.are_given() {

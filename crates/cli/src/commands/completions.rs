@@ -1,8 +1,8 @@
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 
+use crate::console;
 use crate::failure::{Outcome, Status};
-use crate::{Cli, console};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -17,9 +17,9 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: Args) -> Outcome {
+pub fn run(args: Args, mut command: Command) -> Outcome {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "ebpf-opt", &mut script);
+    clap_complete::generate(args.shell, &mut command, "ebpf-opt", &mut script);
     // clap_complete 4.6 spells the hyphen of our name in two ways for bash, so that no flag completes.
     console::print(String::from_utf8_lossy(&script).replace("ebpf__subcmd__opt", "ebpf__opt"))?;
     Ok(Status::Done)

@@ -3,10 +3,10 @@ use std::path::PathBuf;
 
 use ebpf_opt::inline::{Inliner, Slot, TailCalls};
 
-use super::fuse::{self, RenameFlag};
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::{self, Input};
 use crate::flags::{Format, FormatFlag, TransformFlags, integer};
+use crate::merging::{self, RenameFlag};
 use crate::table::{Cell, Table};
 use crate::{console, summary};
 
@@ -97,7 +97,7 @@ impl SlotFlags {
 pub fn run(args: Args) -> Outcome {
     let mut inputs = vec![Input::read(&args.input)?];
     inputs.extend(args.slots.read()?);
-    let names = fuse::names(&inputs);
+    let names = merging::names(&inputs);
     let mut inliner = Inliner::new(&names[0], &inputs[0].bytes);
     inliner = args.slots.slots(&inputs[1..], &names[1..]).into_iter().fold(inliner, Inliner::slot);
     inliner = args.slots.closed.iter().fold(inliner, Inliner::closed);
@@ -107,14 +107,14 @@ pub fn run(args: Args) -> Outcome {
     inliner = args.license.into_iter().fold(inliner, Inliner::license);
     let options = args.rewrite.options();
 
-    let output = inliner.inline(&options).map_err(fuse::failure(&inputs))?;
+    let output = inliner.inline(&options).map_err(merging::failure(&inputs))?;
     files::write_output(&args.output, &args.input, &output.bytes)?;
     let report = &output.report;
-    report.warnings.iter().for_each(crate::hints::warn);
+    report.warnings.iter().for_each(console::warn_with_hint);
     summary::warn(&report.optimization);
     match args.format.format {
         Format::Table => {
-            fuse::print_merge(&report.merge)?;
+            merging::print_merge(&report.merge)?;
             print_tail_calls(&report.tail_calls)?;
             summary::print(&report.optimization)?;
         }

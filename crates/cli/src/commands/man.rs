@@ -1,10 +1,10 @@
 use std::path::{Path, PathBuf};
 
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_mangen::Man;
 
 use crate::failure::{Failure, Outcome, Status};
-use crate::{Cli, console, files};
+use crate::{console, files};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,8 +20,8 @@ pub struct Args {
     out_dir: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> Outcome {
-    let mut command = Cli::command().disable_help_subcommand(true);
+pub fn run(args: Args, command: Command) -> Outcome {
+    let mut command = command.disable_help_subcommand(true);
     command.build();
     match args.out_dir {
         None => console::print(String::from_utf8_lossy(&render(&Man::new(command))?))?,

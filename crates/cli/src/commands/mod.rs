@@ -1,4 +1,4 @@
-//! One module for each command, with its `Args` and its `run`.
+//! The command line: one module for each command, with its `Args` and its `run`.
 
 mod check;
 #[cfg(feature = "verify")]
@@ -18,7 +18,37 @@ mod seccomp;
 mod stats;
 mod verify;
 
+use clap::{CommandFactory, FromArgMatches, Parser};
+
 use crate::failure::Outcome;
+use crate::spelling;
+
+const EXAMPLES: &str = "\
+Examples:
+  ebpf-opt optimize filter.o -o filter.opt.o
+  ebpf-opt fuse firewall.o balancer.o -o chain.o --verify
+  ebpf-opt verify chain.o --kernel-image /boot/vmlinuz-6.1.0-40-amd64
+  ebpf-opt check *.o --baseline ebpf-baseline.json
+
+Exit status: 0 done; 1 a check failed; 2 bad usage or unusable input; 3 no kernel to ask.";
+
+/// Makes compiled eBPF smaller and faster, with no source and no change of loader
+#[derive(Parser)]
+#[command(name = "ebpf-opt", version, max_term_width = 100, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+impl Cli {
+    /// Exits after a mistake or `--help`.
+    pub fn from_arguments() -> Cli {
+        let command = spelling::in_any_case(Cli::command());
+        let arguments = spelling::with_plain_lists(&command, std::env::args_os());
+        Cli::from_arg_matches(&command.get_matches_from(arguments))
+            .unwrap_or_else(|error| error.exit())
+    }
+}
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -59,8 +89,8 @@ impl Command {
             Command::Dump(args) => dump::run(args),
             Command::Seccomp(args) => seccomp::run(args),
             Command::Passes(args) => passes::run(args),
-            Command::Completions(args) => completions::run(args),
-            Command::Man(args) => man::run(args),
+            Command::Completions(args) => completions::run(args, Cli::command()),
+            Command::Man(args) => man::run(args, Cli::command()),
         }
     }
 }

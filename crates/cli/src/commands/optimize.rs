@@ -6,8 +6,9 @@ use ebpf_opt::Output;
 
 use crate::console;
 use crate::failure::{Failure, Outcome, Status};
-use crate::files::{self, Input, shown};
+use crate::files::{self, Input};
 use crate::flags::{Format, FormatFlag, RawFlags, RewriteFlags};
+use crate::paths::shown;
 use crate::summary;
 
 const EXAMPLES: &str = "\

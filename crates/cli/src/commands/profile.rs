@@ -8,8 +8,9 @@ use ebpf_opt::{KernelVersion, printable};
 
 use crate::console::{self, BAD, BOLD};
 use crate::failure::{Failure, Outcome, Status};
-use crate::files::{Input, shown};
+use crate::files::Input;
 use crate::flags::{ConstantFlags, VerifyFlags};
+use crate::paths::shown;
 use crate::table::{Cell, Table};
 use crate::verdicts;
 

@@ -4,8 +4,9 @@ use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict};
 use ebpf_opt::{ProgramStats, Stats, printable};
 
 use crate::failure::{Failure, Outcome};
-use crate::files::{self, Input, shown};
+use crate::files::{self, Input};
 use crate::flags::{FiguresFlags, FiguresFormat};
+use crate::paths::shown;
 use crate::table::{Cell, Table};
 use crate::{console, verdicts};
 

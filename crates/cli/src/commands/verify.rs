@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use ebpf_opt::KernelVersion;
 
 use crate::failure::{Failure, Outcome};
-use crate::files::{self, Input, shown};
+use crate::files::{self, Input};
 use crate::flags::{ConstantFlags, Format, FormatFlag, KernelFlags, RawFlags};
+use crate::paths::shown;
 use crate::{console, verdicts};
 
 const EXAMPLES: &str = "\

@@ -40,7 +40,7 @@ struct Lockstep<'a> {
 type Found = (usize, Mismatch);
 
 pub(super) fn run(plan: &Plan<'_>, packets: &[Vec<u8>], options: &Options) -> Result<Comparison> {
-    options.tell(plan, Stage::Running, 0, packets.len() * ROUNDS.len());
+    options.tell(plan.name(), Stage::Running, 0, packets.len() * ROUNDS.len());
     // Whether an object loads is judged by the object as it is.
     let mut session = Session::load(plan, packets.len(), Code::AsGiven)?;
     let mut code = Code::AsGiven;
@@ -104,7 +104,7 @@ impl<'a> Script<'a> {
         let total = replays_left(differed.0 - agreed);
         while differed.0 - agreed > 1 {
             let done = total - replays_left(differed.0 - agreed);
-            self.options.tell(self.plan, Stage::Locating, done, total);
+            self.options.tell(self.plan.name(), Stage::Locating, done, total);
             let middle = agreed.midpoint(differed.0);
             let mut replay = self.replay()?;
             while replay.steps < middle {
@@ -146,7 +146,7 @@ impl<'a> Lockstep<'a> {
         while found.is_none() && self.steps < total {
             let mismatch = self.step()?;
             let now = self.steps;
-            script.options.tell(script.plan, Stage::Running, now, total);
+            script.options.tell(script.plan.name(), Stage::Running, now, total);
             found = mismatch.map(|mismatch| (now, mismatch));
             for (store, (agreed, next_look)) in schedule.iter_mut().enumerate() {
                 // Filling would cover up what a round left behind. And a wrong verdict may only

@@ -18,6 +18,7 @@
 mod capture;
 mod fill;
 mod lockstep;
+mod options;
 mod packets;
 mod plan;
 mod report;
@@ -26,127 +27,16 @@ mod stores;
 mod timing;
 mod world;
 
-use std::fmt;
-use std::sync::Arc;
-
-use ebpf_ir::setting::Setting;
-
+pub use self::options::{Options, Progress, Stage};
 pub use self::report::{Comparison, Difference, Outcome, Report, Skipped, Timing};
 
 use self::plan::{Input, Plan};
 use crate::fuse::{Chain, Member};
 use crate::verify::kernel_error;
-use crate::{Error, ErrorKind, Result, Value, settings};
+use crate::{Error, ErrorKind, Result, settings};
 
 /// The most packets that are generated.
 const MAX_PACKETS: usize = 1_000_000;
-
-/// What to run the programs on.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Options {
-    packets: usize,
-    seed: u64,
-    capture: Option<Vec<u8>>,
-    values: Vec<Setting>,
-    timed_loads: usize,
-    listener: Option<Listener>,
-}
-
-/// How far the comparison of one program has come.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress<'a> {
-    /// The new program's name.
-    pub program: &'a str,
-    /// What is being done.
-    pub stage: Stage,
-    /// The steps of that which are done.
-    pub done: usize,
-    /// The steps that it takes at most.
-    pub total: usize,
-}
-
-/// A part of a comparison.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stage {
-    /// Running the packets.
-    Running,
-    /// Looking, on fresh loads, for the packet that made a map differ.
-    Locating,
-    /// Timing fresh loads.
-    Timing,
-}
-
-#[derive(Clone)]
-struct Listener(Arc<dyn Fn(Progress<'_>) + Send + Sync>);
-
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Listener")
-    }
-}
-
-impl Default for Options {
-    fn default() -> Options {
-        Options {
-            packets: 1000,
-            seed: 0,
-            capture: None,
-            values: Vec::new(),
-            timed_loads: 10,
-            listener: None,
-        }
-    }
-}
-
-impl Options {
-    /// A thousand generated packets, timed over ten loads.
-    pub fn new() -> Options {
-        Options::default()
-    }
-
-    /// How many packets to generate, at most a million.
-    pub fn packets(self, packets: usize) -> Options {
-        Options { packets, ..self }
-    }
-
-    /// Chooses other packets, times and random numbers, and other contents for the maps.
-    pub fn seed(self, seed: u64) -> Options {
-        Options { seed, ..self }
-    }
-
-    /// Takes the packets from the contents of a pcap or pcapng file. An error in it is about the
-    /// input after the new object.
-    pub fn capture(self, file: impl Into<Vec<u8>>) -> Options {
-        Options { capture: Some(file.into()), ..self }
-    }
-
-    /// Gives a global variable, or an element or field of one, its load-time [`Value`], in each
-    /// object that has it.
-    pub fn set(mut self, variable: impl Into<String>, value: impl Into<Value>) -> Options {
-        self.values.push(settings::new(variable, value));
-        self
-    }
-
-    /// The number of fresh loads whose median time is reported. With 0, nothing is timed. With
-    /// very large maps, at most three are made.
-    pub fn timed_loads(self, timed_loads: usize) -> Options {
-        Options { timed_loads, ..self }
-    }
-
-    /// Calls `listener` after every step, which may be a million times a second.
-    pub fn on_progress(self, listener: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Options {
-        Options { listener: Some(Listener(Arc::new(listener))), ..self }
-    }
-
-    fn tell(&self, plan: &Plan<'_>, stage: Stage, done: usize, total: usize) {
-        if let Some(listener) = &self.listener {
-            listener.0(Progress { program: plan.name(), stage, done, total });
-        }
-    }
-}
 
 /// Compares the verdicts, packets, maps and global variables of each program of `old` with those
 /// of its namesake in `new`. Errors count `old` as input 0 and `new` as input 1.

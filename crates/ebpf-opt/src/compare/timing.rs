@@ -40,7 +40,7 @@ pub(super) fn measure(
         if turn >= loads {
             break;
         }
-        options.tell(plan, Stage::Timing, turn, loads);
+        options.tell(plan.name(), Stage::Timing, turn, loads);
         space();
         let session = if turn.is_multiple_of(2) {
             let old = load_old(plan, packets.len(), Code::AsGiven)?;

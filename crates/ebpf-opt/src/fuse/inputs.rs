@@ -3,7 +3,6 @@
 use ebpf_ir::Object;
 use ebpf_opt_fuse::{Inputs, NewName, Selection, Settings, Source};
 
-use crate::inline::Slot;
 use crate::{Error, ErrorKind, Options, Result, input};
 
 /// An object, and which of its programs is meant.
@@ -25,6 +24,28 @@ impl<'a> Member<'a> {
     /// Chooses among several programs, by name or by section.
     pub fn program(self, name: &'a str) -> Member<'a> {
         Member { program: Some(name), ..self }
+    }
+}
+
+/// What a loader puts in one slot of a program array.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Slot<'a> {
+    pub(crate) map: &'a str,
+    pub(crate) index: u32,
+    pub(crate) program: &'a str,
+    pub(crate) file: Option<Member<'a>>,
+}
+
+impl<'a> Slot<'a> {
+    /// Slot `index` of `map` holds the program with this name or section.
+    pub fn new(map: &'a str, index: u32, program: &'a str) -> Slot<'a> {
+        Slot { map, index, program, file: None }
+    }
+
+    /// Takes the program from another object, which reports call `file`.
+    pub fn from_file(self, file: &'a str, bytes: &'a [u8]) -> Slot<'a> {
+        Slot { file: Some(Member::new(file, bytes)), ..self }
     }
 }
 

@@ -12,17 +12,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod inputs;
+pub(crate) mod inputs;
 pub(crate) mod whole;
 
+use ebpf_opt_fuse::report::TailCalls;
 pub use ebpf_opt_fuse::report::{Layout, MemberReport, Merge, NameKind, Rename};
 use ebpf_opt_fuse::{ChainOptions, Fused, NewName, Settings};
 pub use ebpf_opt_fuse::{Hook, MAX_MEMBERS, Unsettled};
 use serde::Serialize;
 
 pub use self::inputs::Member;
+use self::inputs::Slot;
 pub(crate) use self::inputs::{Choices, Files, convert};
-use crate::inline::{Slot, TailCalls};
 use crate::rewrite::{self, MemberWork, Memory, Origins, Rewrite};
 use crate::{Error, ErrorKind, Level, Options, Output, Remedy, Result, Warning, WarningKind};
 

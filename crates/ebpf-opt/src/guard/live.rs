@@ -1,23 +1,11 @@
 //! A guarded object that another process has loaded.
 
-use std::path::PathBuf;
-
-use super::State;
 #[cfg(feature = "verify")]
 use super::maps::Maps;
+use super::{Location, State};
 use crate::Result;
 #[cfg(not(feature = "verify"))]
 use absent::Maps;
-
-/// Where to look for a loaded object.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Location {
-    /// A pinned map or program of it, or a folder of such pins.
-    Pin(PathBuf),
-    /// The id of one of its maps.
-    MapId(u32),
-}
 
 /// A guarded object in the running kernel.
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use ebpf_ir::{FuncId, Object};
 use ebpf_opt_peephole as peephole;
 
-use super::{Origins, Rewrite};
+use super::origins::{Origins, Rewrite};
 use crate::calls::{self, Program};
 use crate::{
     BackOff, Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport,

@@ -3,6 +3,7 @@
 mod attempt;
 mod members;
 mod memory;
+mod origins;
 mod retry;
 #[cfg(test)]
 mod tests;
@@ -11,59 +12,10 @@ use ebpf_ir::Object;
 
 pub(crate) use self::members::MemberWork;
 pub(crate) use self::memory::Memory;
+use self::origins::blame;
+pub(crate) use self::origins::{Origins, Rewrite};
 use crate::verify::Question;
-use crate::{
-    Error, ErrorKind, KernelVersion, Options, Output, ProgramType, Result, input, settings,
-};
-
-/// An object that is ready for the passes.
-pub(crate) struct Rewrite<'a> {
-    pub object: Object,
-    pub origins: Origins<'a>,
-}
-
-/// What an object was made from, which decides whether a kernel's refusal is our fault.
-pub(crate) enum Origins<'a> {
-    /// It is this file, as read.
-    Unchanged(&'a [u8]),
-    /// It is this bytecode, as read.
-    Raw(&'a [u8], ProgramType),
-    /// A program that is listed in `made_of` must load if all of its parts do, and any other if its
-    /// namesakes in the inputs do. One with neither must load if every program of the inputs does.
-    Derived {
-        inputs: Vec<&'a [u8]>,
-        /// A program of the output, with its parts as an input's position and a program there.
-        made_of: Vec<(String, Vec<(usize, String)>)>,
-    },
-    /// No program may be rejected, whether or not it loaded before.
-    Repaired,
-}
-
-impl<'a> Origins<'a> {
-    /// The file that the object stands for until a pass changes it.
-    fn same_as(&self) -> Option<&'a [u8]> {
-        match *self {
-            Origins::Unchanged(bytes) | Origins::Raw(bytes, _) => Some(bytes),
-            Origins::Derived { .. } | Origins::Repaired => None,
-        }
-    }
-
-    /// Asks about bytes in the same form as the origins.
-    fn question<'b>(&self, bytes: &'b [u8], input: Option<usize>) -> Question<'b> {
-        let raw = if let Origins::Raw(_, program_type) = *self { Some(program_type) } else { None };
-        Question { bytes, input, output_of: None, raw, only: &[], counts_visits: false }
-    }
-
-    /// Asks about the origins of the rewrite at `position`.
-    fn questions(&self, position: usize) -> Vec<Question<'a>> {
-        match self {
-            Origins::Derived { inputs, .. } => {
-                (0..inputs.len()).map(|input| self.question(inputs[input], Some(input))).collect()
-            }
-            _ => Vec::from_iter(self.same_as().map(|bytes| self.question(bytes, Some(position)))),
-        }
-    }
-}
+use crate::{Error, ErrorKind, KernelVersion, Options, Output, Result, input, settings};
 
 /// Optimizes, writes and verifies. The error is `Rejected` if a program that must load does not, even
 /// without the passes.
@@ -106,15 +58,6 @@ fn run(rewrites: &[Rewrite<'_>], options: &Options, memory: &Memory) -> Result<V
         verifier.doubt(&object?, &mut report.verification)?;
     }
     Ok(outputs)
-}
-
-/// An object that was made from several inputs is none of them.
-fn blame(error: Error, rewrite: &Rewrite<'_>, position: usize) -> Error {
-    match &rewrite.origins {
-        Origins::Derived { inputs, .. } if inputs.len() > 1 => error,
-        _ if error.input().is_some() || error.kind() == ErrorKind::NoKernel => error,
-        _ => error.at(position),
-    }
 }
 
 /// A misspelled name would otherwise be ignored in silence.

@@ -4,7 +4,7 @@
 //! out for it, all in one question, and the smallest result that every kernel accepts wins.
 
 use super::attempt::{self, Concession};
-use super::{Origins, Rewrite, blame};
+use super::origins::{Origins, Rewrite, blame};
 use crate::verify::{Failure, ProgramVerdict, Question, Retry, Verdict, Verification};
 use crate::{Error, Options, Output, Result};
 

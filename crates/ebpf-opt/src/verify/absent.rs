@@ -1,6 +1,7 @@
 //! Stands in for `kernel.rs` in a build without the `verify` feature.
 
-use super::{OnHang, Question, Verification, Verifier};
+use super::question::{OnHang, Question};
+use super::{Verification, Verifier};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use ebpf_ir::Object;
 use ebpf_opt_verify as kernel;
 
+use super::question::{OnHang, Question};
 use super::report::Work;
-use super::{
-    Cost, Failure, OnHang, ProgramVerdict, Progress, Question, Verdict, Verification, Verifier,
-};
+use super::{Cost, Failure, ProgramVerdict, Progress, Verdict, Verification, Verifier};
 use crate::{Error, ErrorKind, Result, settings};
 
 type Job<'a> = (&'a [u8], &'a kernel::Options);

@@ -16,154 +16,21 @@
 
 #[cfg_attr(not(feature = "verify"), path = "absent.rs")]
 mod kernel;
+mod question;
 mod report;
 mod target;
-
-use std::fmt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
-
-use ebpf_ir::setting::Setting;
+mod verifier;
 
 pub(crate) use self::kernel::Guests;
 #[cfg(feature = "verify")]
 pub(crate) use self::kernel::error as kernel_error;
+use self::question::OnHang;
+pub(crate) use self::question::Question;
 pub use self::report::{Cost, Failure, ProgramVerdict, Retry, Verdict, Verification};
-use crate::{KernelVersion, ProgramType, Result, Value, input, settings};
-
-/// Which kernels to ask, and what a loader would tell them.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no kernel to tell"))]
-pub struct Verifier {
-    images: Vec<PathBuf>,
-    target: KernelVersion,
-    kvm: bool,
-    timeout: Option<Duration>,
-    low_capabilities: bool,
-    values: Vec<Setting>,
-    listener: Option<Listener>,
-}
-
-/// How far a guest has come.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress<'a> {
-    /// Its kernel.
-    pub image: &'a Path,
-    /// The objects that it has judged, or `None` while it boots.
-    pub done: Option<usize>,
-    /// The objects that it was given.
-    pub total: usize,
-}
-
-#[derive(Clone)]
-#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no guest to hear"))]
-struct Listener(Arc<dyn Fn(Progress<'_>) + Send + Sync>);
-
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Listener")
-    }
-}
-
-/// One object to show to the kernels.
-#[cfg_attr(not(feature = "verify"), allow(dead_code, reason = "there is no kernel to ask"))]
-pub(crate) struct Question<'a> {
-    pub bytes: &'a [u8],
-    /// The input to blame if the bytes cannot be read.
-    pub input: Option<usize>,
-    /// The input that the bytes were made from, if they are an output.
-    pub output_of: Option<usize>,
-    /// The type of bare bytecode.
-    pub raw: Option<ProgramType>,
-    /// The programs to ask about; all if empty.
-    pub only: &'a [String],
-    /// Whether to count where the verifier's work goes.
-    pub counts_visits: bool,
-}
-
-impl<'a> Question<'a> {
-    /// About every program of the ELF object that is the input at `position`.
-    pub(crate) fn about(bytes: &'a [u8], position: usize) -> Question<'a> {
-        Question {
-            bytes,
-            input: Some(position),
-            output_of: None,
-            raw: None,
-            only: &[],
-            counts_visits: false,
-        }
-    }
-}
-
-/// What to do when a guest hangs or dies.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum OnHang {
-    Fail,
-    GoOn,
-}
+pub use self::verifier::{Progress, Verifier};
+use crate::{ProgramType, Result, input, settings};
 
 impl Verifier {
-    /// Asks the running kernel, which takes root or `CAP_BPF` and `CAP_NET_ADMIN`.
-    pub fn new() -> Verifier {
-        Verifier::default()
-    }
-
-    /// Asks this x86-64 kernel image, booted in QEMU, and not the running kernel. That needs no
-    /// privilege. Call it again for each further image.
-    ///
-    /// The guest runs a copy of the current executable, whose `main` must begin with [`serve_guest`].
-    ///
-    /// ```no_run
-    /// use ebpf_opt::verify::{Verifier, serve_guest};
-    ///
-    /// serve_guest();
-    /// let verifier = Verifier::new().image("vmlinuz-6.1").image("vmlinuz-6.12");
-    /// for answer in verifier.verify(&std::fs::read("filter.o")?)? {
-    ///     println!("{}: {}", answer.kernel, answer.programs[0].verdict);
-    /// }
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    pub fn image(mut self, image: impl Into<PathBuf>) -> Verifier {
-        self.images.push(image.into());
-        self
-    }
-
-    /// The oldest kernel that the objects are meant for: 6.1 by default, and in a rewrite its own. If
-    /// only newer ones are asked, a verdict says when this one [would reject](ProgramVerdict::rejected_on_target).
-    pub fn target(self, target: KernelVersion) -> Verifier {
-        Verifier { target, ..self }
-    }
-
-    /// Boots images with KVM, and not under software emulation.
-    pub fn kvm(self, kvm: bool) -> Verifier {
-        Verifier { kvm, ..self }
-    }
-
-    /// How long a guest may be silent before it counts as hung. The default is five minutes.
-    pub fn timeout(self, timeout: Duration) -> Verifier {
-        Verifier { timeout: Some(timeout), ..self }
-    }
-
-    /// Loads with only `CAP_BPF` and `CAP_NET_ADMIN`, which makes the verifier stricter.
-    pub fn low_capabilities(self, low_capabilities: bool) -> Verifier {
-        Verifier { low_capabilities, ..self }
-    }
-
-    /// Gives a global variable, or an element or field of one, its load-time [`Value`]. The object
-    /// is not changed.
-    pub fn set(mut self, variable: impl Into<String>, value: impl Into<Value>) -> Verifier {
-        self.values.push(settings::new(variable, value));
-        self
-    }
-
-    /// Calls `listener` as a guest boots and works.
-    pub fn on_progress(self, listener: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Verifier {
-        Verifier { listener: Some(Listener(Arc::new(listener))), ..self }
-    }
-
     /// What each kernel makes of an ELF object. A rejected program is a [`Verdict`], not an error.
     pub fn verify(&self, object: &[u8]) -> Result<Vec<Verification>> {
         Ok(self.verify_all(&[object])?.remove(0))
@@ -211,20 +78,6 @@ impl Verifier {
         let question = Question { raw: Some(program_type), ..Question::about(code, 0) };
         let mut answers = self.ask(&[question], None)?.remove(0);
         self.doubt(&object, &mut answers).map(|()| answers)
-    }
-
-    pub(crate) fn values(&self) -> &[Setting] {
-        &self.values
-    }
-
-    pub(crate) fn has_low_capabilities(&self) -> bool {
-        self.low_capabilities
-    }
-
-    /// Adds values that were checked elsewhere.
-    pub(crate) fn assuming(mut self, values: &[Setting]) -> Verifier {
-        self.values.extend_from_slice(values);
-        self
     }
 
     /// For each question, the answer of each kernel. All are about ELF, or all about bytecode.

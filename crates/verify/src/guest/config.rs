@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 /// As many links as Linux follows.
 const MAX_LINKS: usize = 40;
+/// Where an x86 boot image says "HdrS".
+pub(super) const BOOT_MAGIC: std::ops::Range<usize> = 0x202..0x206;
 /// A boot image's header has the offset of its version string here, counted from its second sector.
 const VERSION_POINTER: usize = 0x20e;
 const SECTOR_BYTES: usize = 0x200;
@@ -52,7 +54,7 @@ fn suits(text: &str, release: Option<&str>) -> bool {
 fn release(image: &Path) -> Option<String> {
     let mut setup = Vec::new();
     File::open(image).ok()?.take(SETUP_BYTES).read_to_end(&mut setup).ok()?;
-    setup.get(super::BOOT_MAGIC).filter(|magic| *magic == b"HdrS")?;
+    setup.get(BOOT_MAGIC).filter(|magic| *magic == b"HdrS")?;
     let pointer = u16::from_le_bytes(*setup.get(VERSION_POINTER..)?.first_chunk()?);
     let version = setup.get(SECTOR_BYTES + usize::from(pointer)..)?;
     let release = str::from_utf8(version.split(|byte| b" \0".contains(byte)).next()?).ok()?;

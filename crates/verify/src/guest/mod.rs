@@ -18,6 +18,7 @@ use std::time::Duration;
 pub use self::agent::{Session, serve_guest};
 pub use self::command::GuestCommand;
 use self::command::{STATUS_LABEL, find_on_path};
+use self::config::BOOT_MAGIC;
 use self::mailbox::Mailbox;
 use crate::Error;
 
@@ -25,8 +26,6 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// QEMU only takes from the host what the guest touches.
 const BASE_MEMORY_MIB: usize = 2048;
 const CONSOLE_LINES: usize = 12;
-/// Where an x86 boot image says "HdrS".
-const BOOT_MAGIC: std::ops::Range<usize> = 0x202..0x206;
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check";
 
 /// An x86-64 kernel image, and how to boot it.

@@ -4,12 +4,11 @@ use ebpf_ir::kfuncs::Effect;
 use ebpf_ir::series::Ability;
 use ebpf_ir::{Reg, RegSet};
 
-use super::Next;
 use crate::failure::{Fault, require};
 use crate::state::{Entry, Frame, Holder, MAX_FRAMES, State};
 use crate::surroundings::{Kfunc, Passed};
 use crate::value::{Kind, Value};
-use crate::walker::Walker;
+use crate::walker::{Next, Walker};
 
 pub(super) const DYNPTR_BYTES: u64 = 16;
 

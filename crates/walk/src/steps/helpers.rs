@@ -5,7 +5,6 @@ use ebpf_ir::resources::Handle;
 use ebpf_ir::series::Ability;
 use ebpf_ir::{MapId, Reg, map_type};
 
-use super::Next;
 use super::arithmetic::MAX_OFFSET;
 use super::calls::{DYNPTR_BYTES, enter};
 use crate::failure::{Fault, require};
@@ -13,7 +12,7 @@ use crate::range::Range;
 use crate::state::{Entry, State};
 
 use crate::value::{Kind, Pc, Value};
-use crate::walker::{Root, Walker};
+use crate::walker::{Next, Root, Walker};
 
 const ARRAYS: [map_type; 2] = [map_type::BPF_MAP_TYPE_ARRAY, map_type::BPF_MAP_TYPE_PERCPU_ARRAY];
 

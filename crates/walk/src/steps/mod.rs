@@ -7,16 +7,13 @@ mod helpers;
 mod memory;
 mod stack;
 
-use ebpf_ir::{AluOp, Op, Reg, RegSet};
+use ebpf_ir::{AluOp, Op};
 
 use crate::failure::Fault;
 use crate::program::Action;
 use crate::range::Range;
-use crate::value::{Pc, Value};
-use crate::walker::Walker;
-
-/// The instruction that comes next, unless the path ends.
-pub(crate) type Next = Result<Option<Pc>, Fault>;
+use crate::value::Value;
+use crate::walker::{Next, Walker};
 
 pub(crate) fn step(walker: &mut Walker, action: &Action) -> Next {
     let pc = walker.pc;
@@ -92,11 +89,5 @@ impl Walker<'_> {
             // Linking has resolved these.
             Op::Wide { .. } | Op::Call { .. } => Ok(()),
         }
-    }
-
-    /// Leaves the registers as a call does.
-    fn return_with(&mut self, result: Value) {
-        RegSet::ARGUMENTS.iter().for_each(|reg| self.put(reg, Value::UNSET));
-        self.set(Reg::R0, result);
     }
 }

@@ -3,7 +3,8 @@ use std::path::PathBuf;
 use ebpf_opt::seccomp;
 use serde::Serialize;
 
-use super::{counted, filters_in};
+use super::plural::counted;
+use super::stack::filters_in;
 use crate::failure::{Failure, Outcome, Status};
 use crate::flags::{Format, FormatFlag};
 use crate::table::{Cell, Table};

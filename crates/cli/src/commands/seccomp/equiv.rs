@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use ebpf_opt::seccomp::{self, Difference, Equivalence};
 
-use super::read_stack;
+use super::stack::read_stack;
 use crate::failure::{Failure, Outcome, Status};
 use crate::flags::{Format, FormatFlag};
 use crate::{console, files};

@@ -2,9 +2,11 @@ use std::path::PathBuf;
 
 use ebpf_opt::seccomp::{self, Method, Report};
 
-use super::{counted, read_stack};
+use super::plural::counted;
+use super::stack::read_stack;
 use crate::failure::{Failure, Outcome, Status};
 use crate::flags::{Format, FormatFlag};
+use crate::paths::shown;
 use crate::{console, files};
 
 const EXAMPLES: &str = "\
@@ -49,7 +51,7 @@ pub fn run(args: Args) -> Outcome {
     };
     files::write_output(&args.output, "fused.bpf", &seccomp::encode(&output.bytes, encoding)?)?;
     for warning in &output.report.warnings {
-        let file = warning.filter().map(|position| files::shown(&inputs[position].path) + ": ");
+        let file = warning.filter().map(|position| shown(&inputs[position].path) + ": ");
         console::warn(format_args!("{}{warning}", file.unwrap_or_default()));
     }
     match args.format.format {

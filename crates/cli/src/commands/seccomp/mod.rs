@@ -6,13 +6,11 @@ mod equiv;
 #[cfg(target_os = "linux")]
 mod exec;
 mod fuse;
+mod plural;
 mod show;
+mod stack;
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
-
-use crate::failure::{Failure, Outcome};
-use crate::files::Input;
+use crate::failure::Outcome;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,44 +50,4 @@ pub fn run(args: Args) -> Outcome {
         #[cfg(target_os = "linux")]
         Command::Exec(args) => exec::run(args),
     }
-}
-
-/// Reads files, and the filters in folders.
-fn read_stack(paths: &[PathBuf]) -> Result<Vec<Input>, Failure> {
-    let mut files = Vec::new();
-    for path in paths {
-        if !path.is_dir() {
-            files.push(path.clone());
-            continue;
-        }
-        match filters_in(path) {
-            Ok(found) if found.is_empty() => {
-                return Err(Failure::in_file(path, "it holds no .bpf file"));
-            }
-            Ok(found) => files.extend(found),
-            Err(error) => {
-                return Err(Failure::in_file(path, format_args!("cannot read it: {error}")));
-            }
-        }
-    }
-    Input::read_all(&files)
-}
-
-/// In the order of the numbers in their names, so that `10.bpf` follows `9.bpf`.
-fn filters_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
-    let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
-    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    paths.retain(|path| name(path).ends_with(".bpf") && !name(path).starts_with('.'));
-    paths.sort_by_cached_key(|path| {
-        let name = name(path);
-        let digits = name.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
-        (digits.and_then(|digits| digits.parse().ok()).unwrap_or(u64::MAX), name)
-    });
-    Ok(paths)
-}
-
-/// "1 filter" or "2 filters".
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use ebpf_opt::seccomp::{self, Abi, AbiTable, CallRule, Line};
 
-use super::read_stack;
+use super::stack::read_stack;
 use crate::failure::{Failure, Outcome, Status};
 use crate::flags::{Format, FormatFlag};
 use crate::table::{Cell, Table};
