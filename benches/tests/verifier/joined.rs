@@ -1,36 +1,21 @@
 //! Programs that load apart, and would not as one.
 
 use ebpf_opt::fuse::{Chain, Member};
-use ebpf_opt::inline::{Inliner, Report, Slot};
-use ebpf_opt::{ErrorKind, Options, Output};
-use ebpf_opt_verify as kernel;
+use ebpf_opt::inline::{Inliner, Slot};
+use ebpf_opt::{ErrorKind, Options};
 
 use crate::outputs::fixture;
 
-fn inlined_stages() -> Output<Report> {
+#[test]
+fn inlining_stops_short_of_the_million() {
     let input = fixture("stages");
     let inliner = Inliner::new("stages.o", &input)
         .slot(Slot::new("stages", 1, "second"))
         .slot(Slot::new("stages", 2, "third"));
-    inliner.inline(&Options::new()).unwrap()
-}
-
-#[test]
-fn inlining_stops_short_of_the_million() {
-    let tail_calls = inlined_stages().report.tail_calls;
+    let tail_calls = inliner.inline(&Options::new()).unwrap().report.tail_calls;
     let first = tail_calls.inlined.iter().find(|function| function.name == "first").unwrap();
     assert_eq!(first.targets.len(), 1, "{tail_calls:#?}");
     assert!(!tail_calls.kept.is_empty());
-}
-
-#[test]
-#[ignore = "the newest kernels take all three stages in one"]
-fn in_guest_what_was_inlined_loads() {
-    let options = kernel::Options::new();
-    let report = kernel::verify(&inlined_stages().bytes, &options).unwrap();
-    for program in &report.programs {
-        assert!(matches!(program.verdict, kernel::Verdict::Accepted(_)), "{program:#?}");
-    }
 }
 
 #[test]

@@ -15,14 +15,17 @@ struct Arrival {
     caller: usize,
 }
 
-/// The deepest chain, as functions with the bytes that count for them, and a function at which a limit is passed.
+/// Functions, each with the bytes that count for its frame.
+type Chain = Vec<(usize, u32)>;
+
+/// The deepest chain, and a function at which a limit is passed.
 /// `is_root` marks the functions that the kernel enters with an empty stack.
 pub(crate) fn deepest_chain(
     program: &Program,
     used: &[u32],
     is_root: impl Fn(usize) -> bool,
     series: Series,
-) -> (Vec<(usize, u32)>, Option<(usize, Fault)>) {
+) -> (Chain, Option<(usize, Fault)>) {
     let counted = |function: usize| series.counted_frame(used[function] as usize) as u32;
     let count = program.functions.len();
     let mut levels = vec![Vec::from_iter(

@@ -6,8 +6,10 @@ use ebpf_opt_verify::{Verdict, testing};
 
 use crate::support::*;
 
+type Pair = [i32; 2];
+
 /// Each program with its `pass` and its `drop`, and the least and the most that its hook takes.
-const HOOKS: [(&str, [i32; 2], Option<[i32; 2]>); 24] = [
+const HOOKS: [(&str, Pair, Option<Pair>); 24] = [
     ("at_tcx", [-1, 2], None),
     ("at_tcx_alias", [-1, 2], None),
     ("at_netkit", [-1, 2], None),
