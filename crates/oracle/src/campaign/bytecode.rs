@@ -81,9 +81,9 @@ impl Judge {
                     return Ok(same.err());
                 }
                 tally.count("outputs optimized again");
-                Ok(match case.optimize(&outcome.bytes, settings) {
-                    Ok(again) if again.bytes == outcome.bytes => None,
-                    Ok(again) => Some(Symptom::Unsettled.with(format!(
+                Ok(match second_run(case, settings) {
+                    Ok((first, again)) if again.bytes == first.bytes => None,
+                    Ok((_, again)) => Some(Symptom::Unsettled.with(format!(
                         "after a second run:\n{}",
                         listing(&again.image.programs[0].code)
                     ))),
@@ -115,9 +115,8 @@ impl Judge {
 
     fn blame(&self, case: &Case, settings: Settings, symptom: Symptom) -> (Settings, String) {
         if symptom == Symptom::Unsettled {
-            let second =
-                case.rewrite(settings).and_then(|first| case.optimize(&first.bytes, settings));
-            let passes = second.map(|second| second.report.passes).unwrap_or_default();
+            let second = second_run(case, settings);
+            let passes = second.map(|(_, second)| second.report.passes).unwrap_or_default();
             let first = passes.into_iter().find(|pass| pass.rewrites > 0);
             return (settings, first.map_or("no pass".into(), |pass| pass.name));
         }
@@ -162,4 +161,12 @@ impl Judge {
             self.failure(&small, guilty, symptom).map(|failure| failure.detail).unwrap_or_default(),
         ))
     }
+}
+
+/// Rewrites, and optimizes the result. With a limit on rewrites, however high, the walk holds none back for a second run to find.
+fn second_run(case: &Case, settings: Settings) -> Result<(Outcome, Outcome), Failure> {
+    let settings = Settings { fuel: Some(u32::MAX as usize), ..settings };
+    let first = case.rewrite(settings)?;
+    let second = case.optimize(&first.bytes, settings)?;
+    Ok((first, second))
 }
