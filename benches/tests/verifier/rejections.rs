@@ -97,3 +97,16 @@ fn a_loop_without_checkpoints_is_walked_to_the_limit() {
     let walk = Program::link(&object, &surroundings, id).walk(conditions);
     assert_eq!(walk.rejection().map(|failure| failure.fault), Some(Fault::TooMuchWork));
 }
+
+/// An input that fails only in the model would leave its output unchecked.
+#[test]
+fn a_narrow_store_over_a_guess_needs_no_privilege() {
+    let code = "LOOK_UP; if r0 == 0 goto out; r1 = *(u64 *)(r0 + 0); *(u64 *)(r10 - 16) = r1; *(u8 *)(r10 - 16) = 0";
+    let mut object = program("xdp", code);
+    // As in bare bytecode, nothing is known of the map.
+    let maps = object.section_named("maps").unwrap();
+    object.sections[maps] = ebpf_ir::Section::data("maps", vec![0; 40]);
+    let (surroundings, id) = (Surroundings::new(&object), object.programs().next().unwrap());
+    let conditions = Conditions { privileged: false, ..Conditions::new(KernelVersion::new(6, 1)) };
+    assert_eq!(Program::link(&object, &surroundings, id).walk(conditions).failures, []);
+}

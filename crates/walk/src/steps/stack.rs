@@ -168,8 +168,10 @@ impl Walker<'_> {
         let spills_all = self.series.has(Ability::AllSpills);
         if size != Size::B8 {
             require(value.is_scalar() || mask & 1 == 0, Fault::PartialPointer)?;
-            if self.word(depth, index).spill.is_some_and(|spill| !spill.is_scalar() || !spills_all)
-            {
+            // An unbounded guess is tracked only in case it turns out to be more, so it takes no blame.
+            let is_spill = |spill: &Value| !spill.is_guess || spill.range != Range::ANY;
+            let is_guarded = |spill: &Value| !spill.is_scalar() || !spills_all && is_spill(spill);
+            if self.word(depth, index).spill.as_deref().is_some_and(is_guarded) {
                 self.need_privilege()?;
             }
         }
