@@ -1,40 +1,11 @@
 //! A program's code, made ready to share a frame and registers with other programs.
 
-use ebpf_ir::analysis::{Environment, FRAME_BYTES, Flow, State, speculates, stack_depth};
-use ebpf_ir::dataflow::{Domain, Forward};
-use ebpf_ir::helpers::Helper;
+use ebpf_ir::analysis::{Environment, Residue, speculates, stack_depth};
 use ebpf_ir::{
     Address, Callee, Cfg, Entity, Insn, Op, Operand, Order, Reg, RegSet, Size, Terminator,
 };
 
 use crate::constants;
-
-/// A set of the 64 stack words of a frame. The highest bit is the word next to `r10`.
-type StackWords = u64;
-
-/// The stack words that earlier code has used, as far as the verifier minds.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Residue {
-    /// Those with a pointer, an object of the verifier's, or a number that it guards. It refuses to
-    /// read part of a pointer, and without `CAP_PERFMON` to write part of any of them.
-    spills: StackWords,
-    /// Those with anything. The verifier tells paths apart by a number that is read again.
-    written: StackWords,
-}
-
-impl std::ops::BitOr for Residue {
-    type Output = Residue;
-
-    fn bitor(self, other: Residue) -> Residue {
-        Residue { spills: self.spills | other.spills, written: self.written | other.written }
-    }
-}
-
-impl Residue {
-    fn map(self, change: impl Fn(StackWords) -> StackWords) -> Residue {
-        Residue { spills: change(self.spills), written: change(self.written) }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Body {
@@ -58,8 +29,8 @@ impl Body {
     pub fn new(cfg: Cfg, env: &Environment) -> Body {
         let (depth, order) = (stack_depth(&cfg, env), Order::new(&cfg));
         let (residue, must_be_clean) =
-            if depth > 0 { use_of_frame(&cfg, &order, env) } else { Default::default() };
-        let frame = !StackWords::MAX.checked_shr(depth.div_ceil(8) as u32).unwrap_or(0);
+            if depth > 0 { Residue::of(&cfg, &order, env) } else { Default::default() };
+        let frame = !u64::MAX.checked_shr(depth.div_ceil(8) as u32).unwrap_or(0);
         Body {
             speculates: relies_on_bounds(&cfg, &order, env),
             cfg,
@@ -147,9 +118,7 @@ impl Body {
             .parked
             .iter()
             .map(|&(reg, word)| Op::store(Size::B8, Address::new(Reg::R10, word), reg));
-        parks.chain(scrub(
-            found.spills & self.must_be_clean.spills | found.written & self.must_be_clean.written,
-        ))
+        parks.chain(found.scrub(self.must_be_clean))
     }
 
     /// What brings the carried registers back, once the body is done with them.
@@ -166,65 +135,6 @@ impl Body {
     }
 }
 
-/// The stack words that every path has stored whole, and those of which it has written any part.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Fresh {
-    replaced: StackWords,
-    touched: StackWords,
-}
-
-impl Domain for Fresh {
-    fn join(&mut self, other: &Fresh) {
-        self.replaced &= other.replaced;
-        self.touched &= other.touched;
-    }
-}
-
-/// What a function leaves in its frame, and what it must not find there.
-///
-/// With `CAP_PERFMON` it may read a stack word that it has not written, as on a path that no run takes.
-fn use_of_frame(cfg: &Cfg, order: &Order, env: &Environment) -> (Residue, Residue) {
-    let (mut residue, mut must_be_clean) = (Residue::default(), Residue::default());
-    let (mut states, mut current) =
-        (Forward::once(cfg, order, cfg.entry(), Fresh::default()), None);
-    Flow::walk(cfg, order, env, |block, op, state| {
-        let fresh = current.take().or_else(|| states.enter(block)).unwrap_or_default();
-        let Some(op) = op else { return states.leave(cfg, block, &fresh) };
-        let Fresh { replaced, touched } = fresh;
-        let usage = state.frame_use(op, env);
-        let (read, written) = (usage.reads.words() & !touched, usage.writes.words());
-        let is_whole = usage.exact && matches!(op, Op::Store { size: Size::B8, .. });
-        residue.written |= written;
-        residue.spills |= if leaves_spill(op, state, env) { written } else { 0 };
-        must_be_clean.spills |=
-            if is_whole || !env.guards_pointer_spills() { 0 } else { written & !replaced };
-        must_be_clean.spills |= if usage.runs_code { read | written & !replaced } else { 0 };
-        must_be_clean.written |= if op.access().is_some() { read } else { 0 };
-        current = Some(Fresh {
-            replaced: replaced | if is_whole { written } else { 0 },
-            touched: touched | if usage.exact { written } else { 0 },
-        });
-    });
-    (residue, must_be_clean)
-}
-
-fn leaves_spill(op: &Op, state: &State, env: &Environment) -> bool {
-    let usage = state.frame_use(op, env);
-    match *op {
-        Op::Store { size: Size::B8, src: Operand::Imm(0), .. } => false,
-        Op::Store { size, src, .. } => {
-            let may_be_tracked = usage.writes.starts_word() || !usage.exact;
-            size == Size::B8 && !state.operand(src).is_scalar()
-                || may_be_tracked && env.guards_number_spills()
-        }
-        Op::Call { callee, .. } => {
-            let makes_objects = |helper: &Helper| helper.signature().any(|p| p.1.is_special());
-            usage.runs_code || callee.helper().is_none_or(makes_objects)
-        }
-        _ => false,
-    }
-}
-
 /// Whether a number that is compared can go on to be an index, a size or a checked verdict.
 fn relies_on_bounds(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     let calls_function =
@@ -233,12 +143,4 @@ fn relies_on_bounds(cfg: &Cfg, order: &Order, env: &Environment) -> bool {
     let mut env = *env;
     env.has_checked_result &= constants::verdicts(cfg).is_none();
     env.may_speculate() && (cfg.insns().any(calls_function) || speculates(cfg, order, &env))
-}
-
-/// Stores that make the verifier forget what these stack words held.
-fn scrub(words: StackWords) -> impl Iterator<Item = Op> {
-    let offsets = (0..64)
-        .filter(move |word| words >> word & 1 == 1)
-        .map(|word: i16| 8 * word - FRAME_BYTES as i16);
-    offsets.map(|offset| Op::store(Size::B8, Address::new(Reg::R10, offset), 0))
 }

@@ -8,7 +8,7 @@
 //! | The driver | `driver`, `back_off`, `choices`, `rounds`, `function`, `joined`, `pipeline`, `watch` |
 //! | The table | `passes/mod` |
 //! | The passes | `passes/*` |
-//! | What passes use | `forward`, `backward`, `memory`, `unit`, `webs`, `handovers`, `options`, `fuel`, `tally` |
+//! | What passes use | `forward`, `backward`, `memory`, `unit`, `webs`, `handovers`, `inlining`, `options`, `fuel`, `tally` |
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
@@ -23,6 +23,7 @@ mod freeze;
 mod fuel;
 mod function;
 mod handovers;
+pub mod inlining;
 mod joined;
 mod landmarks;
 mod map_references;

@@ -123,6 +123,7 @@ impl Optimizer<'_> {
                     options: self.options,
                     signatures: &signatures,
                     fuel: &self.fuel,
+                    is_eager: false,
                 };
                 let calls = inliner.run(
                     &mut object,

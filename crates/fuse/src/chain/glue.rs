@@ -3,6 +3,7 @@
 //! Where a member starts, `r6` holds the context, `r7` the verdicts so far, and no other register or
 //! stack slot holds anything of use. See [`Glue::agrees_in_frame`] for the exception.
 
+use ebpf_ir::analysis::Residue;
 use ebpf_ir::helpers::{GET_RETVAL, MAX_ERRNO, SET_RETVAL, SK_ASSIGN};
 use ebpf_ir::{
     Address, AluOp, BlockId, Builder, Callee, Cfg, FuncId, Offset, Op, Reg, RegSet, Relation, Size,
@@ -13,7 +14,6 @@ use super::hazards::Mends;
 use super::member::Link;
 use super::placement::Placement;
 use super::sockets::SK_LOOKUP_REPLACE;
-use crate::body::Residue;
 use crate::hook::{Hook, Rule, Verdicts};
 
 pub(super) const CONTEXT: Reg = Reg::R6;

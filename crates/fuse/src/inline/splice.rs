@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use ebpf_ir::analysis::Residue;
 use ebpf_ir::{AluOp, BlockId, Builder, Cfg, FuncId, Insn, Op, Reg, Relation, Target, Terminator};
 
 use super::graph::Region;
 use super::limit::MAX_CALLS;
 use super::sites::Site;
-use crate::body::{Body, Residue};
+use crate::body::Body;
 
 /// Holds the count while a program runs.
 pub(super) const COUNT: Reg = Reg::R7;
