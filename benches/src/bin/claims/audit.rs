@@ -106,6 +106,10 @@ impl<'a> Audit<'a> {
             let shown = Shown::parse(holder, text);
             let (name, value) = match holder {
                 Holder::Reg(reg) => ("", Some(state[reg])),
+                // No program that loads fills a register from these.
+                Holder::Stack(_) if text.starts_with("dynptr_") || text.starts_with("iter_") => {
+                    continue;
+                }
                 Holder::Stack(offset) => {
                     let fill = Op::load(Size::B8, Reg::R0, Address::new(Reg::R10, offset));
                     ("a spill of ", state.result(&fill, &environment))

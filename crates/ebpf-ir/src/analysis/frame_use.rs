@@ -2,7 +2,7 @@
 
 use super::environment::Reach;
 use super::{Bounds, Environment, FrameUse, Kind, Span, State};
-use crate::helpers::{MAP_LOOKUP_ELEM, Parameter};
+use crate::helpers::{Helper, MAP_LOOKUP_ELEM, Parameter};
 use crate::{Address, Callee, Op, Reg, RegSet, Size};
 
 impl State {
@@ -45,6 +45,26 @@ impl State {
             }
         }
         usage
+    }
+
+    /// A bit for each stack word that the verifier takes for part of a buffer that `helper` reads,
+    /// if maps have the sizes that the object gives them.
+    pub(super) fn words_shown_to(&self, helper: &Helper, env: &Environment) -> u64 {
+        let (mut map, mut words) = (None, 0);
+        for (reg, parameter) in helper.signature() {
+            let length = match (parameter, self[reg].kind) {
+                (Parameter::Map, Kind::Map { id, .. }) => {
+                    map = env.globals.maps.definition(id);
+                    continue;
+                }
+                (Parameter::Key, Kind::Frame) => map.map_or(0, |map| map.key_size.into()),
+                (Parameter::Value, Kind::Frame) => map.map_or(0, |map| map.value_size.into()),
+                (Parameter::Reads, Kind::Frame) => self[Reg::ALL[reg.index() + 1]].bounds().max(),
+                _ => continue,
+            };
+            words |= Span::at(self[reg].offset(), length.max(1)).words();
+        }
+        words
     }
 
     fn frame_use_of_call(&self, callee: Callee, args: RegSet, env: &Environment) -> FrameUse {

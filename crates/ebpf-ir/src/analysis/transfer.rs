@@ -287,10 +287,17 @@ impl State {
         }
     }
 
-    /// The verifier forgets a spilled number in a helper's buffer, even if the helper only reads it.
-    fn lend(&mut self, bytes: Span) {
-        let is_lent =
-            |(word, value): &(u8, Value)| bytes.words() >> word & 1 == 1 && value.is_scalar();
+    /// The verifier forgets a spill in a helper's buffer, even if the helper only reads it. Numbers go from
+    /// all `bytes` that may be in it, and pointers from the words that are `shown`.
+    fn lend(&mut self, bytes: Span, shown: u64) {
+        // What is filled from there is a number, which takes arithmetic that the pointer does not.
+        for (equalities, value) in self.equalities.iter_mut().zip(&self.values) {
+            equalities.home =
+                equalities.home.filter(|home| value.is_scalar() || !home.overlaps(bytes));
+        }
+        let is_lent = |(word, value): &(u8, Value)| {
+            (if value.is_scalar() { bytes.words() } else { shown }) >> word & 1 == 1
+        };
         if self.spills.iter().any(is_lent) {
             Rc::make_mut(&mut self.spills).retain(|spill| !is_lent(spill));
         }
@@ -347,7 +354,9 @@ impl State {
     fn call(&mut self, op: &Op, callee: Callee, env: &Environment) {
         let (usage, helper) = (self.frame_use(op, env), callee.helper());
         self.overwrite(usage.writes);
-        self.lend(usage.reads);
+        if !usage.reads.is_empty() {
+            self.lend(usage.reads, helper.map_or(0, |helper| self.words_shown_to(helper, env)));
+        }
         if usage.runs_code {
             let words = usage.writes.words();
             let copies_address =
