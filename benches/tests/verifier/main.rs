@@ -1,5 +1,6 @@
 //! Holds the optimizer and the walk to real verifiers.
 
+mod comparisons;
 mod joined;
 mod outputs;
 mod programs;

@@ -43,6 +43,8 @@ const CASES: &[Case] = &[
     case(Fault::TooManyBranches, "r6 = 0; top:; call 7; if r0 == 0 goto out; r6 += 1; if r6 < @ goto top", "8200", "100"),
     Case { privileged: false, ..case(Fault::UnsetStack, "@; r0 = *(u64 *)(r10 - 8)", "*(u32 *)(r10 - 8) = 0", "*(u64 *)(r10 - 8) = 0") },
     Case { privileged: false, ..case(Fault::NeedsPrivilege, "LOOK_UP; if r0 == 0 goto out; *(u64 *)(r0 + 0) = @", "r0", "r6") },
+    Case { privileged: false, ..case(Fault::OverwrittenSpill, "*(u64 *)(r10 - 8) = @; r2 = r10; r2 += -8; r1 = sym0 ll; call 1", "r1", "0") },
+    Case { privileged: false, ..case(Fault::UnmaskedIndex, "LOOK_UP; if r0 == 0 goto out; r6 &= @; r0 += r6", "127", "63") },
 ];
 
 impl Case {
@@ -98,7 +100,6 @@ fn a_loop_without_checkpoints_is_walked_to_the_limit() {
     assert_eq!(walk.rejection().map(|failure| failure.fault), Some(Fault::TooMuchWork));
 }
 
-/// An input that fails only in the model would leave its output unchecked.
 #[test]
 fn a_narrow_store_over_a_guess_needs_no_privilege() {
     let code = "LOOK_UP; if r0 == 0 goto out; r1 = *(u64 *)(r0 + 0); *(u64 *)(r10 - 16) = r1; *(u8 *)(r10 - 16) = 0";

@@ -30,6 +30,8 @@ abilities! {
     StoredImmediates (6, 3) backported (5, 10),
     /// `visit_insn`: the instruction after a `goto` is no place for a checkpoint of itself.
     FewerPrunePoints (6, 2) backported (6, 1),
+    /// `check_stack_range_initialized`: a spilled pointer to the kernel's own structures is forgotten in a helper's buffer, as others are.
+    LentPointers (6, 2) backported (6, 1),
     /// `check_stack_read_fixed_off`: with `CAP_PERFMON`, stack that was never written may be read.
     UnsetStack (6, 4) backported (5, 10),
     /// `regsafe`: pointers are compared by what their ids mean, and not by the ids themselves.

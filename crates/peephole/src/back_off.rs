@@ -5,23 +5,27 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ebpf_ir::{FuncId, Object};
+use ebpf_ir::{FuncId, Function, Object};
 use ebpf_opt_walk::{Objection, Original, Program, Surroundings};
 
 use crate::function::Optimizer;
 use crate::passes::{Body, PASSES};
 use crate::pipeline::PassSet;
 use crate::rounds::{Attempt, Restrictions};
+use crate::tally::Tally;
 use crate::{BackOff, Error, parallel};
 
 /// The passes that change where paths meet, or what is known there, from the likeliest to cost pruning.
-const SUSPECTS: [&str; 12] = [
+const SUSPECTS: [&str; 15] = [
     "block-layout",
     "hoist",
     "narrow",
     "branches",
     "coalesce",
     "reuse",
+    "seam-search",
+    "seam-tests",
+    "seam-reuse",
     "test-bits",
     "thread-jumps",
     "share-edges",
@@ -42,6 +46,8 @@ struct Remedy {
     objection: Objection,
     functions: Vec<FuncId>,
     skipped: PassSet,
+    /// The program without those passes, if it stands alone and the walk has taken it so.
+    cured: Option<(Function, Option<Tally>)>,
 }
 
 struct Review<'a> {
@@ -91,12 +97,22 @@ impl Optimizer<'_> {
             if remedies.is_empty() {
                 return Ok(back_offs);
             }
-            for (program, Remedy { objection, functions, skipped }) in remedies {
+            let mut is_cured = true;
+            for (program, Remedy { objection, functions, skipped, cured }) in remedies {
+                is_cured &= cured.is_some();
+                if let Some((function, work)) = cured {
+                    attempt.object.functions[program] = function;
+                    attempt.work.remove(&program);
+                    attempt.work.extend(work.map(|work| (program, work)));
+                }
                 restrictions.add(functions.iter().copied(), skipped);
                 let skipped = (skipped != PassSet::ALL)
                     .then(|| skipped.passes().map(|(_, pass)| pass.name).collect());
                 back_offs.retain(|earlier| earlier.program != program);
                 back_offs.push(BackOff { program, objection, functions, skipped });
+            }
+            if is_cured {
+                return Ok(back_offs);
             }
             let earlier = std::mem::replace(attempt, self.settle(original, restrictions)?).object;
             let has_changed =
@@ -118,7 +134,8 @@ impl Review<'_> {
         may_search: bool,
     ) -> Result<Option<Remedy>, Error> {
         let link = |object: &Object| Program::link(object, self.surroundings, program);
-        let mut original = Original::new(link(self.original), self.optimizer.options.target);
+        let linked = link(self.original);
+        let mut original = Original::new(&linked, self.optimizer.options.target);
         let Some(objection) = original.objection(&link(&self.attempt.object)) else {
             return Ok(None);
         };
@@ -135,26 +152,29 @@ impl Review<'_> {
             self.original.functions.iter().map(|(id, _)| id).filter(|id| !own.contains(id)),
             PassSet::ALL,
         );
-        let mut cures = |functions: &[FuncId], skipped: PassSet| -> Result<bool, Error> {
+        let mut cure = |functions: &[FuncId], skipped: PassSet| -> Result<Option<Attempt>, Error> {
             let mut restrictions = alone.clone();
             restrictions.add(functions.iter().copied(), skipped);
-            Ok(original
-                .objection(&link(&self.optimizer.settle(self.original, &restrictions)?.object))
-                .is_none())
+            let trial = self.optimizer.settle(self.original, &restrictions)?;
+            Ok(original.objection(&link(&trial.object)).is_none().then_some(trial))
         };
 
         let work =
             objection.processed_before + members.iter().map(size).sum::<u64>() * WORK_PER_SLOT;
         let trials = if may_search { (SEARCH_BUDGET / work.max(1)) as usize } else { 0 };
-        let mut remedy = Remedy { objection, functions: members.to_vec(), skipped: PassSet::ALL };
+        let mut remedy =
+            Remedy { objection, functions: members.to_vec(), skipped: PassSet::ALL, cured: None };
         for skipped in candidates(fired, trials) {
-            if cures(&changed, skipped)? {
+            if let Some(mut trial) = cure(&changed, skipped)? {
+                remedy.cured = (members.len() == 1).then(|| {
+                    (trial.object.functions[program].clone(), trial.work.remove(&program))
+                });
                 (remedy.functions, remedy.skipped) = (changed.clone(), skipped);
                 break;
             }
         }
         for id in changed.iter().take(FUNCTIONS_TRIED.min(trials)).filter(|_| changed.len() > 1) {
-            if cures(&[*id], remedy.skipped)? {
+            if cure(&[*id], remedy.skipped)?.is_some() {
                 remedy.functions = vec![*id];
                 break;
             }
@@ -168,9 +188,11 @@ fn candidates(fired: PassSet, trials: usize) -> Vec<PassSet> {
     let rank = |pass: usize| SUSPECTS.iter().position(|&name| name == PASSES[pass].name);
     let mut singles = Vec::from_iter(fired.passes().map(|(index, _)| index));
     singles.sort_by_key(|&pass| rank(pass).unwrap_or(usize::MAX));
+    let is_idle_seam =
+        |pass: usize| matches!(PASSES[pass].body, Body::Seams(_)) && !fired.contains(pass);
     let groups = [
         PassSet::of(|pass| rank(pass).is_some_and(|rank| rank < 4)),
-        PassSet::of(|pass| rank(pass).is_some()),
+        PassSet::of(|pass| rank(pass).is_some() && !is_idle_seam(pass)),
         PassSet::of(|pass| rank(pass).is_some() || !matches!(PASSES[pass].body, Body::Backward(_))),
     ];
     let singles = singles

@@ -2,7 +2,9 @@
 
 use ebpf_ir::series::Series;
 use ebpf_ir::{KernelVersion, ProgramType, Target};
+use rustc_hash::FxHashSet as HashSet;
 
+use crate::walker::Walker;
 use crate::{Conditions, Failure, Fault, MAX_PROCESSED, Program, Walk};
 
 /// The series with long-term support whose verifiers the walk is tested against.
@@ -23,6 +25,9 @@ const ANY_SETTINGS_BUDGET: u64 = 200_000;
 /// costs this many times more than as root is taken not to load that way.
 const GROWTH_FOLLOWED: u64 = 32;
 
+/// The fewest instructions that one of two walks processes before the other has its turn.
+const TURN: u64 = 64;
+
 /// The kernels to walk for a target: its own, and each later series that differs.
 pub fn kernels(target: Target) -> Vec<KernelVersion> {
     let mut kernels = vec![target.kernel];
@@ -39,12 +44,11 @@ pub(crate) fn loads(program: &Program, target: Target) -> Vec<Conditions> {
     for any_settings in [false, true] {
         for privileged in [true, false].into_iter().filter(|&it| it || !is_privileged) {
             let budget = if any_settings { ANY_SETTINGS_BUDGET } else { MAX_PROCESSED };
-            // An original that fails may do so only in our model, so a privileged walk goes on. Without
-            // privilege most programs do fail, and then nothing is promised.
+            // An original that fails may do so only in our model, so the walk goes on.
             loads.extend(kernels(target).into_iter().map(|kernel| Conditions {
                 privileged,
                 any_settings,
-                keeps_going: privileged,
+                keeps_going: true,
                 budget,
                 ..Conditions::new(kernel)
             }));
@@ -61,15 +65,6 @@ pub(crate) fn growth_budget(plain_cost: u64, conditions: Conditions) -> u64 {
     }
 }
 
-/// Whether an original does not load, so that nothing is promised.
-pub(crate) fn was_stopped(walk: &Walk, conditions: Conditions) -> bool {
-    walk.failures.iter().any(|failure| match failure.fault {
-        // Code for newer kernels may lie behind a test of the version.
-        Fault::TooNew => !failure.is_doubtful,
-        fault => fault.ends_walk() || !conditions.keeps_going,
-    })
-}
-
 /// How a rewritten program fares worse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Objection {
@@ -77,17 +72,17 @@ pub struct Objection {
     pub conditions: Conditions,
     /// What the original costs there.
     pub processed_before: u64,
-    /// What the original does not fail with. `None` means that it costs too much more.
+    /// What the original does not fail with, or at fewer places. `None` means that it costs too much more.
     pub failure: Option<Failure>,
 }
 
-/// An original program, with the walks of it that have been needed so far.
+/// An original program, with its walks as far as they have been needed.
 pub struct Original<'a> {
-    program: Program<'a>,
-    /// The most that root's load of it as it is has cost so far.
+    program: &'a Program<'a>,
+    /// The most that root's load of it as it is has been seen to cost.
     plain_cost: u64,
     /// The one that objected last comes first.
-    loads: Vec<(Conditions, Option<Walk>)>,
+    loads: Vec<(Conditions, Option<Walker<'a>>)>,
 }
 
 /// The most that an output may cost. Checkpoints fall where they happen to, so small changes are noise.
@@ -99,63 +94,115 @@ fn allowance(before: u64, conditions: Conditions) -> u64 {
 
 impl<'a> Original<'a> {
     /// Prepares to judge rewrites of `program` for every load that `target` allows.
-    pub fn new(program: Program<'a>, target: Target) -> Original<'a> {
-        let loads = loads(&program, target).into_iter().map(|load| (load, None)).collect();
-        Original { program, plain_cost: 0, loads }
+    pub fn new(program: &'a Program<'a>, target: Target) -> Original<'a> {
+        let mut loads = Vec::from_iter(loads(program, target).into_iter().map(|load| (load, None)));
+        // Without privilege the newer kernels come first, since their refusal settles the older ones'.
+        loads.sort_by_key(|(load, _)| {
+            (load.any_settings, !load.privileged, !load.privileged && load.kernel < LAST_STRICTER)
+        });
+        Original { program, plain_cost: program.slots(), loads }
     }
 
     /// The first load in which `output` fares worse, if there is one.
     pub fn objection(&mut self, output: &Program) -> Option<Objection> {
         let (mut reads_settings, mut was_simple) = (None, false);
         for index in 0..self.loads.len() {
-            let (conditions, before) = &mut self.loads[index];
+            let conditions = self.loads[index].0;
             // From 6.12 on, verifiers only take more, and differ little on code that is walked about once.
             let is_settled = std::mem::take(&mut was_simple) && conditions.kernel > LAST_STRICTER;
-            if is_settled || conditions.any_settings && reads_settings == Some(false) {
+            if is_settled
+                || conditions.any_settings && reads_settings == Some(false)
+                || self.is_refused(conditions)
+            {
                 continue;
             }
-            let conditions = *conditions;
-            let mut note = |walk: &Walk| {
-                reads_settings = Some(reads_settings == Some(true) || walk.reads_settings);
-            };
+            let mut after = output.start(Conditions { budget: MAX_PROCESSED, ..conditions });
+            after.run_until(allowance(output.slots(), conditions));
+            let Walk { ref failures, processed, reached, .. } = after.outcome;
             // An output that is walked about once cannot be dearer, which spares most walks of the original.
-            if before.is_none() {
-                let budget = allowance(output.slots(), conditions);
-                let after = output.walk(Conditions { budget, ..conditions });
-                if after.failures.is_empty()
-                    && after.processed <= allowance(after.reached, conditions)
-                {
-                    note(&after);
-                    was_simple = conditions.kernel >= LAST_STRICTER;
-                    continue;
-                }
-            }
-            let before = before.get_or_insert_with(|| {
-                let budget = growth_budget(self.plain_cost.max(self.program.slots()), conditions);
-                let walk = self.program.walk(Conditions { budget, ..conditions });
+            if after.is_over && failures.is_empty() && processed <= allowance(reached, conditions) {
+                was_simple = conditions.kernel >= LAST_STRICTER;
+            } else {
+                let before = self.loads[index].1.get_or_insert_with(|| {
+                    let budget = growth_budget(self.plain_cost, conditions);
+                    self.program.start(Conditions { budget, ..conditions })
+                });
+                let objection = compare(before, &mut after);
                 if conditions.is_plain() {
-                    self.plain_cost = self.plain_cost.max(walk.processed);
+                    self.plain_cost = self.plain_cost.max(before.processed);
                 }
-                walk
-            });
-            note(before);
-            if let Some(objection) = compare(before, output, conditions) {
-                self.loads[..=index].rotate_right(1);
-                return Some(objection);
+                if objection.is_some() {
+                    self.loads[..=index].rotate_right(1);
+                    return objection;
+                }
             }
+            // A walk that was cut short may not have come to a setting yet.
+            let may_read = after.outcome.reads_settings || conditions.is_plain() && !after.is_over;
+            reads_settings = Some(reads_settings == Some(true) || may_read);
         }
         None
     }
+
+    /// Whether the original is known to need more privilege than this load has. A loader is taken to
+    /// have the privilege that the object needs with its own settings.
+    fn is_refused(&self, conditions: Conditions) -> bool {
+        self.loads.iter().any(|(other, walker)| {
+            other.kernel >= conditions.kernel
+                && !(other.privileged || conditions.privileged)
+                && (conditions.any_settings || !other.any_settings)
+                && walker.as_ref().is_some_and(Walker::is_refused)
+        })
+    }
 }
 
-fn compare(before: &Walk, output: &Program, conditions: Conditions) -> Option<Objection> {
-    if was_stopped(before, conditions) {
-        return None;
+/// Walks both by turns, since either may go on long after the other has settled the matter.
+fn compare(before: &mut Walker, after: &mut Walker) -> Option<Objection> {
+    let conditions = before.conditions;
+    let is_dearer =
+        |before: &Walker, after: &Walker| after.processed > allowance(before.processed, conditions);
+    let objection = |before: &Walker, failure| {
+        Some(Objection { conditions, processed_before: before.processed, failure })
+    };
+    loop {
+        let failure = loop {
+            let failure = new_failure(&before.outcome, &after.outcome);
+            let is_behind = is_dearer(before, after) || after.is_over && failure.is_some();
+            if before.is_over || !is_behind {
+                break failure;
+            }
+            before.run_until(before.processed + before.processed / 32 + TURN);
+        };
+        let limit = allowance(before.processed, conditions);
+        match before.outcome.failures.last().filter(|_| before.is_over) {
+            _ if before.is_refused() => return None,
+            Some(last) if last.fault.ends_walk() => {
+                after.run_until(limit);
+                let failure = new_failure(&before.outcome, &after.outcome);
+                // Where states are widened, a kernel's may converge though ours do not. The output
+                // must then show that it is no worse, by coming to an end.
+                let is_unsure = conditions.is_plain() && before.has_widened && !after.has_ended();
+                return match failure.filter(|failure| !failure.fault.ends_walk()) {
+                    None if !is_unsure => None,
+                    failure => objection(before, failure),
+                };
+            }
+            _ if before.is_over && (failure.is_some() || is_dearer(before, after)) => {
+                return objection(before, failure.filter(|it| it.fault != Fault::TooMuchWork));
+            }
+            _ if after.is_over => return None,
+            _ if before.is_over => after.run_until(limit + 1),
+            _ => after.run_until(after.processed + after.processed / 4 + TURN),
+        }
     }
-    let budget = allowance(before.processed, conditions);
-    let is_new = |failure: &Failure| before.failures.iter().all(|old| old.fault != failure.fault);
-    let failure =
-        output.walk(Conditions { budget, ..conditions }).failures.into_iter().find(is_new)?;
-    let failure = (failure.fault != Fault::TooMuchWork).then_some(failure);
-    Some(Objection { conditions, processed_before: before.processed, failure })
+}
+
+/// A fault that `after` has at more instructions than `before`. One that is the model's own thus hides no other.
+fn new_failure(before: &Walk, after: &Walk) -> Option<Failure> {
+    let places = |walk: &Walk, fault| {
+        let failures = walk.failures.iter().filter(|failure| failure.fault == fault);
+        HashSet::from_iter(failures.map(|failure| failure.site)).len()
+    };
+    let mut seen = HashSet::default();
+    let mut firsts = after.failures.iter().copied().filter(|failure| seen.insert(failure.fault));
+    firsts.find(|failure| places(after, failure.fault) > places(before, failure.fault))
 }

@@ -35,6 +35,12 @@ pub enum Fault {
     Result,
     #[error("only a loader with CAP_PERFMON may do this")]
     NeedsPrivilege,
+    #[error("only a loader with CAP_PERFMON may write over this spill, or lend it to a call")]
+    OverwrittenSpill,
+    #[error(
+        "only a loader with CAP_PERFMON may use an index that cannot be masked against speculation"
+    )]
+    UnmaskedIndex,
     #[error("the kernel is too old for this kind of loop")]
     TooNew,
     #[error("a loop may never end")]
@@ -55,6 +61,11 @@ impl Fault {
     /// Whether it concerns the walk as a whole, and not one path.
     pub fn ends_walk(self) -> bool {
         matches!(self, Fault::TooManyBranches | Fault::TooMuchWork)
+    }
+
+    /// Whether it rests on no bound, of which the model may know less than a kernel.
+    pub(crate) fn is_beyond_doubt(self) -> bool {
+        matches!(self, Fault::NeedsPrivilege | Fault::TooNew)
     }
 }
 

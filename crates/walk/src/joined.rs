@@ -2,8 +2,8 @@
 
 use ebpf_ir::Target;
 
-use crate::comparison::{growth_budget, loads, was_stopped};
-use crate::{Conditions, Failure, Program, Walk};
+use crate::comparison::{growth_budget, loads};
+use crate::{Conditions, Failure, Fault, Program, Walk};
 
 /// How the whole fails.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +28,8 @@ pub fn excess(
         if conditions.any_settings && reads_settings == Some(false) {
             continue;
         }
+        // Without privilege most programs do fail, and a refusal must not rest on what lies behind that.
+        let conditions = Conditions { keeps_going: conditions.privileged, ..conditions };
         let walk_parts = |budget| -> Option<Vec<Walk>> {
             let conditions = Conditions { budget, ..conditions };
             let walks = parts.iter().map(|part| part.walk(conditions));
@@ -57,4 +59,13 @@ pub fn excess(
         }
     }
     None
+}
+
+/// Whether a part does not load, so that nothing is promised.
+fn was_stopped(walk: &Walk, conditions: Conditions) -> bool {
+    walk.failures.iter().any(|failure| match failure.fault {
+        // Code for newer kernels may lie behind a test of the version.
+        Fault::TooNew => !failure.is_doubtful,
+        fault => fault.ends_walk() || !conditions.keeps_going,
+    })
 }

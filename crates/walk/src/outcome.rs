@@ -17,7 +17,7 @@ pub struct Conditions {
     /// Whether read-only variables, and the answers to CO-RE's questions, may have any value. The walk
     /// then enters code that the object's own values switch off.
     pub any_settings: bool,
-    /// Whether a failure ends only its own path. A kernel stops at the first.
+    /// Whether it goes on past a failure that may be the model's own. A kernel stops at the first.
     pub keeps_going: bool,
     /// The instructions after which it gives up with [`Fault::TooMuchWork`].
     pub budget: u64,

@@ -150,6 +150,7 @@ impl Walker<'_> {
     /// Forgets each number of `state` that has changed since the round before, unless it was needed
     /// precisely: the kernel's `widen_imprecise_scalars`. `skipped` open checkpoints here are passed over.
     pub fn widen(&mut self, state: &mut State, skipped: usize) {
+        self.has_widened = true;
         let Some(&list) = self.lists.get(&(self.pc, state.top().entry)) else { return };
         let earlier = self.saved[list].iter().rev().filter_map(|&id| {
             let checkpoint = &self.path.checkpoints[id as usize];
@@ -160,14 +161,15 @@ impl Walker<'_> {
             Some((id, old?))
         });
         let Some((id, old)) = earlier.into_iter().nth(skipped) else { return };
-        for ((old, new), marks) in old.frames.iter().zip(&mut state.frames).zip(self.path.marks(id))
-        {
+        self.comparer.forget_ids();
+        let frames = old.frames.iter().zip(&mut state.frames).zip(self.path.marks(id));
+        for ((old, new), marks) in frames.rev() {
             for (holder, before) in
                 old.values().filter(|(holder, _)| !marks.precise.contains(*holder))
             {
                 if let Some(now) = new.get(holder)
                     && (before.kind, now.kind) == (Kind::Scalar, Kind::Scalar)
-                    && !(before.is_like(now) && (before.id == 0) == (now.id == 0))
+                    && !(before.is_like(now) && self.comparer.same_id(before.id, now.id))
                 {
                     let Value { may_point, is_guess, set_at, .. } = *now;
                     new.revise(holder, Value { may_point, is_guess, set_at, ..Value::UNKNOWN });

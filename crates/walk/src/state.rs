@@ -191,6 +191,8 @@ pub(crate) struct State {
     pub rounds: u32,
     /// The entries that the kernel's history has gained since the last checkpoint.
     pub history: u32,
+    /// How many failures the path has gone past.
+    pub failures: u32,
 }
 
 impl Index<Reg> for State {
@@ -216,6 +218,7 @@ impl State {
             is_doubtful: false,
             rounds: 0,
             history: 0,
+            failures: 0,
         }
     }
 

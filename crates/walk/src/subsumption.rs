@@ -59,7 +59,7 @@ impl Comparer {
             return Err(Difference::Other);
         }
         self.strictness = strictness;
-        self.ids.clear();
+        self.forget_ids();
         for (depth, ((old_frame, new_frame), marks)) in
             old.frames.iter().zip(&new.frames).zip(marks).enumerate()
         {
@@ -169,6 +169,7 @@ impl Comparer {
                     || old.range.contains(&new.range)
                         && (!self.series.has(Ability::ComparedLinks) || self.same_link(old, new))
             }
+            (Kind::Arena, Kind::Arena) => true,
             // A pointer that we cannot name may be of the same type as one that we can.
             (Kind::Scalar, Kind::Object) => old.may_point,
             (Kind::Object, Kind::Scalar) => new.may_point,
@@ -212,7 +213,12 @@ impl Comparer {
         if self.series.has(Ability::MappedIds) { self.same_id(old, new) } else { old == new }
     }
 
-    fn same_id(&mut self, old: u32, new: u32) -> bool {
+    pub fn forget_ids(&mut self) {
+        self.ids.clear();
+    }
+
+    /// Whether the two ids can stand for each other, given the pairs that have been met so far.
+    pub fn same_id(&mut self, old: u32, new: u32) -> bool {
         if old == 0 || new == 0 {
             return old == new;
         }

@@ -93,6 +93,8 @@ pub struct Surroundings {
     pub(crate) values_may_hold_pointers: bool,
     pub(crate) core_relocs: Table<ebpf_ir::CoreId, CoreReloc>,
     index: Maps,
+    /// The loader of infrared decoders with classic maps puts a variable's value where code takes its address.
+    inlines_variables: bool,
     /// The symbols that the object defines in a section.
     placed: HashSet<SymbolId>,
 }
@@ -111,6 +113,10 @@ impl Surroundings {
             values_may_hold_pointers: object.btf.as_ref().is_some_and(has_tags),
             core_relocs: object.core_relocs.clone(),
             index: Maps::new(object),
+            inlines_variables: object.section_named(".maps").is_none()
+                && object
+                    .programs()
+                    .all(|id| object.probable_type(id) == Some(ProgramType::LircMode2)),
             placed: placed.map(|(id, _)| id).collect(),
         };
         for (_, map) in surroundings.index.iter() {
@@ -173,6 +179,9 @@ impl Surroundings {
     pub(crate) fn address(&self, symbol: SymbolId, addend: u64) -> Value {
         match self.index.addressed(symbol, addend) {
             _ if !self.placed.contains(&symbol) => Value::EXTERN,
+            Some((map, _)) if self.maps[map].holds_variables && self.inlines_variables => {
+                Value::EXTERN
+            }
             Some((map, offset)) if self.maps[map].holds_variables => {
                 Value { offset: offset as i32, ..Value::pointer(Kind::MapValue(map)) }
             }

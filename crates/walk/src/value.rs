@@ -24,6 +24,8 @@ pub(crate) enum Kind {
     PacketEnd,
     /// A socket or another structure of the kernel's, whose layout is not modelled.
     Object,
+    /// A pointer into an arena, which takes any arithmetic and any access.
+    Arena,
     /// One of the program's functions.
     Callback(u32),
     /// Only in a stack word: an iterator, and whether it may have more to give.

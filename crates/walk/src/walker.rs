@@ -5,7 +5,7 @@ use ebpf_ir::{Reg, RegSet};
 use rustc_hash::FxHashMap as HashMap;
 
 use crate::failure::{Fault, require};
-use crate::outcome::{Conditions, Walk};
+use crate::outcome::{Conditions, Failure, Walk};
 use crate::path::{CheckpointId, Path, Position, Wanted};
 use crate::profile::Recorder;
 use crate::program::Program;
@@ -31,7 +31,7 @@ pub(crate) struct Waiting {
 pub(crate) enum Root {
     No,
     Global,
-    /// A timer's callback.
+    /// The callback of a timer or a kfunc.
     Asynchronous,
 }
 
@@ -61,10 +61,25 @@ pub(crate) struct Walker<'a> {
     pub due: Vec<(u32, Vec<Value>)>,
     pub is_reached: Vec<bool>,
     pub profile: Option<Recorder>,
+    /// Its failures are noted as they are met, and the rest once the walk is over.
     pub outcome: Walk,
+    pub is_over: bool,
+    /// Whether it has met a loop that is walked until its states converge.
+    pub has_widened: bool,
 }
 
 impl Walker<'_> {
+    /// Whether it is over, and not because it gave up.
+    pub fn has_ended(&self) -> bool {
+        self.is_over && !self.outcome.failures.iter().any(|failure| failure.fault.ends_walk())
+    }
+
+    /// Whether it was stopped by something at which a kernel stops too.
+    pub fn is_refused(&self) -> bool {
+        let is_sure = |failure: &Failure| failure.fault.is_beyond_doubt() && !failure.is_doubtful;
+        self.outcome.failures.last().is_some_and(is_sure)
+    }
+
     /// Has a function walked on its own, once.
     pub fn schedule(&mut self, function: u32, root: Root, arguments: Vec<Value>) {
         if std::mem::replace(&mut self.roots[function as usize], root) == Root::No {
@@ -108,7 +123,11 @@ impl Walker<'_> {
 
     /// Fails unless the loader has `CAP_PERFMON`.
     pub fn need_privilege(&self) -> Result<(), Fault> {
-        require(self.conditions.privileged, Fault::NeedsPrivilege)
+        self.need_privilege_for(Fault::NeedsPrivilege)
+    }
+
+    pub fn need_privilege_for(&self, fault: Fault) -> Result<(), Fault> {
+        require(self.conditions.privileged, fault)
     }
 
     pub fn mark_read(&mut self, depth: usize, holders: Holders) {

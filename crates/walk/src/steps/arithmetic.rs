@@ -101,6 +101,8 @@ impl Walker<'_> {
     ) -> Result<(), Fault> {
         let left = self.read(dst)?;
         let result = match (left.is_scalar(), right.is_scalar()) {
+            _ if left.kind == Kind::Arena => left,
+            _ if right.kind == Kind::Arena => right,
             (true, true) => {
                 src.into_iter().filter(|_| left.is_precise).for_each(|src| self.rely_on(src));
                 self.compute(op, width, &left, &right)
@@ -204,10 +206,10 @@ impl Walker<'_> {
         match moved.kind {
             Kind::Stack(_) => require(
                 moved.range.as_constant().is_some() && moved.offset < 0,
-                Fault::NeedsPrivilege,
+                Fault::UnmaskedIndex,
             )?,
             Kind::MapValue(_) => {
-                self.check_bounds(moved, 0, 1).map_err(|_| Fault::NeedsPrivilege)?
+                self.check_bounds(moved, 0, 1).map_err(|_| Fault::UnmaskedIndex)?
             }
             _ => require(index.is_none(), Fault::NeedsPrivilege)?,
         }
@@ -216,7 +218,7 @@ impl Walker<'_> {
         };
         if !self.state.is_speculative {
             let signs_agree = (index.range.wide.smin < 0) == (index.range.wide.smax < 0);
-            require(signs_agree || index.is_guess, Fault::NeedsPrivilege)?;
+            require(signs_agree || index.is_guess, Fault::UnmaskedIndex)?;
             self.comparer.needs_equal_numbers = true;
         }
         self.put(dst, *pointer);

@@ -8,7 +8,7 @@ use crate::failure::{Fault, require};
 use crate::state::{Entry, Frame, Holder, MAX_FRAMES, State};
 use crate::surroundings::{Kfunc, Passed};
 use crate::value::{Kind, Value};
-use crate::walker::{Next, Walker};
+use crate::walker::{Next, Root, Walker};
 
 pub(super) const DYNPTR_BYTES: u64 = 16;
 
@@ -113,6 +113,13 @@ impl Walker<'_> {
         };
         for (reg, &passed) in RegSet::ARGUMENTS.iter().zip(&prototype.parameters) {
             let value = self.read(reg)?;
+            if let Kind::Callback(function) = value.kind {
+                self.schedule(
+                    function,
+                    Root::Asynchronous,
+                    vec![Value::GUESS; RegSet::ARGUMENTS.len()],
+                );
+            }
             if !matches!(value.kind, Kind::Stack(_)) || self.read_object(&value).is_some() {
                 continue;
             }

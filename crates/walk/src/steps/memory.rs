@@ -96,7 +96,7 @@ impl Walker<'_> {
                     None => number,
                 }
             }
-            Kind::Memory(_) | Kind::Packet(_) | Kind::PacketMeta(_) => number,
+            Kind::Memory(_) | Kind::Packet(_) | Kind::PacketMeta(_) | Kind::Arena => number,
             _ => Value { is_guess: pointer.is_guess, is_setting: pointer.is_setting, ..foreign },
         }
     }

@@ -7,13 +7,16 @@ mod helpers;
 mod memory;
 mod stack;
 
-use ebpf_ir::{AluOp, Op};
+use ebpf_ir::{AluOp, Op, RegSet};
 
 use crate::failure::Fault;
 use crate::program::Action;
 use crate::range::Range;
-use crate::value::Value;
+use crate::value::{Kind, Pc, Value};
 use crate::walker::{Next, Walker};
+
+/// The immediate of a cast from an arena's address space to the kernel's.
+const TO_KERNEL_SPACE: i32 = 1;
 
 pub(crate) fn step(walker: &mut Walker, action: &Action) -> Next {
     let pc = walker.pc;
@@ -52,6 +55,25 @@ pub(crate) fn step(walker: &mut Walker, action: &Action) -> Next {
     Ok(Some(pc + 1))
 }
 
+/// Carries out the instruction that has just failed, as far as that makes sense, and says which comes next.
+pub(crate) fn excuse(walker: &mut Walker) -> Option<Pc> {
+    let action = &walker.program.nodes[walker.pc as usize].action;
+    let is_call = matches!(action, Action::Helper(_) | Action::Kfunc(_) | Action::Global(_));
+    if is_call {
+        RegSet::ARGUMENTS.iter().for_each(|reg| walker.state[reg].is_guess = true);
+    }
+    let was_privileged = std::mem::replace(&mut walker.conditions.privileged, true);
+    let next = step(walker, action);
+    walker.conditions.privileged = was_privileged;
+    match (next, action) {
+        (Ok(next), _) => return next,
+        (_, Action::Op(op)) => op.defs().iter().for_each(|reg| walker.set(reg, Value::GUESS)),
+        _ if is_call => walker.return_with(Value::GUESS),
+        _ => return None,
+    }
+    Some(walker.pc + 1)
+}
+
 impl Walker<'_> {
     fn operate(&mut self, op: Op) -> Result<(), Fault> {
         match op {
@@ -67,9 +89,10 @@ impl Walker<'_> {
                 Ok(())
             }
             Op::SignExtend { width, from, dst, src } => self.sign_extend(width, from, dst, src),
-            Op::Cast { dst, src, .. } => {
+            Op::Cast { dst, src, spaces } => {
                 self.read(src)?;
-                self.set(dst, Value::GUESS);
+                let is_inward = spaces == TO_KERNEL_SPACE;
+                self.set(dst, if is_inward { Value::pointer(Kind::Arena) } else { Value::UNKNOWN });
                 Ok(())
             }
             Op::Load { size, signed, dst, from } => self.load(size, signed, dst, from),

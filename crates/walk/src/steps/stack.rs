@@ -42,7 +42,7 @@ impl Walker<'_> {
     ) -> Result<Bytes, Fault> {
         let (base, index) = (i64::from(pointer.offset) + offset, pointer.range.wide);
         if pointer.range.as_constant().is_none() {
-            self.need_privilege()?;
+            self.need_privilege_for(Fault::UnmaskedIndex)?;
         }
         let (start, end) = (
             base.saturating_add(index.smin),
@@ -170,9 +170,12 @@ impl Walker<'_> {
             require(value.is_scalar() || mask & 1 == 0, Fault::PartialPointer)?;
             // An unbounded guess is tracked only in case it turns out to be more, so it takes no blame.
             let is_spill = |spill: &Value| !spill.is_guess || spill.range != Range::ANY;
-            let is_guarded = |spill: &Value| !spill.is_scalar() || !spills_all && is_spill(spill);
-            if self.word(depth, index).spill.as_deref().is_some_and(is_guarded) {
-                self.need_privilege()?;
+            match self.word(depth, index).spill.as_deref() {
+                Some(spill) if !spill.is_scalar() => self.need_privilege()?,
+                Some(spill) if !spills_all && is_spill(spill) => {
+                    self.need_privilege_for(Fault::OverwrittenSpill)?
+                }
+                _ => {}
             }
         }
         let is_tracked = match src {
@@ -239,7 +242,14 @@ impl Walker<'_> {
                 !spill.is_scalar() || !is_read && !self.series.has(Ability::AllSpills)
             };
             if word.spill.as_deref().is_some_and(is_guarded) && !pointer.is_guess {
-                self.need_privilege()?;
+                self.need_privilege_for(Fault::OverwrittenSpill)?;
+            }
+            let is_kernels = |spill: &Value| spill.may_point || spill.kind == Kind::Object;
+            if is_read
+                && !self.series.has(Ability::LentPointers)
+                && word.spill.as_deref().is_some_and(is_kernels)
+            {
+                continue;
             }
             let loses_spill = word.spilled & mask != 0 || !is_read && word.spill.is_some();
             if loses_spill || mask & !word.unknown() != 0 {
