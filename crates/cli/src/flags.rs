@@ -85,6 +85,9 @@ enum Goal {
     /// Take the fewest slots, even where that is slower
     #[value(aliases = ["s", "z"])]
     Size,
+    /// Take the least time, by replacing helper calls. The code may grow, and may need the kernel's BTF
+    /// and a loader that knows kfuncs
+    Fast,
     /// Run no pass
     #[value(alias = "0")]
     None,
@@ -134,6 +137,7 @@ impl RewriteFlags {
         let level = match self.goal {
             Goal::Speed => Level::Speed,
             Goal::Size => Level::Size,
+            Goal::Fast => Level::Fast,
             Goal::None => Level::Off,
         };
         let mut options = Options::new().level(level).strict_alignment(self.strict_alignment);

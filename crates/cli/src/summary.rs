@@ -1,6 +1,6 @@
 //! The part of a report that all rewrites share.
 
-use ebpf_opt::{BackOff, Need, Report, printable};
+use ebpf_opt::{BackOff, HelperCalls, Need, Report, printable};
 
 use crate::failure::Failure;
 use crate::table::{Cell, Table};
@@ -38,11 +38,36 @@ pub fn print(report: &Report) -> Result<(), Failure> {
     } else if !report.changed {
         console::print("\nNothing to improve: the output is a copy of the input.\n")?;
     }
+    print_calls(&report.helper_calls)?;
     if !report.verification.is_empty() {
         console::print("\n")?;
         verdicts::print(&report.verification)?;
     }
     Ok(())
+}
+
+/// Prints what `-O fast` would replace in one line, or else what was replaced and what was left.
+fn print_calls(helpers: &[HelperCalls]) -> Result<(), Failure> {
+    let open = Vec::from_iter(helpers.iter().filter(|it| it.replaceable > 0));
+    if !open.is_empty() {
+        let total: usize = open.iter().map(|it| it.replaceable).sum();
+        let each =
+            Vec::from_iter(open.iter().map(|it| format!("{} of {}", it.replaceable, it.helper)));
+        let calls = if total == 1 { "call" } else { "calls" };
+        return console::print(format_args!(
+            "\n-O fast would replace up to {total} helper {calls}: {}.\n",
+            each.join(", ")
+        ));
+    }
+    let mut table = Table::new(["Helper", "Replaced", "Left", "Because"]);
+    for HelperCalls { helper, replaced, left, .. } in helpers {
+        let mut reasons = left.iter().map(|it| [Cell::number(it.calls), Cell::word(&it.reason)]);
+        let [calls, reason] = reasons.next().unwrap_or([Cell::number(0), Cell::word("")]);
+        table.row([Cell::word(helper), Cell::number(replaced), calls, reason]);
+        reasons
+            .for_each(|[calls, reason]| table.row([Cell::word(""), Cell::word(""), calls, reason]));
+    }
+    if table.is_empty() { Ok(()) } else { console::print(format_args!("\n{table}")) }
 }
 
 /// Tells on standard error what was kept, missing, dropped or retried. Call it for every format.

@@ -148,6 +148,11 @@ impl ProgramType {
         Some((field.1, field.2))
     }
 
+    /// The offset of the context's first field of this kind.
+    pub fn offset_of(self, field: Field) -> Option<i16> {
+        self.context()?.pointers.iter().find(|it| it.2 == field).map(|it| it.0)
+    }
+
     /// Whether `offset` has a number that nothing changes during a run but the program and its helpers.
     pub fn has_steady_number(self, offset: i16) -> bool {
         self.has_scalar_context() || self.context().is_some_and(|it| it.steady.contains(&offset))

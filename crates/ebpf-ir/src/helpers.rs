@@ -10,21 +10,37 @@ use crate::{Callee, KernelVersion, Reg, RegSet, Size};
 #[allow(missing_docs, reason = "named as in Linux")]
 mod numbers {
     pub const MAP_LOOKUP_ELEM: i32 = 1;
+    pub const MAP_UPDATE_ELEM: i32 = 2;
+    pub const PROBE_READ: i32 = 4;
     pub const KTIME_GET_NS: i32 = 5;
     pub const TRACE_PRINTK: i32 = 6;
     /// The one helper that compilers call as `bpf_fastcall`.
     pub const GET_SMP_PROCESSOR_ID: i32 = 8;
+    pub const SKB_STORE_BYTES: i32 = 9;
+    pub const L3_CSUM_REPLACE: i32 = 10;
+    pub const L4_CSUM_REPLACE: i32 = 11;
     /// It may not return.
     pub const TAIL_CALL: i32 = 12;
+    pub const GET_CURRENT_PID_TGID: i32 = 14;
+    pub const GET_CURRENT_UID_GID: i32 = 15;
+    pub const GET_CURRENT_COMM: i32 = 16;
+    pub const SKB_LOAD_BYTES: i32 = 26;
+    pub const CSUM_DIFF: i32 = 28;
+    pub const PROBE_WRITE_USER: i32 = 36;
     pub const OVERRIDE_RETURN: i32 = 58;
     pub const SK_RELEASE: i32 = 86;
     pub const SPIN_UNLOCK: i32 = 94;
+    pub const PROBE_READ_USER: i32 = 112;
+    pub const PROBE_READ_KERNEL: i32 = 113;
     pub const SK_ASSIGN: i32 = 124;
     pub const RINGBUF_DISCARD: i32 = 133;
+    pub const GET_CURRENT_TASK_BTF: i32 = 158;
     pub const GET_ATTACH_COOKIE: i32 = 174;
     pub const LOOP: i32 = 181;
     pub const GET_RETVAL: i32 = 186;
     pub const SET_RETVAL: i32 = 187;
+    pub const XDP_LOAD_BYTES: i32 = 189;
+    pub const XDP_STORE_BYTES: i32 = 190;
     /// The one helper whose dynptr need not be released.
     pub const DYNPTR_FROM_MEM: i32 = 197;
     pub const RINGBUF_DISCARD_DYNPTR: i32 = 200;

@@ -28,6 +28,7 @@ pub mod helpers;
 pub mod hooks;
 pub mod index;
 mod insn;
+mod kernel_tests;
 pub mod kfuncs;
 pub mod limits;
 mod object;
@@ -57,6 +58,7 @@ pub use insn::{
     Address, AluOp, AtomicOp, Callee, CoreValue, Insn, Offset, Op, Operand, Size, SwapOrder, Wide,
     Width,
 };
+pub use kernel_tests::KernelTest;
 pub use program_type::ProgramType;
 pub use reg::{Reg, RegSet};
 pub use slot::{Code, RawInsn, Reloc, Slot};

@@ -48,6 +48,8 @@ abilities! {
     PrecisionAcrossCalls (6, 5),
     /// ISA v4: sign-extending moves and loads, `bswap` and `gotol`.
     IsaV4 (6, 6),
+    /// `check_cond_jmp_op`: pointers into a packet may be compared without `CAP_PERFMON`.
+    ComparedPackets (6, 6) backported (6, 1),
     /// `push_callback_call`: a callback is walked until its states converge, and not just once.
     IteratedCallbacks (6, 7),
     /// `backtrack_insn`: precision is followed through spills by any pointer, and not only by `r10`.
@@ -76,6 +78,8 @@ abilities! {
     OverwrittenSpills (6, 12),
     /// `check_stack_write_var_off`: an immediate zero leaves zeros known. The first series tried.
     ZerosAtVariableOffsets (6, 12),
+    /// `bpf_csum_diff` folds its sum to 16 bits.
+    FoldedDifferences (6, 13),
     /// `check_helper_call`: a lookup in an array with a known key cannot fail.
     CertainLookups (6, 14),
     /// `compute_live_registers`: a register counts as live wherever some path could read it.

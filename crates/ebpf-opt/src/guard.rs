@@ -109,7 +109,7 @@ impl<'a> Guard<'a> {
     pub fn guard(&self, options: &Options) -> Result<Output<Report>> {
         let options =
             Options { default_kernel: Some(KernelVersion(OLDEST_KERNEL)), ..options.clone() };
-        let unroll = options.level == Level::Speed;
+        let unroll = matches!(options.level, Level::Speed | Level::Fast);
         match self.attempt(&options, unroll) {
             // Unrolled loops give the verifier more paths to follow.
             Err(error) if unroll && !error.rejected_programs().is_empty() => {

@@ -60,7 +60,9 @@ pub use input::MAX_INPUT_BYTES;
 pub use optimize::{optimize, optimize_all, optimize_raw};
 pub use options::{Level, Options};
 pub use pass::{Pass, passes};
-pub use report::{BackOff, KeptFunction, Output, PassReport, ProgramReport, Report};
+pub use report::{
+    BackOff, HelperCalls, KeptFunction, LeftCalls, Output, PassReport, ProgramReport, Report,
+};
 pub use settings::Value;
 pub use stats::{ProgramStats, Stats, stats, stats_all, stats_for};
 pub use target::{KernelVersion, ProgramType};

@@ -17,6 +17,9 @@ pub enum Level {
     Speed,
     /// Takes the fewest slots, even where that is slower.
     Size,
+    /// Takes the least time, by replacing calls of helpers and inlining static functions. The code may
+    /// grow, and may need the kernel's BTF and a loader that knows kfuncs.
+    Fast,
 }
 
 /// Passes are named in lower case, with hyphens.

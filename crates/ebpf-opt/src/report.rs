@@ -29,6 +29,8 @@ pub struct Report {
     pub programs: Vec<ProgramReport>,
     /// The passes that changed something, in the order in which they run.
     pub passes: Vec<PassReport>,
+    /// What became of the calls of each helper that [`Level::Fast`](crate::Level::Fast) has a rewrite for.
+    pub helper_calls: Vec<HelperCalls>,
     /// The functions that were not understood, and so were carried through unchanged.
     pub kept: Vec<KeptFunction>,
     /// Where the optimizer held back, since a verifier would have fared worse.
@@ -68,6 +70,30 @@ pub struct PassReport {
     pub rewrites: usize,
     /// The slots that went. Some passes add slots, for speed or for others to remove.
     pub slots_saved: isize,
+}
+
+/// The calls of one helper.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct HelperCalls {
+    /// Its name.
+    pub helper: String,
+    /// How many were replaced. The helper may stay behind one, for the cases that only it can handle.
+    pub replaced: usize,
+    /// How many more [`Level::Fast`](crate::Level::Fast) would replace, as far as verifiers allow.
+    pub replaceable: usize,
+    /// The others.
+    pub left: Vec<LeftCalls>,
+}
+
+/// Calls of a helper that stay for one reason.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct LeftCalls {
+    /// Why.
+    pub reason: String,
+    /// How many they are.
+    pub calls: usize,
 }
 
 /// A function that was carried through unchanged.

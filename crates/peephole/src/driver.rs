@@ -6,9 +6,10 @@ use ebpf_ir::{FuncId, Object};
 
 use crate::function::Optimizer;
 use crate::pipeline::PassSet;
+use crate::replace::is_marked;
 use crate::rounds::{Attempt, Restrictions};
 use crate::watch::Observer;
-use crate::{Error, FunctionReport, Options, Pass, PassReport, Report, freeze};
+use crate::{Error, FunctionReport, Level, Options, Pass, PassReport, Report, freeze};
 
 /// Optimizes `object` in place. The result does not depend on the number of threads.
 pub fn optimize(object: &mut Object, options: &Options) -> Result<Report, Error> {
@@ -44,6 +45,10 @@ fn run(
         keep: named(&options.keep).into_iter().collect(),
         skipped: named(&options.leave).into_iter().map(|id| (id, PassSet::ALL)).collect(),
     };
+    if options.level == Level::Fast {
+        let done = object.functions.iter().map(|(id, _)| id).filter(|&id| is_marked(object, id));
+        restrictions.add(done, PassSet::ALL);
+    }
     let mut attempt = optimizer.settle(object, &restrictions)?;
     // A bisection is to find a bad rewrite, and not to have it hidden.
     let back_offs = match options.fuel {
@@ -53,6 +58,7 @@ fn run(
         }
         Some(_) => Vec::new(),
     };
+    let calls = optimizer.replace_calls(object, &mut attempt, &restrictions)?;
     let Attempt { object: mut output, work, removals: mut tally, kept, inlined } = attempt;
     work.values().for_each(|work| tally.add(work));
     let is_rewritten = !work.is_empty();
@@ -74,6 +80,7 @@ fn run(
         functions: object.functions.iter().map(describe).collect(),
         passes: optimizer.enabled.passes().map(work).collect(),
         back_offs,
+        calls,
     };
     if is_rewritten {
         align_variables(&mut output);

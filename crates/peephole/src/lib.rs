@@ -5,9 +5,9 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | The driver | `driver`, `back_off`, `choices`, `rounds`, `function`, `joined`, `pipeline`, `watch` |
+//! | The driver | `driver`, `budget`, `replace`, `back_off`, `choices`, `rounds`, `function`, `joined`, `pipeline`, `watch` |
 //! | The table | `passes/mod` |
-//! | The passes | `passes/*` |
+//! | The passes | `passes/*`, and `fast/*` for those that replace helpers' calls |
 //! | What passes use | `forward`, `backward`, `memory`, `unit`, `webs`, `handovers`, `inlining`, `options`, `fuel`, `tally` |
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
@@ -15,9 +15,11 @@
 mod analyses;
 mod back_off;
 mod backward;
+mod budget;
 mod choices;
 mod driver;
 mod error;
+mod fast;
 mod forward;
 mod freeze;
 mod fuel;
@@ -32,6 +34,7 @@ mod options;
 pub mod parallel;
 mod passes;
 mod pipeline;
+mod replace;
 mod report;
 mod rounds;
 mod signatures;
@@ -44,7 +47,8 @@ mod webs;
 
 pub use driver::{optimize, optimize_observed};
 pub use error::Error;
+pub use fast::Obstacle;
 pub use options::{Level, Options};
 pub use passes::{Pass, passes};
-pub use report::{BackOff, FunctionReport, PassReport, Report};
+pub use report::{BackOff, Calls, Fate, FunctionReport, PassReport, Report};
 pub use watch::{Observer, Step};

@@ -11,6 +11,8 @@ pub enum Level {
     Speed,
     /// Takes the fewest slots, even if that runs slower.
     Size,
+    /// Takes the least time, even if that takes more slots and asks more of kernel and loader.
+    Fast,
 }
 
 /// How to optimize.

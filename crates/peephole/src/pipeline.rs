@@ -80,9 +80,9 @@ impl Pipeline {
                 (Body::Whole(run) | Body::Late(run), _) => {
                     pipeline.stages.push(Stage::Whole(index, run))
                 }
-                (Body::Seams(_) | Body::Calls, _) => {}
+                (Body::Seams(_) | Body::Calls | Body::Replaces(_), _) => {}
             }
-            if !matches!(pass.body, Body::Late(_) | Body::Calls) {
+            if !matches!(pass.body, Body::Late(_) | Body::Calls | Body::Replaces(_)) {
                 pipeline.early = pipeline.stages.len();
             }
         }

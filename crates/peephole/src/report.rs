@@ -3,6 +3,8 @@
 use ebpf_ir::{FuncId, Opaque};
 use ebpf_opt_walk::Objection;
 
+use crate::fast::Obstacle;
+
 /// The outcome for one object.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
@@ -14,6 +16,30 @@ pub struct Report {
     pub passes: Vec<PassReport>,
     /// Where the optimizer held back.
     pub back_offs: Vec<BackOff>,
+    /// What became of the calls that some rewrite is for, by helper.
+    pub calls: Vec<Calls>,
+}
+
+/// Calls of one helper that fared alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Calls {
+    /// Its name, without `bpf_`.
+    pub helper: &'static str,
+    /// What became of them.
+    pub fate: Fate,
+    /// How many they are.
+    pub count: usize,
+}
+
+/// What became of a helper's call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fate {
+    /// It is off the usual path.
+    Replaced,
+    /// [`Level::Fast`](crate::Level::Fast) would replace it, if the verifier's budget allows.
+    Replaceable,
+    /// It stays.
+    Left(Obstacle),
 }
 
 /// Passes that some functions went without, because the walk found a program worse for them.

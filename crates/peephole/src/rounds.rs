@@ -123,7 +123,7 @@ impl Optimizer<'_> {
                     options: self.options,
                     signatures: &signatures,
                     fuel: &self.fuel,
-                    is_eager: false,
+                    is_eager: self.options.level == Level::Fast,
                 };
                 let calls = inliner.run(
                     &mut object,

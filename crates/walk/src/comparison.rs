@@ -59,7 +59,7 @@ pub(crate) fn loads(program: &Program, target: Target) -> Vec<Conditions> {
 
 /// How far to follow an original that costs root about `plain_cost`.
 pub(crate) fn growth_budget(plain_cost: u64, conditions: Conditions) -> u64 {
-    match conditions.is_plain() {
+    match conditions.is_plain() || conditions.privileged && conditions.may_grow {
         true => conditions.budget,
         false => conditions.budget.min(plain_cost * GROWTH_FOLLOWED),
     }
@@ -85,11 +85,16 @@ pub struct Original<'a> {
     loads: Vec<(Conditions, Option<Walker<'a>>)>,
 }
 
+/// What even the shortest program may grow by, if any may.
+const MIN_GROWTH: u64 = 100;
+
 /// The most that an output may cost. Checkpoints fall where they happen to, so small changes are noise.
 fn allowance(before: u64, conditions: Conditions) -> u64 {
     let slack = if conditions.any_settings { before / 2 + 200 } else { before / 16 + 32 };
     // Near the limit nothing is given away, since the walk is only an estimate.
-    before + slack.min(MAX_PROCESSED.saturating_sub(before) / 16)
+    let usual = before + slack.min(MAX_PROCESSED.saturating_sub(before) / 16);
+    let grown = (before + before.max(MIN_GROWTH)).min(MAX_PROCESSED * 3 / 4);
+    if conditions.may_grow { usual.max(grown) } else { usual }
 }
 
 impl<'a> Original<'a> {
@@ -101,6 +106,22 @@ impl<'a> Original<'a> {
             (load.any_settings, !load.privileged, !load.privileged && load.kernel < LAST_STRICTER)
         });
         Original { program, plain_cost: program.slots(), loads }
+    }
+
+    /// Lets outputs cost twice as much, as long as that is well below the limit.
+    pub fn allowing_growth(mut self) -> Original<'a> {
+        for (load, _) in &mut self.loads {
+            (load.may_grow, load.budget) = (true, MAX_PROCESSED);
+        }
+        self
+    }
+
+    /// Whether some settings may cost the original more than was followed, so that growth went unmeasured there.
+    pub fn was_cut_short(&self) -> bool {
+        let is_cut =
+            |walker: &Walker| walker.outcome.failures.iter().any(|it| it.fault.ends_walk());
+        let loads = self.loads.iter().filter(|(load, _)| load.privileged && load.any_settings);
+        loads.filter_map(|(_, walker)| walker.as_ref()).any(is_cut)
     }
 
     /// The first load in which `output` fares worse, if there is one.
@@ -120,7 +141,8 @@ impl<'a> Original<'a> {
             after.run_until(allowance(output.slots(), conditions));
             let Walk { ref failures, processed, reached, .. } = after.outcome;
             // An output that is walked about once cannot be dearer, which spares most walks of the original.
-            if after.is_over && failures.is_empty() && processed <= allowance(reached, conditions) {
+            let is_simple = failures.is_empty() && processed <= allowance(reached, conditions);
+            if after.is_over && is_simple && !conditions.may_grow {
                 was_simple = conditions.kernel >= LAST_STRICTER;
             } else {
                 let before = self.loads[index].1.get_or_insert_with(|| {

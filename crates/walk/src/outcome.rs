@@ -23,6 +23,8 @@ pub struct Conditions {
     pub budget: u64,
     /// Whether to record where the work goes.
     pub profiles: bool,
+    /// Whether an output may cost up to twice what its original does.
+    pub may_grow: bool,
 }
 
 impl Conditions {
@@ -35,6 +37,7 @@ impl Conditions {
             keeps_going: false,
             budget: MAX_PROCESSED,
             profiles: false,
+            may_grow: false,
         }
     }
 

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 use ebpf_ir::helpers::{Helper, TAIL_CALL};
 use ebpf_ir::kfuncs::Effect;
 use ebpf_ir::{
-    AluOp, Callee, Code, Condition, Control, CoreId, CoreReloc, FuncId, MapId, Object, Op, Operand,
-    ProgramType, Reg, RegSet, Wide, Width,
+    AluOp, Callee, Code, Condition, Control, CoreId, CoreReloc, FuncId, KernelVersion, MapId,
+    Object, Op, Operand, ProgramType, Reg, RegSet, Wide, Width,
 };
 use rustc_hash::FxHashMap as HashMap;
 
@@ -31,6 +31,8 @@ pub(crate) enum Action {
         width: Width,
         dst: Reg,
         local: i32,
+        /// The first kernel for which the answer is 1, if it is a test of the kernel's age.
+        since: Option<KernelVersion>,
     },
     Helper(i32),
     /// A call of one of [`Program::kfuncs`].
@@ -178,7 +180,8 @@ impl<'a> Program<'a> {
                 Action::Op(Op::Alu { op, width, dst, src: core.local.into() })
             }
             Op::Alu { op, width, dst, src: Operand::Core(core) } => {
-                Action::Relocated { op, width, dst, local: core.local }
+                let since = self.surroundings.kernel_tests.get(&core.reloc).copied();
+                Action::Relocated { op, width, dst, local: core.local, since }
             }
             Op::Wide { dst, value } => {
                 self.values.push(match value {

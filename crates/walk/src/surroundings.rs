@@ -4,8 +4,8 @@ use ebpf_ir::btf::{self, Btf};
 use ebpf_ir::index::{self, Maps};
 use ebpf_ir::kfuncs::{Effect, effect};
 use ebpf_ir::{
-    CoreReloc, Endian, FuncId, MapDefinition, MapId, Object, Place, ProgramType, Size, SymbolId,
-    Table, TypeId, map_type,
+    CoreReloc, Endian, FuncId, KernelTest, KernelVersion, MapDefinition, MapId, Object, Place,
+    ProgramType, Size, SymbolId, Table, TypeId, map_type,
 };
 use rustc_hash::{FxHashMap as HashMap, FxHashSet as HashSet};
 
@@ -92,6 +92,8 @@ pub struct Surroundings {
     pub(crate) global_functions: HashMap<FuncId, Prototype>,
     pub(crate) values_may_hold_pointers: bool,
     pub(crate) core_relocs: Table<ebpf_ir::CoreId, CoreReloc>,
+    /// The relocations that test the kernel's age, each with the first that passes.
+    pub(crate) kernel_tests: HashMap<ebpf_ir::CoreId, KernelVersion>,
     index: Maps,
     /// The loader of infrared decoders with classic maps puts a variable's value where code takes its address.
     inlines_variables: bool,
@@ -112,6 +114,9 @@ impl Surroundings {
             global_functions: HashMap::default(),
             values_may_hold_pointers: object.btf.as_ref().is_some_and(has_tags),
             core_relocs: object.core_relocs.clone(),
+            kernel_tests: (object.core_relocs.iter())
+                .filter_map(|(id, _)| Some((id, KernelTest::of(object, id)?.since)))
+                .collect(),
             index: Maps::new(object),
             inlines_variables: object.section_named(".maps").is_none()
                 && object

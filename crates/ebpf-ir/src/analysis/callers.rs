@@ -15,6 +15,11 @@ impl ProgramTypes {
     pub fn contains(self, program_type: ProgramType) -> bool {
         self.0 >> program_type as u32 & 1 == 1
     }
+
+    /// Whether there is a type in the set, and none but these.
+    pub fn is_within(self, types: impl IntoIterator<Item = ProgramType>) -> bool {
+        self.0 != 0 && types.into_iter().fold(self.0, |rest, ty| rest & !(1 << ty as u32)) == 0
+    }
 }
 
 /// Facts that follow the calls of an object, by function.

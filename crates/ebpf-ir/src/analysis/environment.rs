@@ -9,6 +9,7 @@ use super::callers::{Callers, ProgramTypes};
 use super::{Bounds, Kind, Value};
 use crate::helpers::{DYNPTR_FROM_MEM, Helper, SK_RELEASE};
 use crate::index::Maps;
+use crate::kfuncs::{Effect, effect};
 use crate::quirks::{Quirk, Quirks};
 use crate::series::{Ability, Series};
 use crate::{
@@ -66,6 +67,8 @@ pub struct Globals {
     frozen: BTreeMap<(SectionId, u64), u8>,
     callers: Callers,
     reaches: HashMap<Callee, Reach>,
+    /// The symbols of `bpf_rdonly_cast`, which does nothing.
+    casts: HashSet<SymbolId>,
     releases_sockets: bool,
     lacks_dynptrs: bool,
     lacks_kptrs: bool,
@@ -134,6 +137,12 @@ impl Globals {
             lacks_dynptrs: !code()
                 .any(|code| code.calls_helper(DYNPTR_FROM_MEM) || code.slots.iter().any(calls_out)),
             reaches,
+            casts: (object.symbols.iter())
+                .filter(|(_, it)| {
+                    it.place == Place::Undefined && effect(&it.name) == Effect::CastsNumber
+                })
+                .map(|(id, _)| id)
+                .collect(),
             releases_sockets: code().any(|code| code.calls_helper(SK_RELEASE)),
             lacks_kptrs: !is_bare && !object.btf.as_ref().is_some_and(has_pointer_tags),
             all_need_perfmon: object.programs().next().is_some()
@@ -192,7 +201,8 @@ impl Globals {
     pub(super) fn widens(&self, callee: Callee) -> bool {
         match callee {
             Callee::Function(function) => self.callers.widens(function),
-            Callee::Extern(_) | Callee::Kfunc { .. } => true,
+            Callee::Extern(symbol) => !self.casts.contains(&symbol),
+            Callee::Kfunc { .. } => true,
             Callee::Helper(_) => callee.helper().is_some_and(Helper::calls_back),
         }
     }

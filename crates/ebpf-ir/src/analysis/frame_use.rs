@@ -27,6 +27,16 @@ impl State {
         }
     }
 
+    /// Whether no part of a spilled pointer can lie in these bytes of the frame.
+    pub fn holds_only_numbers(&self, bytes: Span) -> bool {
+        bytes.words() & self.pointer_words == 0
+    }
+
+    /// Whether these bytes of the frame are sure to be zero.
+    pub fn holds_zeros(&self, bytes: Span) -> bool {
+        !self.nonzero_bytes.has_any(bytes)
+    }
+
     /// What `op` does to the frame when it runs in this state.
     pub fn frame_use(&self, op: &Op, env: &Environment) -> FrameUse {
         let mut usage = FrameUse::default();

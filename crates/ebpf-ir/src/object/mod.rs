@@ -4,6 +4,8 @@
 //! freely. The writer lays them out again, and with them their symbols, relocations and `.BTF.ext`.
 
 mod copy;
+mod imports;
+mod license;
 mod loading;
 mod maps;
 mod raw;
@@ -275,6 +277,10 @@ pub struct CoreReloc {
 impl CoreReloc {
     /// The kind that asks for a field's offset in bytes.
     pub const FIELD_OFFSET: u32 = 0;
+    /// The kind that asks for a type's id in the kernel's BTF.
+    pub const KERNEL_TYPE_ID: u32 = 7;
+    /// The kind that asks whether an enumerator exists.
+    pub const ENUMERATOR_EXISTS: u32 = 10;
 }
 
 /// The fields of the ELF header that are carried through.

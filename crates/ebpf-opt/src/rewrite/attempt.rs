@@ -8,8 +8,8 @@ use ebpf_opt_peephole as peephole;
 use super::origins::{Origins, Rewrite};
 use crate::calls::{self, Program};
 use crate::{
-    BackOff, Error, ErrorKind, KeptFunction, Level, Options, Output, PassReport, ProgramReport,
-    Report, Result,
+    BackOff, Error, ErrorKind, HelperCalls, KeptFunction, LeftCalls, Level, Options, Output,
+    PassReport, ProgramReport, Report, Result,
 };
 
 /// What is given up for a program that a kernel rejected. It holds for the functions that it calls too.
@@ -40,6 +40,7 @@ pub(super) fn run(
             .map_err(|cause| Error::new(ErrorKind::Usage, cause))?;
         report.changed |= done.changed;
         add_passes(&mut report.passes, &done);
+        done.calls.iter().for_each(|calls| add_calls(&mut report.helper_calls, calls));
         report.back_offs.extend(done.back_offs.iter().map(|it| back_off(it, &rewrite.object)));
         let inlined = done.functions.iter().filter(|function| function.inlined);
         report.inlined_functions.extend(inlined.map(|function| function.name.clone()));
@@ -101,10 +102,10 @@ fn stages(object: &Object, concessions: &[Concession]) -> Vec<Stage> {
 /// The options, without the names that are meant for other objects.
 pub(super) fn settings(object: &Object, options: &Options) -> peephole::Options {
     peephole::Options {
-        level: if options.level == Level::Size {
-            peephole::Level::Size
-        } else {
-            peephole::Level::Speed
+        level: match options.level {
+            Level::Size => peephole::Level::Size,
+            Level::Fast => peephole::Level::Fast,
+            Level::Off | Level::Speed => peephole::Level::Speed,
         },
         target: options.target(),
         only: options.passes.clone(),
@@ -117,6 +118,7 @@ pub(super) fn settings(object: &Object, options: &Options) -> peephole::Options 
             .collect(),
         set: crate::settings::of(object, &options.values).cloned().collect(),
         fuel: options.fuel,
+        placeholders: options.placeholders.clone(),
         ..peephole::Options::default()
     }
 }
@@ -134,6 +136,22 @@ pub(super) fn add_passes(passes: &mut Vec<PassReport>, done: &peephole::Report) 
             });
         passes[position].rewrites += pass.rewrites;
         passes[position].slots_saved += pass.slots_saved;
+    }
+}
+
+fn add_calls(helpers: &mut Vec<HelperCalls>, calls: &peephole::Calls) {
+    let helper = format!("bpf_{}", calls.helper);
+    let position = helpers.iter().position(|known| known.helper == helper).unwrap_or_else(|| {
+        helpers.push(HelperCalls { helper, ..HelperCalls::default() });
+        helpers.len() - 1
+    });
+    let known = &mut helpers[position];
+    match calls.fate {
+        peephole::Fate::Replaced => known.replaced += calls.count,
+        peephole::Fate::Replaceable => known.replaceable += calls.count,
+        peephole::Fate::Left(why) => {
+            known.left.push(LeftCalls { reason: why.to_string(), calls: calls.count })
+        }
     }
 }
 

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use ebpf_ir::btf::{Btf, GLOBAL, Kind, SectionVariable};
 use ebpf_ir::{
-    Binding, Contents, DataReloc, DataTarget, Place, Section, SectionId, Symbol, SymbolKind, TypeId,
+    Binding, Contents, DataReloc, DataTarget, Object, Place, Section, SectionId, Symbol,
+    SymbolKind, TypeId,
 };
 
 use super::index::Location;
-use super::license;
 use super::linker::{Linker, Named};
 use super::part::Part;
 use super::sections::{RUN_CONFIG, is_rebuilt, is_struct_ops, size};
@@ -292,9 +292,10 @@ impl Linker<'_> {
     pub(super) fn add_license(&mut self, text: &str) {
         let bytes = [text.as_bytes(), &[0]].concat();
         let size = bytes.len() as u64;
-        let section = self.section(&Section { align: 1, ..Section::data(license::SECTION, bytes) });
+        let section =
+            self.section(&Section { align: 1, ..Section::data(Object::LICENSE_SECTION, bytes) });
         let first_name = self.parts.iter().find_map(|part| {
-            let section = part.object.section_named(license::SECTION)?;
+            let section = part.object.section_named(Object::LICENSE_SECTION)?;
             part.index.in_section(section).next().map(|(_, item)| item.name)
         });
         let name = self.free_name(&self.parts[0], first_name.unwrap_or("LICENSE"));

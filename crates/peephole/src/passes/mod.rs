@@ -36,6 +36,11 @@ mod zero_extend;
 
 use ebpf_ir::series::Ability;
 
+use crate::fast::Rewrite;
+use crate::fast::rewrites::{
+    array_updates, checksum_diffs, checksum_updates, kernel_reads, own_reads, packet_bytes,
+    task_ids, task_name, user_reads,
+};
 use crate::tally::MAX_PASSES;
 use crate::unit::Unit;
 use crate::{Level, Options, backward, forward};
@@ -54,6 +59,8 @@ pub(crate) enum Body {
     Late(fn(&mut Unit) -> usize),
     /// By the driver, across functions.
     Calls,
+    /// Once on each call of some helpers, when all others are done. Those then run again.
+    Replaces(Rewrite),
 }
 
 /// When a pass runs.
@@ -62,8 +69,12 @@ enum When {
     Always,
     /// It leans on what verifiers see from Linux 5.10 on.
     Modern,
-    /// The same, and it makes code slower, or removes a function that others may attach to.
+    /// The same, and it makes code slower.
     ForSize,
+    /// The same, and it makes code longer, or asks more of kernel and loader.
+    ForFast,
+    /// The same, and it removes a function that others may attach to.
+    Asked,
 }
 
 /// One transformation.
@@ -82,13 +93,19 @@ impl Pass {
         matches!(self.body, Body::Seams(_))
     }
 
+    /// Whether it replaces calls of helpers.
+    pub fn replaces_calls(&self) -> bool {
+        matches!(self.body, Body::Replaces(_))
+    }
+
     pub(crate) fn suits(&self, options: &Options) -> bool {
+        let is_modern = options.target.has(Ability::LinkedRegisters);
         match self.when {
             When::Always => true,
-            When::Modern => options.target.has(Ability::LinkedRegisters),
-            When::ForSize => {
-                options.target.has(Ability::LinkedRegisters) && options.level == Level::Size
-            }
+            When::Modern => is_modern,
+            When::ForSize => is_modern && options.level == Level::Size,
+            When::ForFast => is_modern && options.level == Level::Fast,
+            When::Asked => is_modern && options.level != Level::Speed,
         }
     }
 }
@@ -102,8 +119,8 @@ const fn pass(name: &'static str, when: When, body: Body, summary: &'static str)
     Pass { name, summary, when, body }
 }
 
-use Body::{Backward, Calls, Forward, Late, Seams, Whole};
-use When::{Always, ForSize, Modern};
+use Body::{Backward, Calls, Forward, Late, Replaces, Seams, Whole};
+use When::{Always, Asked, ForFast, ForSize, Modern};
 
 /// Rules that share a walk are tried in this order. Passes that only read the same analyses stand
 /// together, so that a quiet round makes each analysis once.
@@ -145,7 +162,16 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("block-layout",     Always,  Late(block_layout::run),         "Order blocks so that fewer need a jump"),
     pass("merge-tails",      Modern,  Late(merge_tails::run),          "Share equal ends of blocks"),
     pass("hoist",            Modern,  Late(hoist::run),                "Form constants and addresses before paths part, instead of after they meet"),
-    pass("inline",           ForSize, Calls,                           "Inline static functions where that takes no more slots"),
+    pass("inline",           Asked,   Calls,                           "Inline static functions: for size where that takes no more slots, for fast where frames fit"),
+    pass("own-reads",        Modern,  Replaces(own_reads::REWRITE),        "Copy from the function's own frame instead of probing it"),
+    pass("kernel-reads",     ForFast, Replaces(kernel_reads::REWRITE),     "Load from the kernel's memory instead of probing it"),
+    pass("user-reads",       ForFast, Replaces(user_reads::REWRITE),       "Read neighbouring fields of a process at once"),
+    pass("task-ids",         ForFast, Replaces(task_ids::REWRITE),         "Take the current pid, tgid, uid and gid from the task's fields"),
+    pass("task-name",        ForFast, Replaces(task_name::REWRITE),        "Take the current task's name from its field"),
+    pass("packet-bytes",     ForFast, Replaces(packet_bytes::REWRITE),     "Load and store a packet's bytes directly"),
+    pass("checksum-diffs",   ForFast, Replaces(checksum_diffs::REWRITE),   "Add up a checksum's difference without a call"),
+    pass("checksum-updates", ForFast, Replaces(checksum_updates::REWRITE), "Update an IP header's checksum in place"),
+    pass("array-updates",    ForFast, Replaces(array_updates::REWRITE),    "Update an array's element in place"),
 ];
 
 /// A pass, one that must come after it, and why. The build fails with the reason if the table disagrees.
@@ -168,6 +194,8 @@ const ORDER: &[(&str, &str, &str)] = &[
     ("share-edges",    "block-layout",     "new edges and stubs need a place"),
     ("block-layout",   "merge-tails",      "whether a shared end costs a jump depends on the layout"),
     ("hoist",          "inline",           "a callee is judged by its optimized size"),
+    ("inline",         "own-reads",        "a buffer that a callee was given is then seen to lie in the frame"),
+    ("own-reads",      "kernel-reads",     "a copy needs no cast"),
 ];
 
 const _: () = {

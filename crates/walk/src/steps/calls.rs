@@ -107,6 +107,12 @@ impl Walker<'_> {
     pub(super) fn call_kfunc(&mut self, kfunc: &Kfunc) -> Next {
         let Some(prototype) = &kfunc.prototype else { return self.call_unknown() };
         let first = self.state[Reg::R1];
+        if kfunc.effect == Effect::CastsNumber {
+            [Reg::R1, Reg::R2].into_iter().try_for_each(|reg| self.read(reg).map(drop))?;
+            self.rely_on(Reg::R2);
+            self.return_with(Value::pointer(Kind::Object));
+            return Ok(Some(self.pc + 1));
+        }
         let own_bytes = match prototype.parameters.first() {
             Some(Passed::Memory { size: Some(size), .. }) => u64::from(*size),
             _ => 8,

@@ -30,9 +30,13 @@ pub(crate) fn step(walker: &mut Walker, action: &Action) -> Next {
             walker.set(dst, value);
             return Ok(Some(pc + 2));
         }
-        Action::Relocated { op, width, dst, local } => {
-            let value =
-                walker.setting(Value::constant(local as u64 & width.mask()), Value::UNKNOWN);
+        Action::Relocated { op, width, dst, local, since } => {
+            let value = match since {
+                Some(since) => Value::constant((walker.conditions.kernel >= since).into()),
+                None => {
+                    walker.setting(Value::constant(local as u64 & width.mask()), Value::UNKNOWN)
+                }
+            };
             if op == AluOp::Mov {
                 walker.set(dst, value)
             } else {
