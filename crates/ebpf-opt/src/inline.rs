@@ -17,7 +17,7 @@ use ebpf_opt_fuse::{Inlined, NewName, Settings};
 use serde::Serialize;
 
 pub use crate::fuse::inputs::Slot;
-use crate::fuse::{Choices, Files, Member, Merge, convert, renamed, whole};
+use crate::fuse::{Choices, Files, Member, Merge, check_placeholders, convert, renamed, whole};
 use crate::rewrite::{self, Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
 
@@ -166,6 +166,7 @@ fn attempt(
 ) -> Result<Attempt> {
     let Inlined { object, tail_calls, merge, made_of, warnings } =
         ebpf_opt_fuse::inline(&files.inputs(), settings).map_err(convert)?;
+    check_placeholders(&object, options)?;
     let mut sizes: BTreeMap<String, Size> = (tail_calls.inlined.iter())
         .map(|function| {
             (

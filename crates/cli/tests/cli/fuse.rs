@@ -1,5 +1,6 @@
 //! `fuse` and `inline`: their reports, and bad input.
 
+use ebpf_ir::{Binding, Object, Section, text};
 use serde_json::json;
 
 use crate::support::Folder;
@@ -123,4 +124,30 @@ fn inlining_says_that_slots_are_frozen() {
             .stdout
             .contains("subprogram")
     );
+}
+
+#[test]
+fn a_placeholder_stays_and_is_never_needed_for_joining() {
+    let (folder, mut object) = (Folder::new(), Object::default());
+    let section = object.sections.push(Section::code("xdp"));
+    let code = text::assemble("r0 = 0x5eed0000\n r0 >>= 29\n exit").unwrap();
+    object.add_function("patched", Binding::Global, section, code);
+    folder.write("in.o", object.write().unwrap());
+    let places = || {
+        let object = Object::read(&folder.read("out.o")).unwrap();
+        object
+            .functions
+            .values()
+            .map(|it| it.code.slots_holding(&[0x5eed_0000]).len())
+            .sum::<usize>()
+    };
+    folder.run("optimize in.o -o out.o").exits(0);
+    assert_eq!(places(), 0);
+    folder.run("optimize in.o -o out.o --placeholder 0x5eed0000").exits(0);
+    assert_eq!(places(), 1);
+    let line = "fuse in.o in.o -o out.o --placeholder";
+    folder.run(&format!("{line} 0x5eed0000")).exits(0);
+    assert_eq!(places(), 2);
+    // The chain goes on after `XDP_PASS`.
+    folder.run(&format!("{line} 2")).exits(2).says(&["needs the number 0x2"]);
 }

@@ -134,3 +134,20 @@ pub(crate) fn convert(error: ebpf_opt_fuse::Error) -> Error {
         Limit { .. } | Encoding(_) => Error::new(ErrorKind::Rejected, error),
     }
 }
+
+/// Fails if the code that joins the programs holds a placeholder's number, since the loader would replace that too.
+pub(crate) fn check_placeholders(joined: &Object, options: &Options) -> Result<()> {
+    let is_held = |number: &&u64| {
+        joined
+            .functions
+            .values()
+            .any(|function| !function.code.slots_holding(&[**number]).is_empty())
+    };
+    options.placeholders.iter().find(is_held).map_or(Ok(()), |number| {
+        let message = format!(
+            "the code that joins the programs needs the number {number:#x}, which the loader would take \
+             for its placeholder; give the loader a rarer number"
+        );
+        Err(Error::new(ErrorKind::Usage, message))
+    })
+}

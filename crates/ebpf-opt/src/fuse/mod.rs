@@ -23,7 +23,7 @@ use serde::Serialize;
 
 pub use self::inputs::Member;
 use self::inputs::Slot;
-pub(crate) use self::inputs::{Choices, Files, convert};
+pub(crate) use self::inputs::{Choices, Files, check_placeholders, convert};
 use crate::rewrite::{self, MemberWork, Memory, Origins, Rewrite};
 use crate::{Error, ErrorKind, Level, Options, Output, Remedy, Result, Warning, WarningKind};
 
@@ -233,6 +233,7 @@ impl<'a> Chain<'a> {
             before_joining,
         )
         .map_err(convert)?;
+        check_placeholders(&object, options)?;
         let mut joined = made_of.clone();
         joined.retain(|(name, parts)| *name == program || parts.len() > 1);
         let origins = Origins::Derived { inputs: files.contents(), made_of };
