@@ -10,10 +10,10 @@ use ebpf_opt_walk::{Conditions, MAX_PROCESSED, Program, Surroundings};
 
 use super::build::Builder;
 use super::member::{Link, calls_functions};
-use crate::{Error, Result};
+use crate::Result;
 
 /// As [`Builder::build`], with later members made global functions if that spares the verifier much.
-/// Those that are marked in `keeps_depth` stay where they are.
+/// Those that are marked in `keeps_depth` stay where they are. Whether the result fits is judged once it is optimized.
 pub(super) fn build(
     builder: Builder,
     keeps_depth: &[bool],
@@ -26,40 +26,37 @@ pub(super) fn build(
     {
         return builder.build(object, fused);
     }
-    let cost = |object: &Object, surroundings: &Surroundings, root| {
-        let conditions = Conditions { keeps_going: true, ..Conditions::new(target.kernel) };
+    let (mut separated, program_type) = (links.to_vec(), builder.attachment.program_type());
+    let mut has_choice = false;
+    for &at in callers[1..].iter().filter(|&&at| !keeps_depth[at]) {
+        separated[at].is_global = declares_context(object, links[at].function, program_type);
+        has_choice |= separated[at].is_global != links[at].is_global;
+    }
+    if !has_choice {
+        return builder.build(object, fused);
+    }
+    let cost = |object: &Object, surroundings: &Surroundings, root, budget| {
+        let conditions = Conditions { keeps_going: true, budget, ..Conditions::new(target.kernel) };
         Program::link(object, surroundings, root).walk(conditions).processed
     };
-    let surroundings = Surroundings::new(object);
-    let shares =
-        Vec::from_iter(links.iter().map(|link| cost(object, &surroundings, link.function)));
-    let apart: u64 = shares.iter().sum();
-    let attempt = |links: &[Link]| -> Result<_> {
+    let attempt = |links: &[Link], budget| -> Result<_> {
         let mut object = object.clone();
         let placements = Builder { links, ..builder }.build(&mut object, fused)?;
-        Ok((cost(&object, &Surroundings::new(&object), fused), object, placements))
+        Ok((cost(&object, &Surroundings::new(&object), fused, budget), object, placements))
     };
-    let mut best = attempt(links)?;
-    if best.0 > MAX_PROCESSED.min(apart * 3 / 2 + 200) {
-        let mut links = links.to_vec();
-        for &at in callers[1..].iter().filter(|&&at| !keeps_depth[at]) {
-            let program_type = builder.attachment.program_type();
-            links[at].is_global = declares_context(object, links[at].function, program_type);
-        }
-        best = attempt(&links).ok().filter(|other| other.0 < best.0).unwrap_or(best);
+    let surroundings = Surroundings::new(object);
+    let apart: u64 =
+        links.iter().map(|link| cost(object, &surroundings, link.function, MAX_PROCESSED)).sum();
+    let affordable = MAX_PROCESSED.min(apart * 3 / 2 + 200);
+    let mut best = attempt(links, affordable)?;
+    if best.0 > affordable
+        && let Ok(other) = attempt(&separated, MAX_PROCESSED)
+        && (other.0 <= affordable || attempt(links, other.0)?.0 > other.0)
+    {
+        best = other;
     }
-    let (together, placements);
-    (together, *object, placements) = best;
-    if together > MAX_PROCESSED && apart <= MAX_PROCESSED {
-        let names = builder.members.iter().map(|member| member.program.clone());
-        return Err(Error::Limit {
-            what: "or more steps of the oldest kernel's verifier",
-            needed: together as usize,
-            limit: MAX_PROCESSED as usize,
-            shares: names.zip(shares.into_iter().map(|share| share as usize)).collect(),
-        });
-    }
-    Ok(placements)
+    *object = best.1;
+    Ok(best.2)
 }
 
 /// Whether a global function with the program's prototype would be given the context.

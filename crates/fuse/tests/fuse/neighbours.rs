@@ -80,13 +80,15 @@ fn stock_a_target_finds_no_pointer_in_the_frame() {
     }
 }
 
-/// Linux 6.1 gives no global function the context of an LSM hook.
+/// Linux 6.1 gives no global function the context of an LSM hook or a tracepoint.
 #[test]
 fn a_chain_that_the_verifier_cannot_afford_is_refused() {
     let bytes = fixture("chains/neighbours.o");
-    let chain = chain_of(&bytes, &["lsm_keeps", "lsm_last"]);
-    assert_refused(chain.clone(), &["verifier", "lsm_keeps"]);
-    chain.fuse(&Options::new().kernel(ebpf_opt::KernelVersion::new(6, 12))).unwrap();
+    for members in [["lsm_keeps", "lsm_last"], ["tracepoint_asks", "tracepoint_last"]] {
+        let chain = chain_of(&bytes, &members);
+        assert_refused(chain.clone(), &["6.1 would reject", members[0]]);
+        chain.fuse(&Options::new().kernel(ebpf_opt::KernelVersion::new(6, 12))).unwrap();
+    }
 }
 
 #[test]
