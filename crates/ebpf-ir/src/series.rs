@@ -52,6 +52,8 @@ abilities! {
     ComparedPackets (6, 6) backported (6, 1),
     /// `push_callback_call`: a callback is walked until its states converge, and not just once.
     IteratedCallbacks (6, 7),
+    /// `do_refine_retval_range`: the number of the CPU has bounds.
+    BoundedCpus (6, 7),
     /// `backtrack_insn`: precision is followed through spills by any pointer, and not only by `r10`.
     PrecisionThroughPointers (6, 8),
     /// `is_scalar_branch_taken`, `regs_refine_cond_op`: two ranges are compared, also for equality.

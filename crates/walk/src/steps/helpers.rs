@@ -1,6 +1,8 @@
 //! Calls of helpers, and the callbacks that they run.
 
-use ebpf_ir::helpers::{Effect, Given, Helper, LOOP, MAX_ERRNO, Parameter, Returns, TAIL_CALL};
+use ebpf_ir::helpers::{
+    Effect, GET_SMP_PROCESSOR_ID, Given, Helper, LOOP, MAX_ERRNO, Parameter, Returns, TAIL_CALL,
+};
 use ebpf_ir::resources::Handle;
 use ebpf_ir::series::Ability;
 use ebpf_ir::{MapId, Reg, map_type};
@@ -13,6 +15,9 @@ use crate::state::{Entry, State};
 
 use crate::value::{Kind, Pc, Value};
 use crate::walker::{Next, Root, Walker};
+
+/// The most CPUs that a kernel is built for. A verifier goes by its own machine's.
+const MAX_CPUS: i32 = 8192;
 
 const ARRAYS: [map_type; 2] = [map_type::BPF_MAP_TYPE_ARRAY, map_type::BPF_MAP_TYPE_PERCPU_ARRAY];
 
@@ -53,7 +58,12 @@ impl Walker<'_> {
                 value.is_packet().then_some(Value { set_at: value.set_at, ..Value::UNKNOWN })
             });
         }
-        let result = self.result_of(helper, &arguments);
+        let result = match number {
+            GET_SMP_PROCESSOR_ID if self.series.has(Ability::BoundedCpus) => {
+                Value::scalar(Range::between(0, MAX_CPUS - 1, self.series))
+            }
+            _ => self.result_of(helper, &arguments),
+        };
         self.return_with(result);
         Ok(Some(self.pc + 1))
     }
