@@ -114,10 +114,7 @@ pub(crate) fn add_heap(object: &mut Object, heap: &Heap, variables: &Variables) 
     let place = Place::Section { section, offset: 0 };
     let own =
         object.symbols.iter().find(|(_, it)| it.kind == SymbolKind::Section && it.place == place);
-    own.map(|(id, _)| id).unwrap_or_else(|| {
-        let (name, kind, binding) = (String::new(), SymbolKind::Section, Binding::Local);
-        object.symbols.push(Symbol { name, kind, binding, visibility: 0, place, size: 0 })
-    })
+    own.map(|(id, _)| id).unwrap_or_else(|| object.symbols.push(Symbol::of_section(section)))
 }
 
 /// A skeleton that named the allocator would not compile without `heap.h`.

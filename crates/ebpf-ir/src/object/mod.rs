@@ -205,6 +205,20 @@ pub struct Symbol {
     pub size: u64,
 }
 
+impl Symbol {
+    /// The symbol that stands for a whole section.
+    pub fn of_section(section: SectionId) -> Symbol {
+        Symbol {
+            name: String::new(),
+            kind: SymbolKind::Section,
+            binding: Binding::Local,
+            visibility: 0,
+            place: Place::Section { section, offset: 0 },
+            size: 0,
+        }
+    }
+}
+
 /// A program or subprogram, or a stretch of code that no symbol covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Function {

@@ -14,9 +14,7 @@
 //! No other instruction moves, and the stub takes no stack and only registers that the call would.
 
 use ebpf_ir::helpers::{Effect, Helper};
-use ebpf_ir::{
-    Binding, Object, Place, RawInsn, Reloc, Section, Slot, Symbol, SymbolId, SymbolKind,
-};
+use ebpf_ir::{Object, RawInsn, Reloc, Section, Slot, Symbol, SymbolId};
 use fastrand::Rng;
 
 /// The section, and so the map, that the stubs read.
@@ -98,14 +96,7 @@ pub(super) fn with_stubs(object: &Object) -> Option<Vec<u8>> {
     slots.find_map(varying_helper)?;
     let mut object = object.clone();
     let section = object.sections.push(Section::data(SECTION, vec![0; BYTES]));
-    let world = object.symbols.push(Symbol {
-        name: String::new(),
-        kind: SymbolKind::Section,
-        binding: Binding::Local,
-        visibility: 0,
-        place: Place::Section { section, offset: 0 },
-        size: 0,
-    });
+    let world = object.symbols.push(Symbol::of_section(section));
     for id in Vec::from_iter(object.functions.iter().map(|(id, _)| id)) {
         let function = &mut object.functions[id];
         let slots = &mut function.code.slots;

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ebpf_ir::btf::{Kind, SectionVariable};
 use ebpf_ir::{
-    Binding, CoreId, CoreReloc, FuncId, Object, Place, Remedy, Section, SectionId, Symbol,
-    SymbolId, SymbolKind,
+    Binding, CoreId, CoreReloc, FuncId, Object, Remedy, Section, SectionId, Symbol, SymbolId,
 };
 
 use super::index::Location;
@@ -127,16 +126,8 @@ impl<'a> Linker<'a> {
     }
 
     pub fn section_symbol(&mut self, section: SectionId) -> SymbolId {
-        *self.section_symbols.entry(section).or_insert_with(|| {
-            self.out.symbols.push(Symbol {
-                name: String::new(),
-                kind: SymbolKind::Section,
-                binding: Binding::Local,
-                visibility: 0,
-                place: Place::Section { section, offset: 0 },
-                size: 0,
-            })
-        })
+        let add = || self.out.symbols.push(Symbol::of_section(section));
+        *self.section_symbols.entry(section).or_insert_with(add)
     }
 
     pub fn finish(mut self, license: Option<String>) -> (Object, Merge) {

@@ -14,7 +14,8 @@
 use std::cmp::Reverse;
 
 use ebpf_ir::analysis::Value;
-use ebpf_ir::{Address, BlockId, Entity, Insn, Op, Reg, RegSet};
+use ebpf_ir::dataflow::Forward;
+use ebpf_ir::{Address, BlockId, Insn, Op, Reg, RegSet};
 
 use crate::unit::{Change, Context, Unit};
 
@@ -81,10 +82,10 @@ fn followers(unit: &Unit, reads: &[Read]) -> Vec<Follower> {
     let (cfg, order) = (unit.cfg(), unit.order());
     // Saving one more register would cost more than it gains.
     let usable = cfg.insns().fold(RegSet::CALLER_SAVED, |regs, insn| regs | insn.op.defs());
-    let mut entries: Vec<Option<Option<Kept>>> = vec![None; cfg.block_bound()];
+    let mut forward = Forward::assuming(cfg, order, None::<Kept>);
     let (mut followers, mut coming) = (Vec::new(), reads.iter().enumerate().peekable());
     for &block in order.blocks() {
-        let mut kept = entries[block.index()].flatten().filter(|_| !order.is_loop_header(block));
+        let mut kept = forward.enter(block).flatten();
         for (index, insn) in cfg[block].insns.iter().enumerate() {
             let ends_here = |(_, read): &(_, &Read)| (read.block, read.index + 1) == (block, index);
             let leader = kept.filter(|kept| !kept.holders.is_empty());
@@ -96,11 +97,10 @@ fn followers(unit: &Unit, reads: &[Read]) -> Vec<Follower> {
             }
         }
         for next in cfg[block].terminator.successors() {
-            let entry = &mut entries[next.index()];
-            *entry = Some(entry.map_or(kept, |other| {
-                let (mine, theirs) = kept.zip(other).filter(|(a, b)| a.read == b.read)?;
-                Some(Kept { holders: mine.holders & theirs.holders, ..mine })
-            }));
+            forward.arrive_by(next, kept, |known, other| {
+                let both = known.zip(*other).filter(|(a, b)| a.read == b.read);
+                *known = both.map(|(a, b)| Kept { holders: a.holders & b.holders, ..a });
+            });
         }
     }
     followers
