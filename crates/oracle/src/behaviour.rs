@@ -23,6 +23,7 @@ impl Behaviour {
     /// The same, with what another processor could see meanwhile.
     pub fn traced(image: &Image, program: &str, input: &Input) -> Result<(Self, Trace), Fault> {
         let mut machine = Machine::new(image);
+        machine.circumstances = input.circumstances;
         for (map, key, value) in &input.entries {
             machine.update(map, key, value)?;
         }

@@ -1,5 +1,7 @@
 //! Programs and maps as a loader hands them to the kernel: linked, with nothing left to relocate.
 
+use ebpf_opt::KernelVersion;
+
 use crate::isa::{Op, Order};
 
 /// Programs and the maps that they share. Code names a map by its index.
@@ -7,6 +9,8 @@ use crate::isa::{Op, Order};
 #[allow(missing_docs)]
 pub struct Image {
     pub order: Order,
+    /// The series whose helpers it calls.
+    pub kernel: KernelVersion,
     pub maps: Vec<MapSpec>,
     pub programs: Vec<Program>,
 }

@@ -90,7 +90,8 @@ pub fn run(program: &verify::Program, maps: &[Map], input: &Input) -> Result<Beh
         let mut entries = input.entries.iter().filter(|entry| entry.0 == map.name());
         entries.try_for_each(|(_, key, value)| map.update(key, value))?;
     }
-    let run = program.run(&input.packet)?;
+    let is_tracer = ![ProgramType::XDP, ProgramType::SCHED_CLS].contains(&program.program_type());
+    let run = program.run(if is_tracer { &[] } else { &input.packet })?;
     let mut contents = BTreeMap::new();
     for map in maps {
         let mut entries = map.entries()?;

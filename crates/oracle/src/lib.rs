@@ -11,5 +11,6 @@ pub mod isa;
 pub mod kernel;
 pub mod link;
 pub mod machine;
+mod question;
 pub mod smt;
 pub mod validate;

@@ -4,10 +4,12 @@ use ebpf_ir::{
     Contents, CoreReloc, Endian, FuncId, MapDefinition, Object, Place, ProgramType, RawInsn, Reloc,
     SectionId, SymbolId, map_type,
 };
+use ebpf_opt::KernelVersion;
 
 use crate::image::{Context, Image, MapKind, MapSpec, Program};
 use crate::isa::{DecodeError, Order, decode};
-use crate::machine::KFUNCS;
+use crate::machine::{FIELDS, KFUNCS, VIEW};
+use crate::question::{first_series, subject};
 
 /// Why an object cannot be interpreted.
 #[derive(Debug, thiserror::Error)]
@@ -69,6 +71,23 @@ pub fn link(object: &Object) -> Result<Image, LinkError> {
     link_with(object, |_, compiled| compiled)
 }
 
+/// Links every program for a series, whose BTF has the task that the interpreter models.
+pub fn link_on(object: &Object, kernel: KernelVersion) -> Result<Image, LinkError> {
+    let answer = |reloc: &CoreReloc| {
+        let subject = subject(object, reloc)?;
+        match reloc.kind {
+            CoreReloc::FIELD_OFFSET => Some(FIELDS.iter().find(|field| field.0 == subject)?.1),
+            CoreReloc::KERNEL_TYPE_ID => (subject == VIEW.0).then_some(VIEW.1),
+            CoreReloc::ENUMERATOR_EXISTS => {
+                let (major, minor) = first_series(&subject)?;
+                Some((kernel >= KernelVersion::new(major, minor)).into())
+            }
+            _ => None,
+        }
+    };
+    Ok(Image { kernel, ..link_with(object, |reloc, compiled| answer(reloc).unwrap_or(compiled))? })
+}
+
 /// Links every program. `core` gives a CO-RE relocation's value from the one it was compiled with.
 ///
 /// Each section of variables becomes an array named after it. These come ahead of the other maps.
@@ -87,6 +106,7 @@ pub fn link_with(
     let programs = linker.programs.iter().map(|&program| linker.program(program, &core));
     Ok(Image {
         order: order(object),
+        kernel: KernelVersion::default(),
         maps: data.chain(linker.maps.iter().map(|map| linker.map(map))).collect(),
         programs: programs.collect::<Result<_, _>>()?,
     })

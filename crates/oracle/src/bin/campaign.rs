@@ -41,8 +41,8 @@ enum Part {
 struct Arguments {
     #[arg(default_values = ["stock", "compiled", "host", "interpreter", "windows", "validator"])]
     parts: Vec<Part>,
-    /// What the first three parts try. `fuse` and `inline` get a twentieth of the count each.
-    #[arg(long, value_delimiter = ',', default_values = ["fuse", "inline", "optimize"])]
+    /// What the first three parts try. `fuse`, `inline` and `fast` get a twentieth of the count each.
+    #[arg(long, value_delimiter = ',', default_values = ["fuse", "inline", "fast", "optimize"])]
     jobs: Vec<Job>,
     /// The number of the first program.
     #[arg(long, default_value_t = 0)]

@@ -6,8 +6,10 @@ use ebpf_opt::KernelVersion;
 
 use super::case::{Case, Outcome};
 use super::in_kernel::{Trial, compare_in, takes_all};
+use super::loaded_objects::compare_loaded;
 use super::{Failure, Job, Settings, Symptom, Tally, Trouble, interpret, running_kernel};
 use crate::generate::{Recipe, shrink};
+use crate::image::Image;
 use crate::isa::{Op, listing};
 use crate::kernel::Kernel;
 use crate::smt::{Solver, Verdict};
@@ -39,15 +41,20 @@ impl Judge {
         mut report: impl FnMut(String),
     ) -> Result<(), Trouble> {
         let in_kernel = self.is_kernel();
-        let newest = if in_kernel { running_kernel()? } else { KernelVersion::new(6, 12) };
+        let newest = if in_kernel {
+            running_kernel()?
+        } else {
+            KernelVersion::new(6, if job == Job::Fast { 13 } else { 12 })
+        };
         let case = Case::new(recipe, job, !in_kernel);
         tally.count("programs");
         let mut judged = None;
-        for settings in Settings::numbered(recipe.style, newest) {
+        for settings in Settings::for_job(job, recipe.style, newest) {
             let failure = match case.rewrite(settings) {
                 Ok(outcome) => {
                     tally.count_rewrites(&outcome.report);
-                    if judged.replace(outcome.bytes.clone()).as_ref() == Some(&outcome.bytes) {
+                    let subject = (outcome.bytes.clone(), settings.runs_on);
+                    if judged.replace(subject.clone()) == Some(subject) {
                         continue;
                     }
                     self.compare(&case, &outcome, settings, tally)?
@@ -71,13 +78,23 @@ impl Judge {
         settings: Settings,
         tally: &mut Tally,
     ) -> Result<Option<Failure>, Trouble> {
+        let output = (&outcome.bytes[..], settings.privileged);
         match self {
+            Self::Host(_) if case.needs_loader => compare_loaded(Trial::Run, case, output, tally),
+            Self::Stock(_) if case.needs_loader => {
+                compare_loaded(Trial::Weigh, case, output, tally)
+            }
             Self::Host(kernel) => compare_in(kernel, Trial::Run, case, &outcome.image, tally),
             Self::Stock(kernel) => compare_in(kernel, Trial::Weigh, case, &outcome.image, tally),
             Self::Interpreter => {
                 tally.count("outputs interpreted");
-                let same = interpret(&case.reference(), &outcome.image, &case.inputs);
-                if same.is_err() || !settings.runs_twice || settings.fuel.is_some() {
+                let before = Image { kernel: settings.runs_on, ..case.reference() };
+                let same = interpret(&before, &outcome.image, &case.inputs, &outcome.report);
+                if same.is_err()
+                    || !settings.runs_twice
+                    || case.needs_loader
+                    || settings.fuel.is_some()
+                {
                     return Ok(same.err());
                 }
                 tally.count("outputs optimized again");
@@ -94,7 +111,7 @@ impl Judge {
                 let before = case.reference();
                 // Whole functions are compared, which takes no account of inlining.
                 let calls = before.programs[0].code.iter().any(|op| matches!(op, Op::Call(_)));
-                if calls || before.programs.len() > 1 {
+                if calls || case.needs_loader || before.programs.len() > 1 {
                     return Ok(None);
                 }
                 let doubt = validate_entries(&mut solver.borrow_mut(), &before, &outcome.image)?;
@@ -135,7 +152,7 @@ impl Judge {
             return None;
         }
         // Shrinking must not stray to a program that no kernel would take.
-        let host = Kernel::new().ok().filter(|_| !self.is_kernel());
+        let host = Kernel::new().ok().filter(|_| !self.is_kernel() && !case.needs_loader);
         let mut small = case.clone();
         for program in (0..case.image.programs.len()).rev() {
             let code = shrink(case.image.programs[program].code.clone(), |code| {

@@ -5,16 +5,18 @@ use std::fmt::Display;
 use ebpf_ir::Object;
 use ebpf_opt::fuse::{Chain, Member};
 use ebpf_opt::inline::{Inliner, Slot};
-use ebpf_opt::{Output, Report};
+use ebpf_opt::{KernelVersion, Output, Report};
 use fastrand::Rng;
 
 use super::{Failure, INPUTS, Settings, Symptom, attempt};
 use crate::behaviour::Behaviour;
-use crate::generate::{Input, JUMPS, PROGRAM, Recipe, dispatcher, inputs, object};
+use crate::generate::{
+    Input, JUMPS, PROGRAM, Recipe, dispatcher, inputs, maps, maps_with_page, object,
+};
 use crate::image::{Context, Image, Program};
 use crate::isa::{Op, Order, Wide, decode, encode, listing};
-use crate::link::link;
-use crate::machine::helper;
+use crate::link::link_on;
+use crate::machine::{Circumstances, helper};
 
 /// What the product is asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -23,6 +25,8 @@ pub enum Job {
     Optimize,
     Fuse,
     Inline,
+    /// Optimizes programs of costly calls, with `-O fast`.
+    Fast,
 }
 
 #[derive(Clone, Debug)]
@@ -40,6 +44,8 @@ enum Form {
 pub(super) struct Case {
     pub image: Image,
     pub inputs: Vec<Input>,
+    /// Whether the output may have kfuncs and CO-RE records.
+    pub needs_loader: bool,
     form: Form,
 }
 
@@ -83,6 +89,7 @@ impl Case {
             Job::Optimize => {
                 (vec![recipe.program()], if is_bare { Form::Bare } else { Form::Object })
             }
+            Job::Fast => (vec![recipe.program_of_costly_calls()], Form::Object),
             Job::Fuse => {
                 let members = parts(recipe, rng.usize(2..5), &mut rng);
                 let mut verdicts = |_| (-1..4).filter(|_| rng.u8(..5) > 0).collect();
@@ -100,13 +107,18 @@ impl Case {
                 (parts.iter().enumerate().map(program).collect(), Form::Slots)
             }
         };
-        let mut image = Image { order, maps: crate::generate::maps(), programs };
+        let maps = if job == Job::Fast { maps_with_page() } else { maps() };
+        let mut image = Image { order, maps, programs, ..Image::default() };
         for (index, program) in (0..).zip(&mut image.programs).skip(1) {
             program.name = format!("program{index}");
             let slot = (job == Job::Inline).then(|| (order.word(index - 1), order.word(index)));
             image.maps[JUMPS as usize].initial.extend(slot);
         }
-        Self { inputs: inputs(&image, recipe.style).take(INPUTS).collect(), image, form }
+        let mut inputs = Vec::from_iter(inputs(&image, recipe.style).take(INPUTS));
+        for input in inputs.iter_mut().filter(|_| job == Job::Fast) {
+            input.circumstances = Circumstances::random(&mut rng, input.packet.len());
+        }
+        Self { inputs, image, needs_loader: job == Job::Fast, form }
     }
 
     /// What the output must behave like. A chain's members are called in turn, as libxdp does.
@@ -115,7 +127,7 @@ impl Case {
             Form::Chain(continues) => vec![dispatcher(&self.image.programs, continues)],
             _ => self.image.programs.clone(),
         };
-        Image { programs, order: self.image.order, maps: self.image.maps.clone() }
+        Image { programs, ..self.image.clone() }
     }
 
     /// Whether tail calls can form a cycle, which becomes a loop when they are inlined.
@@ -135,7 +147,7 @@ impl Case {
         self.inputs.iter().all(|input| Behaviour::interpreted(&reference, PROGRAM, input).is_ok())
     }
 
-    fn file(&self, program: &Program) -> Result<Vec<u8>, Failure> {
+    pub fn file(&self, program: &Program) -> Result<Vec<u8>, Failure> {
         match self.form {
             Form::Bare => Ok(encode(&program.code, Order::Little)),
             _ => object(&Image { programs: vec![program.clone()], ..self.image.clone() })
@@ -164,7 +176,7 @@ impl Case {
                     }
                 }
                 let Output { bytes, report, .. } = attempt(|| chain.fuse(&options))?;
-                self.outcome(bytes, report.optimization)
+                self.outcome(bytes, report.optimization, settings)
             }
             Form::Slots => {
                 let mut inliner = maps.fold(Inliner::new(PROGRAM, &files[0]), Inliner::share);
@@ -175,7 +187,7 @@ impl Case {
                     inliner = inliner.slot(Slot::new(jumps, index, name).from_file(name, file));
                 }
                 let Output { bytes, report, .. } = attempt(|| inliner.inline(&options))?;
-                self.outcome(bytes, report.optimization)
+                self.outcome(bytes, report.optimization, settings)
             }
         }
     }
@@ -188,15 +200,24 @@ impl Case {
             Form::Bare => ebpf_opt::optimize_raw(file, program_type.parse()?, &settings.options()),
             _ => ebpf_opt::optimize(file, &settings.options()),
         })?;
-        self.outcome(bytes, report)
+        self.outcome(bytes, report, settings)
     }
 
-    fn outcome(&self, bytes: Vec<u8>, report: Report) -> Result<Outcome, Failure> {
+    fn outcome(
+        &self,
+        bytes: Vec<u8>,
+        report: Report,
+        settings: Settings,
+    ) -> Result<Outcome, Failure> {
         let code = match self.form {
             Form::Bare => decode(&bytes, Order::Little).map_err(error)?,
-            _ => self.linked(&Object::read(&bytes).map_err(error)?)?,
+            _ => self.linked(&Object::read(&bytes).map_err(error)?, settings.runs_on)?,
         };
-        Ok(Outcome { bytes, report, image: self.with_output(code) })
+        Ok(Outcome {
+            bytes,
+            report,
+            image: Image { kernel: settings.runs_on, ..self.with_output(code) },
+        })
     }
 
     /// The image in which `code` takes the place of what was rewritten.
@@ -210,8 +231,8 @@ impl Case {
     }
 
     /// The code of the output's program, with maps numbered as in this case.
-    fn linked(&self, object: &Object) -> Result<Vec<Op>, Failure> {
-        let Image { maps, programs, .. } = link(object).map_err(error)?;
+    fn linked(&self, object: &Object, kernel: KernelVersion) -> Result<Vec<Op>, Failure> {
+        let Image { maps, programs, .. } = link_on(object, kernel).map_err(error)?;
         let program = programs.into_iter().find(|program| program.name == PROGRAM);
         let mut code = program.ok_or_else(|| error("the program is gone"))?.code;
         for op in &mut code {

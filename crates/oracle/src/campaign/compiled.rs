@@ -99,7 +99,7 @@ impl Campaign {
         let check = |settings, tally: &mut Tally| match sample.optimize(settings) {
             Ok(output) => {
                 tally.count_rewrites(&output.report);
-                self.compare(number, [&sample.object, &output.bytes], tally)
+                self.compare(number, [&sample.object, &output.bytes], &output.report, tally)
             }
             Err(failure) => Ok(Some(failure)),
         };
@@ -123,13 +123,14 @@ impl Campaign {
         &self,
         number: u64,
         objects: [&[u8]; 2],
+        report: &Report,
         tally: &mut Tally,
     ) -> Result<Option<Failure>, Trouble> {
         let before = image(objects[0]).map_err(|failure| failure.detail)?;
         let inputs: Vec<Input> = inputs(&before, number).take(INPUTS).collect();
         tally.count("C outputs interpreted");
         if let Err(failure) =
-            image(objects[1]).and_then(|after| interpret(&before, &after, &inputs))
+            image(objects[1]).and_then(|after| interpret(&before, &after, &inputs, report))
         {
             return Ok(Some(failure));
         }

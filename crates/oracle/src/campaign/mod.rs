@@ -5,6 +5,7 @@ mod case;
 pub mod compiled;
 mod cost;
 mod in_kernel;
+mod loaded_objects;
 pub mod objects;
 pub mod proofs;
 pub mod stock;
@@ -17,7 +18,8 @@ use ebpf_opt::{KernelVersion, Level, Options, Output, Report};
 
 use crate::behaviour::Behaviour;
 use crate::generate::{Input, PROGRAM};
-use crate::image::Image;
+use crate::image::{Context, Image};
+use crate::isa::{Access, Op};
 pub use case::Job;
 
 /// Why a campaign could not go on. What the product gets wrong is a [`Failure`] instead.
@@ -37,6 +39,8 @@ pub enum Symptom {
     Behaviour,
     /// An access to shared memory passes another, or is no longer sure to be seen whole.
     SharedMemory,
+    /// The kernel would copy a cloned packet for the output, and not for the original.
+    Unclones,
     /// The kernel sees a difference.
     KernelBehaviour,
     /// The verifier accepts the original alone.
@@ -121,7 +125,10 @@ impl fmt::Display for Tally {
 pub struct Settings {
     pub level: Level,
     pub kernel: KernelVersion,
+    /// The series that the interpreter plays, which is no older.
+    pub runs_on: KernelVersion,
     pub strict_alignment: bool,
+    pub privileged: bool,
     pub fuel: Option<usize>,
     /// Whether the output is optimized again.
     pub runs_twice: bool,
@@ -139,9 +146,28 @@ impl Settings {
         [Level::Speed, Level::Size].map(|level| Self {
             level,
             kernel,
+            runs_on: kernel,
             strict_alignment,
+            privileged: false,
             fuel: None,
             runs_twice,
+        })
+    }
+
+    /// Two that a job is tried with. Calls are replaced for each series in which their helpers change.
+    pub fn for_job(job: Job, number: u64, newest: KernelVersion) -> [Self; 2] {
+        let (usual, mut rng) = (Self::numbered(number, newest), fastrand::Rng::with_seed(number));
+        if job != Job::Fast {
+            return usual;
+        }
+        let series = [(5, 10), (6, 1), (6, 2), (6, 4), (6, 12), (6, 13)];
+        let series = series.map(|(major, minor)| KernelVersion::new(major, minor));
+        [1, rng.usize(..series.len())].map(|oldest| Self {
+            level: Level::Fast,
+            kernel: series[oldest].min(newest),
+            runs_on: series[rng.usize(oldest..series.len())],
+            privileged: rng.bool(),
+            ..usual[0]
         })
     }
 
@@ -149,6 +175,7 @@ impl Settings {
         let options = Options::new()
             .level(self.level)
             .kernel(self.kernel)
+            .privileged(self.privileged)
             .strict_alignment(self.strict_alignment);
         self.fuel.into_iter().fold(options, Options::max_rewrites)
     }
@@ -180,9 +207,10 @@ impl Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let level = if self.level == Level::Size { "size" } else { "speed" };
+        let level = format!("{:?}", self.level).to_lowercase();
+        let privileged = if self.privileged { " --privileged" } else { "" };
         let alignment = if self.strict_alignment { " --strict-alignment" } else { "" };
-        write!(f, "-O {level} --kernel {}{alignment}", self.kernel)
+        write!(f, "-O {level} --kernel {}{alignment}{privileged}", self.kernel)
     }
 }
 
@@ -193,8 +221,19 @@ fn attempt<R>(call: impl FnOnce() -> ebpf_opt::Result<Output<R>>) -> Result<Outp
     result.map_err(|error| Symptom::Error.with(error))
 }
 
-/// Compares two images on the inputs on which the first runs without a fault.
-fn interpret(before: &Image, after: &Image, inputs: &[Input]) -> Result<(), Failure> {
+/// Compares two images on the inputs on which the first runs without a fault. `report` is that of the second.
+pub fn interpret(
+    before: &Image,
+    after: &Image,
+    inputs: &[Input],
+    report: &Report,
+) -> Result<(), Failure> {
+    let replaces = |name: &str| {
+        ebpf_opt_peephole::passes().any(|pass| pass.name == name && pass.replaces_calls())
+    };
+    let calls_are_replaced =
+        report.passes.iter().any(|pass| pass.rewrites > 0 && replaces(&pass.name));
+    let (mut spares_a_clone, mut writes_packet) = (false, false);
     for input in inputs {
         let Ok((expected, order)) = Behaviour::traced(before, PROGRAM, input) else { continue };
         let (got, new_order) = Behaviour::traced(after, PROGRAM, input)
@@ -202,9 +241,21 @@ fn interpret(before: &Image, after: &Image, inputs: &[Input]) -> Result<(), Fail
         if let Some(difference) = expected.difference(&got) {
             return Err(Symptom::Behaviour.with(difference));
         }
+        let [order, new_order] = match calls_are_replaced {
+            true => [&order, &new_order].map(|trace| trace.apart_from_buffers_of(&order)),
+            false => [order, new_order],
+        };
         if let Some(difference) = order.difference(&new_order) {
             return Err(Symptom::SharedMemory.with(difference));
         }
+        spares_a_clone |= input.circumstances.is_cloned && !order.has_tried_to_write;
+        writes_packet |= new_order.writes_packet;
+    }
+    let asks_for_data = |op: &Op| matches!(op, Op::Load { from: Access { offset: 76, .. }, .. });
+    let original = &before.programs[0];
+    let only_calls = original.context == Context::Skb && !original.code.iter().any(asks_for_data);
+    if only_calls && spares_a_clone && writes_packet {
+        return Err(Symptom::Unclones.with("the output stores into the packet itself"));
     }
     Ok(())
 }

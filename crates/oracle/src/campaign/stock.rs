@@ -8,13 +8,14 @@ use super::bytecode::Judge;
 use super::case::Case;
 pub use super::cost::weigh;
 use super::in_kernel::{Trial, compare_in};
+use super::loaded_objects::compare_loaded;
 use super::{Failure, Job, Settings, Tally, Trouble};
 use crate::generate::Recipe;
 use crate::isa::{Order, decode, encode};
 use crate::kernel::Kernel;
 
-/// A recipe's number with the distinct outputs for it.
-pub type Prepared = (u64, Vec<Vec<u8>>);
+/// A recipe's number with the distinct outputs for it, and whether each is for a privileged loader.
+pub type Prepared = (u64, Vec<(Vec<u8>, bool)>);
 
 /// The series of an image that is named as in `vmlinuz-6.1` or `vmlinuz-6.1-early`.
 pub fn series(image: &Path) -> Result<KernelVersion, Trouble> {
@@ -33,11 +34,15 @@ pub fn prepare(
 ) -> Prepared {
     let recipe = Recipe::numbered(number);
     let (case, mut outputs) = (Case::new(&recipe, job, false), Vec::new());
-    for settings in Settings::numbered(recipe.style, kernel) {
+    for settings in Settings::for_job(job, recipe.style, kernel) {
         match case.rewrite(settings) {
             Ok(outcome) => {
                 tally.count("outputs");
-                outputs.push(encode(&outcome.image.programs[0].code, Order::Little));
+                let code = encode(&outcome.image.programs[0].code, Order::Little);
+                outputs.push((
+                    if case.needs_loader { outcome.bytes } else { code },
+                    settings.privileged,
+                ));
             }
             Err(Failure { symptom, detail }) => {
                 if tally.is_news(symptom, &format!("{job:?}")) {
@@ -63,11 +68,20 @@ pub fn load(
     let recipe = Recipe::numbered(*number);
     let case = Case::new(&recipe, job, false);
     tally.count("programs");
-    for output in outputs {
-        let after = case.with_output(decode(output, Order::Little)?);
-        let Some(failure) = compare_in(kernel, Trial::Weigh, &case, &after, tally)? else {
-            continue;
+    for (output, privileged) in outputs {
+        let failure = if case.needs_loader {
+            compare_loaded(Trial::Weigh, &case, (output, *privileged), tally)?
+        } else {
+            let after = case.with_output(decode(output, Order::Little)?);
+            compare_in(kernel, Trial::Weigh, &case, &after, tally)?
         };
+        let Some(failure) = failure else { continue };
+        // Each load of such an object takes a guest too long to shrink it there.
+        if case.needs_loader {
+            tally.is_news(failure.symptom, "an unknown pass");
+            report(format!("{:?}: {}", failure.symptom, failure.detail));
+            break;
+        }
         // The judge finds the pass, and shrinks the program. The failure counts even if it cannot.
         let mut details = Tally { failures: tally.failures.clone(), ..Tally::default() };
         Judge::Stock(Kernel::new()?).examine(&recipe, job, &mut details, &mut report)?;

@@ -46,7 +46,8 @@ pub struct Builder {
     pub results: u32,
     pub decisions: u32,
     pub steps: std::vec::IntoIter<u64>,
-    pub weights: Vec<u32>,
+    /// Each with its weight.
+    pub idioms: Vec<(u32, Idiom)>,
     pub narrow_percent: u32,
     /// For each label, the state of the jumps seen so far.
     pub labels: Vec<Option<State>>,

@@ -15,6 +15,8 @@ pub const RING: u32 = 5;
 /// The index of the program array.
 pub const JUMPS: u32 = 6;
 pub const SETTINGS: u32 = 7;
+pub const WHOLE_PAGE: u32 = 8;
+pub const CELLS: u32 = 9;
 
 /// The maps of every generated program.
 pub fn maps() -> Vec<MapSpec> {
@@ -28,4 +30,13 @@ pub fn maps() -> Vec<MapSpec> {
         MapSpec::new("jumps", MapKind::Programs, 4, 2),
         MapSpec::new(".rodata", MapKind::Array, 32, 1),
     ]
+}
+
+/// The same, with two for programs of costly calls: a page that no other follows, and an array of an odd size.
+pub fn maps_with_page() -> Vec<MapSpec> {
+    let more = [
+        MapSpec::new(".data.page", MapKind::Array, 4096, 1),
+        MapSpec::new("cells", MapKind::Array, 13, 3),
+    ];
+    maps().into_iter().chain(more).collect()
 }

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use crate::image::{Image, MapKind, MapSpec};
 use crate::isa::low_mask;
+use crate::machine::Circumstances;
 
 /// What a run starts from.
 #[derive(Clone, Debug)]
@@ -12,6 +13,8 @@ pub struct Input {
     pub packet: Vec<u8>,
     /// The name of a map, a key and a value.
     pub entries: Vec<(String, Vec<u8>, Vec<u8>)>,
+    /// Only the interpreter can arrange these.
+    pub circumstances: Circumstances,
 }
 
 pub fn interesting(rng: &mut Rng) -> u64 {
@@ -61,6 +64,6 @@ pub fn inputs(image: &Image, seed: u64) -> impl Iterator<Item = Input> + use<> {
                 }
             }
         }
-        Input { packet, entries }
+        Input { packet, entries, circumstances: Circumstances::default() }
     })
 }

@@ -10,6 +10,7 @@ use ebpf_ir::{
 
 use crate::image::{Context, Image, MapKind, MapSpec};
 use crate::isa::{Op, Order, Wide, encode, slot_starts};
+use crate::machine::PAGE;
 
 const R_BPF_64_64: u16 = 1;
 const DEFINITION_SIZE: u32 = 32;
@@ -25,6 +26,11 @@ fn symbol(name: &str, section: SectionId, offset: u32, size: u32) -> Symbol {
     }
 }
 
+fn bytes(btf: &mut Btf, int: TypeId, length: usize) -> TypeId {
+    let element = btf.add_type("unsigned char", Kind::Int { size: 1, encoding: 8 });
+    btf.add_type("", Kind::Array { element, index: int, length: length as u32 })
+}
+
 fn definition(btf: &mut Btf, int: TypeId, map: &MapSpec) -> TypeId {
     let kind = match map.kind {
         MapKind::Array => map_type::BPF_MAP_TYPE_ARRAY,
@@ -37,7 +43,13 @@ fn definition(btf: &mut Btf, int: TypeId, map: &MapSpec) -> TypeId {
     let members = (0..).zip(names).zip(numbers).map(|((index, name), number)| {
         let array =
             btf.add_type("", Kind::Array { element: int, index: int, length: number as u32 });
-        let ty = btf.add_type("", Kind::Pointer(array));
+        // Only a type tells that a value holds nothing of the kernel's.
+        let (name, pointee) = match (map.kind, name) {
+            (MapKind::Array, "key_size") => ("key", int),
+            (MapKind::Array, "value_size") => ("value", bytes(btf, int, number)),
+            _ => (name, array),
+        };
+        let ty = btf.add_type("", Kind::Pointer(pointee));
         Member { name: btf.add_string(name), ty, offset: index * 64 }
     });
     let members = members.collect();
@@ -54,8 +66,19 @@ fn add_maps(object: &mut Object, maps: &[MapSpec]) -> Vec<SymbolId> {
     let mut variables = Vec::new();
     let symbols = maps.iter().map(|map| {
         let symbol = if let Some(name) = map.name.strip_prefix('.') {
-            let section = object.sections.push(Section::data(&map.name, vec![0; map.value_size]));
-            symbol(name, section, 0, map.value_size as u32)
+            let section = object.sections.push(match name {
+                "bss" => Section::zeros(&map.name, map.value_size as u64),
+                _ => Section::data(&map.name, vec![0; map.value_size]),
+            });
+            let (name, size) = (name.replace('.', "_"), map.value_size as u32);
+            // libbpf gives pages of their own to the sections that have a global variable.
+            if u64::from(size) == PAGE {
+                let ty = bytes(&mut btf, int, map.value_size);
+                let variable = btf.add_type(&name, Kind::Variable { ty, linkage: btf::GLOBAL });
+                let variables = vec![SectionVariable { variable, offset: 0, size }];
+                btf.add_type(&map.name, Kind::Section { size, variables });
+            }
+            symbol(&name, section, 0, size)
         } else {
             let (variable, offset) =
                 (definition(&mut btf, int, map), variables.len() as u32 * DEFINITION_SIZE);
@@ -96,7 +119,11 @@ pub fn object(image: &Image) -> Object {
         slots[at].reloc = Some(Reloc::Symbol { symbol: maps[map as usize], kind: R_BPF_64_64 });
         (slots[at].raw.src, slots[at].raw.imm, slots[at + 1].raw.imm) = (0, addend, 0);
     }
-    let hook = if program.context == Context::Xdp { "xdp" } else { "tc" };
+    let hook = match program.context {
+        Context::Xdp => "xdp",
+        Context::Skb => "tc",
+        Context::Memory => "raw_tp",
+    };
     let [main, text] = [hook, Section::TEXT].map(|name| object.sections.push(Section::code(name)));
     for (index, ends) in entries.windows(2).enumerate() {
         let code =

@@ -73,8 +73,8 @@ impl Builder {
         observe_all(self, percent);
         let result = self.scalar();
         self.mov(0, result);
-        // XDP test runs act on some verdicts.
-        if self.function.depth == 0 && self.context == Context::Xdp {
+        // XDP test runs act on some verdicts, and a tracer has no use for a wide one.
+        if self.function.depth == 0 && self.context != Context::Skb {
             self.alu(Alu::And, true, 0, Operand::Imm(3));
         }
         self.emit(Op::Exit);

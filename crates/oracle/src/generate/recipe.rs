@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::builder::{Builder, Function, Idiom, Label};
 use super::declarations::{PROGRAM, maps};
 use super::statements::{IDIOMS, lookup};
-use super::{calls, pointers};
+use super::{calls, costly_calls, pointers};
 use crate::image::{Context, Image, Program};
 use crate::isa::{Op, Order};
 
@@ -38,7 +38,11 @@ impl Recipe {
 
     fn program_around(&self, middle: Idiom) -> Program {
         let context = if self.style.is_multiple_of(3) { Context::Skb } else { Context::Xdp };
-        Program { name: PROGRAM.into(), context, code: Builder::new(self, context).program(middle) }
+        Program {
+            name: PROGRAM.into(),
+            context,
+            code: Builder::new(self, context, &[]).program(middle),
+        }
     }
 
     /// The program. It is an XDP program unless `style` is a multiple of three.
@@ -51,17 +55,26 @@ impl Recipe {
         self.program_around(calls::tail_call)
     }
 
+    /// A tc, XDP or tracing program that is rich in the calls that can be replaced. It needs `maps_with_page`.
+    pub fn program_of_costly_calls(&self) -> Program {
+        let context = [Context::Skb, Context::Xdp, Context::Memory][self.style as usize % 3];
+        let code =
+            Builder::new(self, context, costly_calls::IDIOMS).program(costly_calls::direct_store);
+        Program { name: PROGRAM.into(), context, code }
+    }
+
     /// The program and its maps, for a machine of the given byte order.
     pub fn image(&self, order: Order) -> Image {
-        Image { order, maps: maps(), programs: vec![self.program()] }
+        Image { order, maps: maps(), programs: vec![self.program()], ..Image::default() }
     }
 }
 
 impl Builder {
-    fn new(recipe: &Recipe, context: Context) -> Self {
+    fn new(recipe: &Recipe, context: Context, more: &[(u32, Idiom)]) -> Self {
         let mut rng = Rng::with_seed(recipe.style);
         // Leaving idioms out and favouring others makes the rest meet more often.
-        let weights = IDIOMS.iter().map(|row| row.0 * [0, 1, 1, 6][rng.usize(..4)]).collect();
+        let rows = IDIOMS.iter().chain(more);
+        let idioms = rows.map(|row| (row.0 * [0, 1, 1, 6][rng.usize(..4)], row.1)).collect();
         Self {
             context,
             newest_isa: rng.u8(..8) == 0,
@@ -72,14 +85,16 @@ impl Builder {
             results: 0,
             decisions: 0,
             steps: recipe.steps.clone().into_iter(),
-            weights,
+            idioms,
             labels: vec![None],
             rng,
         }
     }
 
     fn program(mut self, middle: Idiom) -> Vec<Op> {
-        self.keep_context(1);
+        if self.context != Context::Memory {
+            self.keep_context(1);
+        }
         if self.chance(50) {
             self.idiom(lookup);
         }

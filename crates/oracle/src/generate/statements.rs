@@ -74,13 +74,14 @@ impl Builder {
         for _ in 0..count {
             let Some(seed) = self.steps.next().filter(|_| self.function.reachable) else { break };
             self.rng = Rng::with_seed(seed);
-            let mut ticket = self.rng.u32(..self.weights.iter().sum::<u32>().max(1));
-            let drawn = self.weights.iter().position(|&weight| {
+            let mut ticket =
+                self.rng.u32(..self.idioms.iter().map(|row| row.0).sum::<u32>().max(1));
+            let drawn = self.idioms.iter().position(|&(weight, _)| {
                 let wins = ticket < weight;
                 ticket = ticket.wrapping_sub(weight);
                 wins
             });
-            self.idiom(IDIOMS[drawn.unwrap_or(0)].1);
+            self.idiom(self.idioms[drawn.unwrap_or(0)].1);
         }
         self.rng = outer;
     }

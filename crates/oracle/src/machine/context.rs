@@ -16,11 +16,19 @@ pub struct Packet {
     order: Order,
     /// The address of the first byte.
     pub data: u64,
+    /// The bytes after the linear part, which only helpers reach.
+    pub paged: Vec<u8>,
     pub fields: Vec<u8>,
 }
 
 impl Packet {
-    pub fn new(context: Context, order: Order, input: &[u8], memory: &mut Memory) -> Self {
+    pub fn new(
+        context: Context,
+        order: Order,
+        input: &[u8],
+        paged_bytes: usize,
+        memory: &mut Memory,
+    ) -> Self {
         let mut fields = Vec::new();
         // These are the values of a test run, on the loopback device.
         match context {
@@ -36,7 +44,26 @@ impl Packet {
             }
             Context::Memory => {}
         }
-        Self { context, order, data: memory.allocate(input.to_vec()), fields }
+        let (linear, paged) = input.split_at(input.len().saturating_sub(paged_bytes));
+        Self {
+            context,
+            order,
+            data: memory.allocate(linear.to_vec()),
+            paged: paged.to_vec(),
+            fields,
+        }
+    }
+
+    pub fn bytes(&self, memory: &Memory) -> Vec<u8> {
+        [memory.whole(self.data), &self.paged].concat()
+    }
+
+    /// Overwrites bytes that the packet has, in either part.
+    pub fn write(&mut self, memory: &mut Memory, start: usize, bytes: &[u8]) -> Result<(), Fault> {
+        let linear = memory.write(self.data, memory.whole(self.data).len())?;
+        let places = linear.iter_mut().chain(&mut self.paged).skip(start);
+        places.zip(bytes).for_each(|(place, byte)| *place = *byte);
+        Ok(())
     }
 
     pub fn is_xdp(&self) -> bool {
@@ -49,7 +76,7 @@ impl Packet {
         match (self.context, start, size) {
             (Context::Xdp, 0 | 8, 4) | (Context::Skb, 76 | 140, 4) => Ok(self.data),
             (Context::Xdp, 4, 4) | (Context::Skb, 80, 4) => Ok(self.data + length),
-            (Context::Skb, 0, 4) => Ok(length),
+            (Context::Skb, 0, 4) => Ok(length + self.paged.len() as u64),
             (Context::Xdp, 12 | 16, 4)
             | (Context::Skb, 4..76 | 84..140, 1 | 2 | 4)
             | (Context::Skb, 48 | 56 | 152, 8)

@@ -1,12 +1,14 @@
 //! One run of a program, instruction by instruction.
 
+use std::collections::BTreeSet;
+
 use super::context::{self, Packet};
 use super::fault::Fault;
 use super::helper::TAIL_CALL;
 use super::loaded::Machine;
-use super::memory::kernel_byte;
 use super::outcome::{Event, Outcome};
-use super::trace::Step;
+use super::surroundings::{KERNEL_MEMORY, USER_LIMIT};
+use super::trace::{Step, Trace};
 use crate::image::{Context, Program};
 use crate::isa::{Access, Atomic, FRAME, Op, Operand, Order, Reg, Wide, low_mask, sign_extend};
 
@@ -15,7 +17,8 @@ const MAX_FRAMES: usize = 8;
 const MAX_TAIL_CALLS: u32 = 33;
 pub const MAP_HANDLES: u64 = 0x7ffe_0000_0000_0000;
 pub const FUNCTION_HANDLES: u64 = 0x7ffd_0000_0000_0000;
-pub const KERNEL_MEMORY: u64 = 0xffff_0000_0000_0000;
+/// The most that is loaded through a cast, which is the size of the type.
+const VIEW_BYTES: i16 = 144;
 
 #[derive(Clone, Copy, Default)]
 pub struct Registers([Option<u64>; 11]);
@@ -64,6 +67,8 @@ pub struct Run<'m, 'a> {
     pub machine: &'m mut Machine<'a>,
     pub packet: Packet,
     pub events: Vec<Event>,
+    /// The addresses that were cast. A load through one gives zero where it faults.
+    pub casts: BTreeSet<u64>,
     steps: u32,
     frames: usize,
     tail_calls: u32,
@@ -72,23 +77,34 @@ pub struct Run<'m, 'a> {
 impl Machine<'_> {
     /// Runs the program called `name` on a packet, or on the bytes of its context.
     pub fn run(&mut self, name: &str, input: &[u8]) -> Result<Outcome, Fault> {
-        self.trace.0.clear();
+        self.trace = Trace::default();
         let program = self.image.programs.iter().find(|program| program.name == name);
         run(self, program.ok_or_else(|| Fault::UnknownName(name.into()))?, input)
     }
 }
 
 fn run(machine: &mut Machine, program: &Program, input: &[u8]) -> Result<Outcome, Fault> {
-    let packet = Packet::new(program.context, machine.image.order, input, &mut machine.memory);
+    let paged_bytes =
+        if program.context == Context::Memory { 0 } else { machine.circumstances.paged_bytes };
+    let packet =
+        Packet::new(program.context, machine.image.order, input, paged_bytes, &mut machine.memory);
     let (registers, result_bits) = match program.context {
         Context::Memory => (Registers::with_arguments(&[packet.data, input.len() as u64]), 64),
         _ => (Registers::with_arguments(&[context::ADDRESS]), 32),
     };
-    let mut run = Run { machine, packet, events: Vec::new(), steps: 0, frames: 0, tail_calls: 0 };
+    let mut run = Run {
+        machine,
+        packet,
+        events: Vec::new(),
+        casts: BTreeSet::new(),
+        steps: 0,
+        frames: 0,
+        tail_calls: 0,
+    };
     let result = run.call(&program.code, 0, registers)?.ok_or(Fault::UnsetRegister(0))?;
     Ok(Outcome {
         result: result & low_mask(result_bits),
-        packet: run.machine.memory.release(run.packet.data),
+        packet: [run.machine.memory.release(run.packet.data), run.packet.paged].concat(),
         context: run.packet.fields,
         events: run.events,
     })
@@ -153,7 +169,7 @@ impl Run<'_, '_> {
                 expect_context(registers.get(6)?)?;
                 let index = index.map_or(Ok(0), |index| registers.get(index))?;
                 let start = offset.wrapping_add(index as i32) as u32 as usize;
-                let packet = self.machine.memory.whole(self.packet.data);
+                let packet = self.packet.bytes(&self.machine.memory);
                 let Some(bytes) = packet.get(start..start + usize::from(size)) else {
                     return Ok(Flow::Return(Some(0)));
                 };
@@ -205,24 +221,27 @@ impl Run<'_, '_> {
     }
 
     fn load(&mut self, base: u64, access: Access) -> Result<u64, Fault> {
-        let address = self.address(base, access)?;
-        let (order, memory) = (self.machine.image.order, &self.machine.memory);
-        let shared = memory.shared_span(address, access.size.into());
-        self.machine.trace.0.extend(shared.map(Step::Load));
+        let (order, size) = (self.machine.image.order, usize::from(access.size));
+        let is_cast =
+            self.casts.contains(&base) && (0..=VIEW_BYTES - size as i16).contains(&access.offset);
+        if is_cast || base >= KERNEL_MEMORY && !self.casts.contains(&base) {
+            let address = base.wrapping_add(access.offset as u64);
+            let bytes = self.probe(address, size)?.filter(|_| address >= USER_LIMIT);
+            return Ok(bytes.map_or(0, |bytes| order.read(&bytes)));
+        }
+        let (address, memory) = (self.address(base, access)?, &self.machine.memory);
+        self.machine.trace.steps.extend(memory.shared_span(address, size).map(Step::Load));
         match base {
             context::ADDRESS => self.packet.load(access, memory),
-            KERNEL_MEMORY.. => {
-                let bytes = (0..access.size).map(|i| kernel_byte(address.wrapping_add(i.into())));
-                Ok(order.read(&bytes.collect::<Vec<_>>()))
-            }
-            _ => Ok(order.read(memory.read(address, access.size.into())?)),
+            _ => Ok(order.read(memory.read(address, size)?)),
         }
     }
 
     fn store(&mut self, base: u64, access: Access, value: u64) -> Result<(), Fault> {
         let address = self.address(base, access)?;
         let shared = self.machine.memory.shared_span(address, access.size.into());
-        self.machine.trace.0.extend(shared.map(Step::Store));
+        self.machine.trace.steps.extend(shared.map(Step::Store));
+        self.machine.trace.writes_packet |= address >> 32 == self.packet.data >> 32;
         let bytes = self.machine.memory.write(address, access.size.into())?;
         self.machine.image.order.write(bytes, value);
         Ok(())

@@ -1,54 +1,17 @@
 //! Models of the common helpers.
 
-use super::execute::{FUNCTION_HANDLES, KERNEL_MEMORY, Registers, Run, expect_context};
+use super::checksums;
+use super::execute::{FUNCTION_HANDLES, Registers, Run};
 use super::fault::Fault;
+use super::helper::*;
 use super::loaded::Machine;
-use super::maps::{EFAULT, EINVAL};
-use super::memory::kernel_byte;
+use super::maps::EINVAL;
 use super::outcome::Event;
+use super::surroundings::{PID_AND_TGID, TASK, UID_AND_GID};
 use super::trace::Step;
+use crate::image::MapKind;
 use crate::isa::Op;
 
-/// The numbers of the helpers that are modelled.
-#[allow(missing_docs)]
-pub mod number {
-    pub const MAP_LOOKUP: i32 = 1;
-    pub const MAP_UPDATE: i32 = 2;
-    pub const MAP_DELETE: i32 = 3;
-    pub const PROBE_READ: i32 = 4;
-    pub const KTIME: i32 = 5;
-    pub const TRACE_PRINTK: i32 = 6;
-    pub const RANDOM: i32 = 7;
-    pub const PROCESSOR_ID: i32 = 8;
-    pub const SKB_STORE_BYTES: i32 = 9;
-    pub const TAIL_CALL: i32 = 12;
-    pub const PID_TGID: i32 = 14;
-    pub const UID_GID: i32 = 15;
-    pub const REDIRECT: i32 = 23;
-    pub const PERF_EVENT_OUTPUT: i32 = 25;
-    pub const SKB_LOAD_BYTES: i32 = 26;
-    pub const CURRENT_TASK: i32 = 35;
-    pub const XDP_ADJUST_HEAD: i32 = 44;
-    pub const REDIRECT_MAP: i32 = 51;
-    pub const XDP_ADJUST_TAIL: i32 = 65;
-    pub const SPIN_LOCK: i32 = 93;
-    pub const SPIN_UNLOCK: i32 = 94;
-    pub const PROBE_READ_USER: i32 = 112;
-    pub const PROBE_READ_KERNEL: i32 = 113;
-    pub const PROBE_READ_KERNEL_STRING: i32 = 115;
-    pub const RINGBUF_OUTPUT: i32 = 130;
-    pub const RINGBUF_RESERVE: i32 = 131;
-    pub const RINGBUF_SUBMIT: i32 = 132;
-    pub const RINGBUF_DISCARD: i32 = 133;
-    pub const LOOP: i32 = 181;
-    pub const XDP_LENGTH: i32 = 188;
-    pub const XDP_LOAD_BYTES: i32 = 189;
-    pub const XDP_STORE_BYTES: i32 = 190;
-}
-use number::*;
-
-const ETHERNET_HEADER: i64 = 14;
-const HEADROOM: i64 = 216;
 const XDP_REDIRECT: i64 = 4;
 const TC_REDIRECT: i64 = 7;
 /// The helpers whose effect another processor can see.
@@ -64,31 +27,37 @@ const PUBLISHERS: [i32; 7] = [
 
 impl Run<'_, '_> {
     pub fn helper(&mut self, code: &[Op], helper: i32, args: &Registers) -> Result<u64, Fault> {
-        self.machine.trace.0.extend(PUBLISHERS.contains(&helper).then_some(Step::Helper(helper)));
+        self.machine
+            .trace
+            .steps
+            .extend(PUBLISHERS.contains(&helper).then_some(Step::Helper(helper)));
         let result = match helper {
             MAP_LOOKUP | MAP_UPDATE | MAP_DELETE => self.map_helper(helper, args)?,
             SKB_LOAD_BYTES | XDP_LOAD_BYTES | SKB_STORE_BYTES | XDP_STORE_BYTES | XDP_LENGTH
-            | XDP_ADJUST_HEAD | XDP_ADJUST_TAIL => self.packet_helper(helper, args)?,
+            | XDP_ADJUST_HEAD | XDP_ADJUST_TAIL | L3_CSUM_REPLACE | L4_CSUM_REPLACE => {
+                self.packet_helper(helper, args)?
+            }
+            CSUM_DIFF => {
+                let [from, to] = [1, 3].map(|reg| match args.get(reg + 1)? as u32 {
+                    0 => Ok(Vec::new()),
+                    size => self.buffer(args.get(reg)?, size as usize),
+                });
+                let (image, seed) = (self.machine.image, args.get(5)? as u32);
+                checksums::difference((image.kernel, image.order), &from?, &to?, seed)
+                    .map_or(EINVAL, i64::from)
+            }
             KTIME | RANDOM => {
                 self.machine.ticks += 1;
                 let random = fastrand::Rng::with_seed(self.machine.ticks).u32(..).into();
                 if helper == RANDOM { random } else { self.machine.ticks as i64 * 0x1_2345_6789 }
             }
             PROCESSOR_ID => 1,
-            PID_TGID => 0x1234_0000_1235,
-            UID_GID => 0x03e8_0000_03e9,
-            CURRENT_TASK => (KERNEL_MEMORY + 0x1000) as i64,
+            PID_TGID => PID_AND_TGID as i64,
+            UID_GID => UID_AND_GID as i64,
+            CURRENT_TASK | TYPED_TASK => TASK as i64,
+            TASK_NAME => self.task_name(args)?,
             SPIN_LOCK | SPIN_UNLOCK => self.record(helper, vec![], args.get(1)?, 4).map(|()| 0)?,
-            PROBE_READ | PROBE_READ_USER | PROBE_READ_KERNEL => {
-                let (size, from) = (args.get(2)? as u32 as usize, args.get(3)?);
-                let bytes = self.machine.memory.read(from, size).map(<[u8]>::to_vec).ok();
-                let buffer = self.machine.memory.write(args.get(1)?, size)?;
-                for (i, byte) in buffer.iter_mut().enumerate() {
-                    let elsewhere = || kernel_byte(from.wrapping_add(i as u64));
-                    *byte = bytes.as_ref().map_or_else(elsewhere, |bytes| bytes[i]);
-                }
-                0
-            }
+            PROBE_READ | PROBE_READ_USER | PROBE_READ_KERNEL => self.probe_read(helper, args)?,
             PROBE_READ_KERNEL_STRING => self.read_string(args)?,
             TRACE_PRINTK => {
                 let format = self.machine.memory.read(args.get(1)?, args.get(2)? as usize)?;
@@ -138,14 +107,21 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    fn read_string(&mut self, args: &Registers) -> Result<i64, Fault> {
-        let (size, from, memory) = (args.get(2)? as u32, args.get(3)?, &mut self.machine.memory);
-        let Some(longest) = size.checked_sub(1) else { return Ok(0) };
-        let addresses = (0..longest).map(|index| from.wrapping_add(index.into()));
-        let bytes = addresses.map(|at| memory.read(at, 1).map_or(kernel_byte(at), |byte| byte[0]));
-        let string: Vec<u8> = bytes.take_while(|&byte| byte != 0).chain([0]).collect();
-        memory.write(args.get(1)?, string.len())?.copy_from_slice(&string);
-        Ok(string.len() as i64)
+    pub fn note_buffer(&mut self, at: u64, size: usize) {
+        let shared = self.machine.memory.shared_span(at, size);
+        self.machine.trace.buffers.extend(shared.map(|span| span.value));
+    }
+
+    /// The bytes that a helper is given.
+    pub fn buffer(&mut self, at: u64, size: usize) -> Result<Vec<u8>, Fault> {
+        self.note_buffer(at, size);
+        Ok(self.machine.memory.read(at, size)?.to_vec())
+    }
+
+    /// Overwrites the bytes that a helper is given.
+    pub fn fill(&mut self, at: u64, bytes: &[u8]) -> Result<(), Fault> {
+        self.note_buffer(at, bytes.len());
+        self.machine.memory.write(at, bytes.len()).map(|buffer| buffer.copy_from_slice(bytes))
     }
 
     fn map_helper(&mut self, helper: i32, args: &Registers) -> Result<i64, Fault> {
@@ -158,60 +134,14 @@ impl Run<'_, '_> {
             MAP_DELETE => map.delete(&key),
             _ => {
                 let value = memory.read(args.get(3)?, spec.value_size)?.to_vec();
-                map.update(memory, &key, &value, args.get(4)?)
-            }
-        })
-    }
-
-    fn packet_helper(&mut self, helper: i32, args: &Registers) -> Result<i64, Fault> {
-        expect_context(args.get(1)?)?;
-        let (packet, memory) = (&mut self.packet, &mut self.machine.memory);
-        let length = memory.whole(packet.data).len() as i64;
-        if helper == XDP_LENGTH {
-            return Ok(length);
-        }
-        if matches!(helper, XDP_ADJUST_HEAD | XDP_ADJUST_TAIL) {
-            let delta = i64::from(args.get(2)? as i32);
-            let growth = if helper == XDP_ADJUST_HEAD { -delta } else { delta };
-            return Ok(packet.edit(memory, |bytes| {
-                if length + growth < ETHERNET_HEADER || growth > HEADROOM {
-                    return EINVAL;
-                } else if helper == XDP_ADJUST_TAIL {
-                    bytes.resize((length + growth) as usize, 0);
-                } else {
-                    bytes.splice(..delta.max(0) as usize, vec![0; growth.max(0) as usize]);
+                let result = map.update(memory, &key, &value, args.get(4)?);
+                if spec.kind == MapKind::Array {
+                    let element = map.lookup(memory, &key).unwrap_or(0);
+                    self.note_buffer(args.get(3)?, value.len());
+                    self.note_buffer(element, value.len());
                 }
-                0
-            }));
-        }
-        let (start, size) = (args.get(2)? as u32 as usize, args.get(4)? as u32 as usize);
-        let (buffer, range) = (args.get(3)?, start..start + size);
-        let fits = range.end <= length as usize;
-        let is_xdp = matches!(helper, XDP_LOAD_BYTES | XDP_STORE_BYTES);
-        match helper {
-            SKB_LOAD_BYTES | XDP_LOAD_BYTES if fits => {
-                let bytes = memory.whole(packet.data)[range].to_vec();
-                memory.write(buffer, size)?.copy_from_slice(&bytes);
+                result
             }
-            SKB_LOAD_BYTES => memory.write(buffer, size)?.fill(0),
-            // Unlike its sibling, this helper leaves the buffer as it was when it fails.
-            XDP_LOAD_BYTES => {}
-            XDP_STORE_BYTES => {
-                let bytes = memory.read(buffer, size)?.to_vec();
-                if fits {
-                    memory.write(packet.data + start as u64, size)?.copy_from_slice(&bytes);
-                }
-            }
-            _ => {
-                args.get(5)?;
-                let bytes = memory.read(buffer, size)?.to_vec();
-                packet.edit(memory, |all| all.get_mut(range).map(|to| to.copy_from_slice(&bytes)));
-            }
-        }
-        Ok(match fits {
-            true => 0,
-            false if is_xdp && start <= 0xffff => EINVAL,
-            false => EFAULT,
         })
     }
 

@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use super::fault::Fault;
 use super::maps::{Contents, Map};
 use super::memory::Memory;
+use super::surroundings::Circumstances;
 use super::trace::Trace;
 use crate::image::Image;
 
 /// A loaded image. Maps keep their contents from run to run.
 pub struct Machine<'a> {
+    /// What the next run meets.
+    pub circumstances: Circumstances,
     pub(super) image: &'a Image,
     pub(super) memory: Memory,
     pub(super) maps: Vec<Map>,
@@ -23,7 +26,14 @@ impl<'a> Machine<'a> {
     pub fn new(image: &'a Image) -> Self {
         let mut memory = Memory::default();
         let maps = image.maps.iter().map(|spec| Map::new(spec, image.order, &mut memory)).collect();
-        Self { image, memory, maps, ticks: 0, trace: Trace::default() }
+        Self {
+            circumstances: Circumstances::default(),
+            image,
+            memory,
+            maps,
+            ticks: 0,
+            trace: Trace::default(),
+        }
     }
 
     /// Sets an entry of the map called `name`, as user space would.

@@ -11,6 +11,7 @@ pub const E2BIG: i64 = -7;
 pub const EFAULT: i64 = -14;
 pub const EEXIST: i64 = -17;
 pub const EINVAL: i64 = -22;
+pub const ERANGE: i64 = -34;
 const ONLY_NEW: u64 = 1;
 const ONLY_EXISTING: u64 = 2;
 

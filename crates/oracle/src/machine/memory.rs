@@ -4,11 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::fault::Fault;
+use super::surroundings::PAGE;
 use super::trace::Span;
 
 pub const STACK_SIZE: usize = 512;
 /// Where a region starts in its own 4 GiB.
 const MARGIN: u64 = 1 << 31;
+/// Regions are the kernel's memory, whose addresses are negative.
+const UPPER_HALF: u64 = 1 << 63;
 
 struct Region {
     bytes: Vec<u8>,
@@ -43,7 +46,7 @@ impl Memory {
 
     fn push(&mut self, region: Region) -> u64 {
         self.regions.push(region);
-        (self.regions.len() as u64) << 32 | MARGIN
+        UPPER_HALF | (self.regions.len() as u64) << 32 | MARGIN
     }
 
     /// Takes the bytes out of a region, which leaves every pointer into it dangling.
@@ -83,6 +86,16 @@ impl Memory {
         }
     }
 
+    /// The byte at any address. A region starts a page, and zeros fill its last.
+    pub fn probe(&self, address: u64) -> Result<Option<u8>, Fault> {
+        let Some(region) = self.regions.get(index(address)) else { return Ok(None) };
+        let offset = (address as u32).wrapping_sub(MARGIN as u32) as usize;
+        if offset < region.bytes.len() {
+            return Ok(Some(self.read(address, 1)?[0]));
+        }
+        Ok((offset < region.bytes.len().next_multiple_of(PAGE as usize)).then_some(0))
+    }
+
     /// Bytes that the caller is about to overwrite.
     pub fn write(&mut self, address: u64, size: usize) -> Result<&mut [u8], Fault> {
         let range = self.locate(address, size)?;
@@ -95,10 +108,5 @@ impl Memory {
 }
 
 fn index(address: u64) -> usize {
-    ((address >> 32) as usize).wrapping_sub(1)
-}
-
-/// A byte of the kernel's own memory, which is all readable and differs from place to place.
-pub fn kernel_byte(address: u64) -> u8 {
-    fastrand::Rng::with_seed(address).u8(..)
+    (((address ^ UPPER_HALF) >> 32) as usize).wrapping_sub(1)
 }

@@ -5,21 +5,27 @@
 //! division by an immediate zero and a shift by too large an immediate run as RFC 9669 defines
 //! them, although Linux takes neither.
 
+mod checksums;
 mod context;
 mod execute;
 mod fault;
 mod helpers;
-mod iterators;
+mod kfuncs;
 mod loaded;
 mod maps;
 mod memory;
+pub mod numbers;
 mod outcome;
+mod packets;
+mod probes;
+mod surroundings;
 mod trace;
 
 pub use fault::Fault;
-pub use helpers::number as helper;
-pub use iterators::KFUNCS;
+pub use kfuncs::{KFUNCS, VIEW};
 pub use loaded::Machine;
 pub use maps::Contents;
+pub use numbers as helper;
 pub use outcome::{Event, Outcome};
+pub use surroundings::{Circumstances, FIELDS, KERNEL_MEMORY, PAGE};
 pub use trace::Trace;

@@ -8,6 +8,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::numbers::MAP_UPDATE;
+
 /// One step of a run, as other processors see it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Step {
@@ -24,9 +26,18 @@ pub(super) struct Span {
     pub bytes: Range<usize>,
 }
 
-/// What a run did to the values of writable maps, in order.
+/// What a run did to memory that others share.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Trace(pub(super) Vec<Step>);
+pub struct Trace {
+    /// For the values of writable maps, in order.
+    pub(super) steps: Vec<Step>,
+    /// The values that a helper read or wrote as a buffer, in pieces that nobody can rely on.
+    pub(super) buffers: Vec<Arc<str>>,
+    /// Whether an instruction stored into the packet. The kernel copies each clone for a program that can.
+    pub writes_packet: bool,
+    /// Whether a helper was asked to write to a socket buffer, for which it copies a clone.
+    pub has_tried_to_write: bool,
+}
 
 impl Span {
     fn is_aligned(&self) -> bool {
@@ -76,13 +87,22 @@ impl Step {
 }
 
 impl Trace {
+    /// What stays comparable when the helpers of `original` may have been replaced.
+    pub fn apart_from_buffers_of(&self, original: &Self) -> Self {
+        let stays = |step: &&Step| match step {
+            Step::Load(span) | Step::Store(span) => !original.buffers.contains(&span.value),
+            Step::Helper(number) => *number != MAP_UPDATE,
+        };
+        Self { steps: self.steps.iter().filter(stays).cloned().collect(), ..self.clone() }
+    }
+
     /// The first step of a rewritten program that another processor could tell from this trace.
     pub fn difference(&self, rewritten: &Self) -> Option<String> {
         let start = |steps: &[Step]| {
             let words: Vec<_> = steps.iter().take(6).map(Step::to_string).collect();
             if words.is_empty() { "nothing".into() } else { words.join(", ") }
         };
-        let (mut old, mut new) = (&self.0[..], &rewritten.0[..]);
+        let (mut old, mut new) = (&self.steps[..], &rewritten.steps[..]);
         while let Some(count) = new.first().and_then(|step| step.replaces(old)) {
             (old, new) = (&old[count..], &new[1..]);
         }

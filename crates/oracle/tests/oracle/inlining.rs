@@ -13,7 +13,8 @@ fn inlined_calls_behave_the_same() {
     let mut calls = Vec::new();
     for number in 0..1500 {
         let programs = vec![Recipe::numbered(number).program()];
-        let original = object(&Image { order: Order::Little, maps: maps(), programs });
+        let original =
+            object(&Image { order: Order::Little, maps: maps(), programs, ..Image::default() });
         let mut inlined = original.clone();
         let rules = Rules { target: Target::default(), overlays: number % 2 == 0 };
         calls.extend(inline_calls(&mut inlined, rules, |_| true));

@@ -1,5 +1,6 @@
 //! Tests of the judges, and of the optimizer by them.
 
+mod costly_calls;
 mod inlining;
 mod interpreter;
 mod isa;

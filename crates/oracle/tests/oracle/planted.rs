@@ -126,7 +126,7 @@ pub fn image(window: &str) -> Image {
     body.iter_mut().filter_map(Op::target_mut).for_each(|target| *target += start);
     code.extend(body);
     let program = Program { name: PROGRAM.into(), context: Context::Xdp, code };
-    Image { order: Order::Little, maps: maps(), programs: vec![program] }
+    Image { order: Order::Little, maps: maps(), programs: vec![program], ..Image::default() }
 }
 
 fn runs_differ(before: &Image, after: &Image) -> bool {

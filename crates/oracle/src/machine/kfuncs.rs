@@ -1,16 +1,28 @@
-//! A model of the iterator over numbers, whose functions are the only kfuncs that are modelled.
+//! Models of two kinds of kfunc: the iterator over numbers, and the cast that makes any address readable.
+
+use ebpf_opt::KernelVersion;
 
 use super::execute::{Registers, Run};
 use super::fault::Fault;
 
 /// The kfuncs that the interpreter knows. A call names one by its position here.
-pub const KFUNCS: [&str; 3] = ["bpf_iter_num_new", "bpf_iter_num_next", "bpf_iter_num_destroy"];
+pub const KFUNCS: [&str; 4] =
+    ["bpf_iter_num_new", "bpf_iter_num_next", "bpf_iter_num_destroy", "bpf_rdonly_cast"];
+/// The one type that can be cast to: its name, and its id in this kernel's BTF.
+pub const VIEW: (&str, u64) = ("rusage", 7001);
 
 impl Run<'_, '_> {
     /// The iterator's eight bytes hold the number last given, and the end.
     pub fn kfunc(&mut self, id: i32, args: &Registers) -> Result<Option<u64>, Fault> {
         let (order, memory) = (self.machine.image.order, &mut self.machine.memory);
         let name = KFUNCS.get(id as usize).ok_or(Fault::Forbidden("the kfunc is not modelled"))?;
+        if *name == "bpf_rdonly_cast" {
+            if self.machine.image.kernel < KernelVersion::new(6, 2) || args.get(2)? != VIEW.1 {
+                return Err(Fault::Forbidden("the kernel has no such cast"));
+            }
+            self.casts.insert(args.get(1)?);
+            return args.get(1).map(Some);
+        }
         let iterator = args.get(1)?;
         let (current, end, result) = match *name {
             "bpf_iter_num_new" => {

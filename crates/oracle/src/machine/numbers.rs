@@ -1,0 +1,40 @@
+//! The numbers of the helpers that are modelled.
+#![allow(missing_docs)]
+
+pub const MAP_LOOKUP: i32 = 1;
+pub const MAP_UPDATE: i32 = 2;
+pub const MAP_DELETE: i32 = 3;
+pub const PROBE_READ: i32 = 4;
+pub const KTIME: i32 = 5;
+pub const TRACE_PRINTK: i32 = 6;
+pub const RANDOM: i32 = 7;
+pub const PROCESSOR_ID: i32 = 8;
+pub const SKB_STORE_BYTES: i32 = 9;
+pub const L3_CSUM_REPLACE: i32 = 10;
+pub const L4_CSUM_REPLACE: i32 = 11;
+pub const TAIL_CALL: i32 = 12;
+pub const PID_TGID: i32 = 14;
+pub const UID_GID: i32 = 15;
+pub const TASK_NAME: i32 = 16;
+pub const REDIRECT: i32 = 23;
+pub const PERF_EVENT_OUTPUT: i32 = 25;
+pub const SKB_LOAD_BYTES: i32 = 26;
+pub const CSUM_DIFF: i32 = 28;
+pub const CURRENT_TASK: i32 = 35;
+pub const XDP_ADJUST_HEAD: i32 = 44;
+pub const REDIRECT_MAP: i32 = 51;
+pub const XDP_ADJUST_TAIL: i32 = 65;
+pub const SPIN_LOCK: i32 = 93;
+pub const SPIN_UNLOCK: i32 = 94;
+pub const PROBE_READ_USER: i32 = 112;
+pub const PROBE_READ_KERNEL: i32 = 113;
+pub const PROBE_READ_KERNEL_STRING: i32 = 115;
+pub const RINGBUF_OUTPUT: i32 = 130;
+pub const RINGBUF_RESERVE: i32 = 131;
+pub const RINGBUF_SUBMIT: i32 = 132;
+pub const RINGBUF_DISCARD: i32 = 133;
+pub const TYPED_TASK: i32 = 158;
+pub const LOOP: i32 = 181;
+pub const XDP_LENGTH: i32 = 188;
+pub const XDP_LOAD_BYTES: i32 = 189;
+pub const XDP_STORE_BYTES: i32 = 190;

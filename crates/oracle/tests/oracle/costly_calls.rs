@@ -1,0 +1,156 @@
+//! The judges of `-O fast`: their models against the kernel, and wrong replacements that they must see.
+
+use ebpf_ir::{Endian, Object, text::assemble};
+use ebpf_opt::{KernelVersion, Level, Options, Output, Report};
+use ebpf_opt_oracle::behaviour::Behaviour;
+use ebpf_opt_oracle::campaign::{Symptom, interpret};
+use ebpf_opt_oracle::generate::{Input, PROGRAM, Recipe, inputs, maps_with_page, object};
+use ebpf_opt_oracle::image::{Context, Image, Program};
+use ebpf_opt_oracle::isa::Operand::Imm;
+use ebpf_opt_oracle::isa::{Alu, Op, Order, Wide, decode, listing};
+use ebpf_opt_oracle::kernel;
+use ebpf_opt_oracle::link::link_on;
+use ebpf_opt_oracle::machine::{Circumstances, helper};
+use ebpf_opt_verify::{self as verify, testing};
+use fastrand::Rng;
+
+fn image(program: Program) -> Image {
+    Image { maps: maps_with_page(), programs: vec![program], ..Image::default() }
+}
+
+fn linked(bytes: &[u8], kernel: KernelVersion) -> Image {
+    link_on(&Object::read(bytes).unwrap(), kernel).unwrap()
+}
+
+fn varied_inputs(image: &Image, seed: u64) -> Vec<Input> {
+    let mut rng = Rng::with_seed(seed);
+    let vary = |input: Input| Input {
+        circumstances: Circumstances::random(&mut rng, input.packet.len()),
+        ..input
+    };
+    inputs(image, seed).take(6).map(vary).collect()
+}
+
+/// A slip in one instruction of an output.
+type Slip = fn(Op) -> Op;
+
+const SLIPS: [(&str, Slip); 5] = [
+    ("a read across a page's end is only partly cleared", |op| match op {
+        Op::Alu { op: Alu::And, wide, dst, src: Imm(4095) } => {
+            Op::Alu { op: Alu::And, wide, dst, src: Imm(0) }
+        }
+        _ => op,
+    }),
+    ("the old probe takes no user's address", |op| match op {
+        Op::Helper(helper::PROBE_READ) => Op::Helper(helper::PROBE_READ_KERNEL),
+        _ => op,
+    }),
+    ("a name keeps what follows its first zero", |op| match op {
+        Op::LoadWide { dst, value: Wide::Number(0x7f7f_7f7f_7f7f_7f7f) } => {
+            Op::LoadWide { dst, value: Wide::Number(!0) }
+        }
+        _ => op,
+    }),
+    ("a packet ends with its linear part", |op| match op {
+        Op::Helper(helper::XDP_STORE_BYTES) => {
+            Op::Alu { op: Alu::Mov, wide: true, dst: 0, src: Imm(-22) }
+        }
+        _ => op,
+    }),
+    ("an updated checksum has the other zero", |op| match op {
+        Op::Alu { op: Alu::Add, wide, dst, src: Imm(0xffff) } => {
+            Op::Alu { op: Alu::Add, wide, dst, src: Imm(0) }
+        }
+        _ => op,
+    }),
+];
+
+#[test]
+fn the_interpreter_catches_each_wrong_replacement() {
+    let (mut unseen, mut padding_is_seen) = (Vec::from(SLIPS), false);
+    let options = Options::new().level(Level::Fast).privileged(true);
+    for number in 0..600 {
+        let bytes =
+            object(&image(Recipe::numbered(number).program_of_costly_calls())).write().unwrap();
+        let Output { bytes: output, report, .. } = ebpf_opt::optimize(&bytes, &options).unwrap();
+        let [before, after] = [&bytes, &output].map(|it| linked(it, KernelVersion::new(6, 4)));
+        let inputs = varied_inputs(&before, number);
+        assert!(interpret(&before, &after, &inputs, &report).is_ok(), "{number}");
+        unseen.retain(|(_, slip)| {
+            let mut wrong = after.clone();
+            wrong.programs[0].code.iter_mut().for_each(|op| *op = slip(*op));
+            wrong == after || interpret(&before, &wrong, &inputs, &report).is_ok()
+        });
+        // The copy for kernels that pad a name runs on one that does not.
+        let [before, after] =
+            [before, after].map(|it| Image { kernel: KernelVersion::new(6, 2), ..it });
+        padding_is_seen = padding_is_seen || interpret(&before, &after, &inputs, &report).is_err();
+        if unseen.is_empty() && padding_is_seen {
+            return;
+        }
+    }
+    panic!("{padding_is_seen}, {:?}", Vec::from_iter(unseen.iter().map(|slip| slip.0)));
+}
+
+#[test]
+fn a_direct_store_that_copies_more_clones_is_caught() {
+    let [before, after] = [
+        "*(u8 *)(r10 - 1) = 7 | r2 = 0 | r3 = r10 | r3 += -1 | r4 = 1 | r5 = 0 | call 9",
+        "r2 = *(u32 *)(r1 + 76) | *(u8 *)(r2 + 0) = 7",
+    ]
+    .map(|store| {
+        let text =
+            format!("r2 = *(u32 *)(r1 + 0) | if r2 < 70 goto end | {store} | end: | r0 = 0 | exit");
+        let slots = assemble(&text.replace(" | ", "\n")).unwrap().slots;
+        let bytes = Vec::from_iter(slots.iter().flat_map(|slot| slot.raw.to_bytes(Endian::Little)));
+        image(Program {
+            name: PROGRAM.into(),
+            context: Context::Skb,
+            code: decode(&bytes, Order::Little).unwrap(),
+        })
+    });
+    let (mut inputs, report) = (Vec::from_iter(inputs(&before, 0).take(8)), Report::default());
+    assert!(interpret(&before, &after, &inputs, &report).is_ok());
+    inputs.iter_mut().for_each(|input| input.circumstances.is_cloned = true);
+    assert_eq!(
+        interpret(&before, &after, &inputs, &report).unwrap_err().symptom,
+        Symptom::Unclones
+    );
+}
+
+#[test]
+fn kernel_agrees_with_the_models_of_packets_and_checksums() {
+    if !testing::has_kernel() {
+        return;
+    }
+    let (series, mut compared) = (verify::kernel_release().parse().unwrap(), 0);
+    let probes = [helper::PROBE_READ_KERNEL, helper::PROBE_READ_USER].map(Op::Helper);
+    for number in 0..if testing::in_guest() { 60 } else { 600 } {
+        let program = Recipe::numbered(number).program_of_costly_calls();
+        let reads_elsewhere = program.code.iter().any(|op| probes.contains(op));
+        if reads_elsewhere || program.context == Context::Memory || !kernel::is_repeatable(&program)
+        {
+            continue;
+        }
+        let image = Image { kernel: series, ..image(program) };
+        let loaded = match verify::load(&object(&image).write().unwrap(), &verify::Options::new()) {
+            Err(verify::Error::NotLoaded { failure, .. }) if !failure.log.is_empty() => continue,
+            other => other.unwrap(),
+        };
+        for mut input in inputs(&image, number).take(4) {
+            // libbpf has frozen it.
+            input.entries.retain(|entry| entry.0 != ".rodata");
+            let real =
+                kernel::run(loaded.program(PROGRAM).unwrap(), loaded.maps(), &input).unwrap();
+            let ours = Behaviour::interpreted(&image, PROGRAM, &input).unwrap().as_seen_by(&real);
+            assert_eq!(
+                real.difference(&ours),
+                None,
+                "{number}:\n{}",
+                listing(&image.programs[0].code)
+            );
+        }
+        compared += 1;
+    }
+    assert!(compared > 10, "only {compared} programs were compared");
+}
