@@ -189,7 +189,8 @@ impl Bounds {
             Relation::Lt => (0, other.saturating_sub(1)),
             Relation::Le => (0, other),
             _ if relation.is_signed() && self.max <= limit => {
-                return self.assuming(relation.unsigned(), width, other);
+                let learnt = self.assuming(relation.unsigned(), width, other);
+                return self.unless_low_bits_are_new(learnt, i32::MAX as u64);
             }
             _ => return self,
         };
@@ -201,7 +202,14 @@ impl Bounds {
             return Bounds::ANY;
         }
         Bounds::tighten(self.ones, self.unknown, self.min.max(min), self.max.min(max))
-            .unwrap_or(self)
+            .map_or(self, |learnt| self.unless_low_bits_are_new(learnt, u32::MAX.into()))
+    }
+
+    /// Before Linux 6.3, `__reg_bound_offset` finds low bits only in a range that has carried over
+    /// to 32 bits, which one that ends past `limit` does not.
+    fn unless_low_bits_are_new(self, learnt: Bounds, limit: u64) -> Bounds {
+        let are_new = (self.unknown ^ learnt.unknown) as u32 != 0 && learnt.unknown != 0;
+        if are_new && learnt.max > limit { self } else { learnt }
     }
 
     /// The outcome of a comparison, if it is the same for all members of both sets.
@@ -280,5 +288,13 @@ mod tests {
                 prop_assert!(!outcome || holds(left.assuming(relation, width, b), a), "{relation:?}");
             }
         }
+    }
+
+    #[test]
+    fn a_wide_test_teaches_no_low_bits_of_a_range_past_32() {
+        let word = Bounds::within(u32::MAX.into());
+        assert_eq!(word.assuming(Relation::SignedGt, Width::W64, 0xffff_ffa5), word);
+        assert_eq!(word.assuming(Relation::Gt, Width::W64, 0xffff_ffa5).ones, 0xffff_ff80);
+        assert_eq!(word.assuming(Relation::SignedLe, Width::W64, 63), Bounds::within(63));
     }
 }
