@@ -117,7 +117,6 @@ pub(super) fn settings(object: &Object, options: &Options) -> peephole::Options 
             .cloned()
             .collect(),
         set: crate::settings::of(object, &options.values).cloned().collect(),
-        placeholders: options.placeholders.clone(),
         fuel: options.fuel,
         placeholders: options.placeholders.clone(),
         ..peephole::Options::default()
