@@ -96,9 +96,9 @@ enum Goal {
 // The flags of every command that rewrites.
 #[derive(Args)]
 pub struct RewriteFlags {
-    /// What to optimize for; -O0 to -O3, -Os and -Oz are understood too
-    #[arg(short = 'O', value_name = "GOAL", value_enum, default_value_t = Goal::Speed, help_heading = "Optimizer")]
-    goal: Goal,
+    /// What to optimize for; -O0 to -O3, -Os and -Oz are understood too [default: speed; for fit, none]
+    #[arg(short = 'O', value_name = "GOAL", value_enum, help_heading = "Optimizer")]
+    goal: Option<Goal>,
     /// The oldest kernel that the output must load on. Warns of what that kernel lacks. Below 5.10,
     /// few passes apply
     /// [default: 6.1; for guard, 6.9]
@@ -133,8 +133,13 @@ pub struct RewriteFlags {
 }
 
 impl RewriteFlags {
+    /// Whether anything was said that only the optimizer can do.
+    pub fn asks_for_optimizer(&self) -> bool {
+        self.goal.is_some() || self.passes.is_some() || !self.set.is_empty()
+    }
+
     pub fn options(&self) -> Options {
-        let level = match self.goal {
+        let level = match self.goal.unwrap_or(Goal::Speed) {
             Goal::Speed => Level::Speed,
             Goal::Size => Level::Size,
             Goal::Fast => Level::Fast,

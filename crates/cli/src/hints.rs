@@ -30,6 +30,11 @@ fn hint(remedy: &Remedy) -> Option<String> {
         LeaveOutSharing => "leave out --share",
         UseHeader => "`ebpf-opt guard --header` prints it",
         UpdateBaseline => "use --update",
+        Guard => "see `ebpf-opt guard`",
+        AllowScratchMap => {
+            "--scratch-map does that, if the program can neither nest nor be preempted"
+        }
+        GrantPrivilege => "say so with --privileged",
         _ => return None,
     };
     Some(text.to_owned())

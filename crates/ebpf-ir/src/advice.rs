@@ -53,6 +53,12 @@ pub enum Remedy {
     UseHeader,
     /// Write the baseline anew.
     UpdateBaseline,
+    /// Guard the program, so that a loop which does not end is cancelled.
+    Guard,
+    /// Let buffers move from the stack into a map.
+    AllowScratchMap,
+    /// Say that the loader has `CAP_PERFMON`.
+    GrantPrivilege,
 }
 
 /// What a [`Warning`] is about.
@@ -85,6 +91,12 @@ pub enum WarningKind {
     MadeStatic,
     /// The heap's section cannot be mapped.
     UnmappableHeap,
+    /// A program that was made to fit loads only with `CAP_PERFMON`.
+    NeedsPrivilege,
+    /// Whether a program fits depends on what the loader sets.
+    MayNotFit,
+    /// A program was rewritten to stay within the verifier's limits.
+    Fitted,
 }
 
 impl WarningKind {

@@ -75,6 +75,10 @@ impl Error {
         Error { input: Some(position), ..self }
     }
 
+    pub(crate) fn cause(&self) -> &(dyn std::error::Error + 'static) {
+        &*self.cause
+    }
+
     /// Whose fault it is.
     pub fn kind(&self) -> ErrorKind {
         self.kind

@@ -16,6 +16,7 @@
 //! | Shrink an object, or bare bytecode | [`optimize`], [`optimize_raw`] |
 //! | Make one program of a chain | [`fuse`] |
 //! | Turn tail calls into jumps | [`inline`] |
+//! | Make a correct program load where it is rejected | [`fit`] |
 //! | Allow heaps and unbounded loops | [`guard`] |
 //! | Make one filter of a seccomp stack | [`seccomp`] |
 //! | Ask a kernel's verifier | [`verify`] |
@@ -34,6 +35,7 @@ mod error;
 mod escape;
 mod estimate;
 mod features;
+pub mod fit;
 pub mod fuse;
 pub mod guard;
 pub mod inline;

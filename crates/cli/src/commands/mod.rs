@@ -6,6 +6,7 @@ mod compare;
 mod completions;
 mod diff;
 mod dump;
+mod fit;
 mod fuse;
 mod guard;
 mod heap;
@@ -55,6 +56,7 @@ pub enum Command {
     Optimize(optimize::Args),
     Fuse(fuse::Args),
     Inline(inline::Args),
+    Fit(fit::Args),
     Guard(guard::Args),
     Heap(heap::Args),
     Verify(verify::Args),
@@ -77,6 +79,7 @@ impl Command {
             Command::Optimize(args) => optimize::run(args),
             Command::Fuse(args) => fuse::run(args),
             Command::Inline(args) => inline::run(args),
+            Command::Fit(args) => fit::run(args),
             Command::Guard(args) => guard::run(args),
             Command::Heap(args) => heap::run(args),
             Command::Verify(args) => verify::run(args),

@@ -14,12 +14,12 @@ pub(crate) struct Memory {
     /// Each kernel's answer, by an input's bytes.
     answers: RefCell<HashMap<Vec<u8>, Vec<Verification>>>,
     /// All attempts and retries share one boot.
-    pub(super) guests: Guests,
+    pub(crate) guests: Guests,
 }
 
 impl Memory {
     /// Answers as `ask` would, but shows it no input that it has seen.
-    pub(super) fn ask(
+    pub(crate) fn ask(
         &self,
         questions: &[Question<'_>],
         ask: Ask<'_>,

@@ -16,7 +16,8 @@ fn inlined_calls_behave_the_same() {
         let original =
             object(&Image { order: Order::Little, maps: maps(), programs, ..Image::default() });
         let mut inlined = original.clone();
-        let rules = Rules { target: Target::default(), overlays: number % 2 == 0 };
+        let rules =
+            Rules { target: Target::default(), overlays: number % 2 == 0, is_boundless: false };
         calls.extend(inline_calls(&mut inlined, rules, |_| true));
         let linked = |object: &Object| link(&Object::read(&object.write().unwrap()).unwrap());
         let (before, after) = (linked(&original).unwrap(), linked(&inlined).unwrap());

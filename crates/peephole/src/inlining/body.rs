@@ -28,7 +28,7 @@ impl Frame {
         let depth = if is_closed { reach } else { stack_depth(cfg, env) }.next_multiple_of(8);
         let (residue, must_be_clean) = Residue::of(cfg, order, env);
         let own = |words| words & !u64::MAX.checked_shr(depth as u32 / 8).unwrap_or(0);
-        (depth <= FRAME_BYTES.into()).then(|| Frame {
+        (depth <= 4 * usize::from(FRAME_BYTES)).then(|| Frame {
             depth: depth as i16,
             is_closed,
             residue: residue.map(own),

@@ -3,9 +3,22 @@
 use std::collections::HashMap;
 
 use ebpf_ir::analysis::{Environment, FRAME_BYTES, Liveness, Notes, Residue};
-use ebpf_ir::{BlockId, Callee, Cfg, Entity, FuncId, Insn, LineId, Op, Order, Reg, Terminator};
+use ebpf_ir::{
+    BlockId, Callee, Cfg, Entity, FuncId, Insn, LineId, Op, Order, Reg, Target, Terminator,
+};
 
 use super::body::{Body, Frame, Registers};
+
+/// How calls are inlined.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// Where the output must load.
+    pub target: Target,
+    /// Whether a callee's frame may lie on those of the caller's stack words that are not read again.
+    pub overlays: bool,
+    /// Whether frames may grow past what kernels take, for whoever packs them afterwards.
+    pub is_boundless: bool,
+}
 
 /// A call that can be inlined, and what that takes.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +52,7 @@ pub(super) fn inline(
     (caller, mut cfg): (FuncId, Cfg),
     env: &Environment,
     bodies: &HashMap<FuncId, Body>,
-    overlays: bool,
+    Rules { overlays, is_boundless, .. }: Rules,
     mut choose: impl FnMut(&Call) -> bool,
 ) -> Option<(Cfg, Vec<Call>)> {
     cfg.remove_unreachable();
@@ -80,7 +93,7 @@ pub(super) fn inline(
                                 || may_grow_down
                                 || offset + bytes <= frame.depth
                                 || overlays && busy == 0)
-                            && size(offset) <= FRAME_BYTES as i16
+                            && (is_boundless || size(offset) <= FRAME_BYTES as i16)
                 };
                 let offsets = (-bytes..=frame.depth).rev().step_by(8);
                 if let Some(offset) = offsets.filter(fits).min_by_key(|&offset| size(offset)) {

@@ -11,23 +11,14 @@ mod caller;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-pub use caller::Call;
+pub use caller::{Call, Rules};
 use ebpf_ir::analysis::{Environment, Globals, STACK_BYTES, Stacks, TAIL_CALLER_BYTES};
 use ebpf_ir::index::Calls;
-use ebpf_ir::{FuncId, Object, RegSet, Reloc, Slot, Target};
+use ebpf_ir::{FuncId, Object, RegSet, Reloc, Slot};
 
 use self::body::Body;
 use crate::signatures::Signatures;
 use crate::uncalled;
-
-/// How calls are inlined.
-#[derive(Clone, Copy, Debug)]
-pub struct Rules {
-    /// Where the output must load.
-    pub target: Target,
-    /// Whether a callee's frame may lie on those of the caller's stack words that are not read again.
-    pub overlays: bool,
-}
 
 /// Inlines the calls that `choose` takes, callees first, and removes the functions that are no longer
 /// called. Returns the calls that went. No chain of calls comes to need more stack than kernels allow.
@@ -95,12 +86,11 @@ impl Inliner<'_> {
         // A deeper frame counts against the calls that stay, so the second try takes only what needs none.
         for may_deepen in [roots.iter().all(|&root| is_whole(object, root)), false] {
             let choose = |call: &Call| (may_deepen || call.growth == 0) && choose(object, call);
-            let inlined =
-                caller::inline((id, cfg.clone()), &env, bodies, self.rules.overlays, choose);
+            let inlined = caller::inline((id, cfg.clone()), &env, bodies, self.rules, choose);
             let Some((Ok(code), calls)) = inlined.map(|(cfg, calls)| (cfg.lower(), calls)) else {
                 break;
             };
-            if calls.iter().all(|call| call.growth == 0) {
+            if self.rules.is_boundless || calls.iter().all(|call| call.growth == 0) {
                 object.functions[id].code = code;
                 return calls;
             }

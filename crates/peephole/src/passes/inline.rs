@@ -74,7 +74,7 @@ impl Inliner<'_> {
             *added += if pays { callee } else { 0 };
             pays && self.fuel.take()
         };
-        let rules = Rules { target: self.options.target, overlays: false };
+        let rules = Rules { target: self.options.target, overlays: false, is_boundless: false };
         let inliner =
             inlining::Inliner { globals: self.globals, signatures: self.signatures, rules };
         let calls = inliner.run(object, &callees, leave, &mut choose);
