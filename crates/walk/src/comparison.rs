@@ -197,12 +197,14 @@ fn compare(before: &mut Walker, after: &mut Walker) -> Option<Objection> {
         let limit = allowance(before.processed, conditions);
         match before.outcome.failures.last().filter(|_| before.is_over) {
             _ if before.is_refused() => return None,
+            // The output would come to code that the original was not followed into.
+            Some(last) if last.fault.ends_walk() && !conditions.is_plain() => return None,
             Some(last) if last.fault.ends_walk() => {
                 after.run_until(limit);
                 let failure = new_failure(&before.outcome, &after.outcome);
                 // Where states are widened, a kernel's may converge though ours do not. The output
                 // must then show that it is no worse, by coming to an end.
-                let is_unsure = conditions.is_plain() && before.has_widened && !after.has_ended();
+                let is_unsure = before.has_widened && !after.has_ended();
                 return match failure.filter(|failure| !failure.fault.ends_walk()) {
                     None if !is_unsure => None,
                     failure => objection(before, failure),

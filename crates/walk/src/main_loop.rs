@@ -103,8 +103,8 @@ impl Walker<'_> {
             return self.take_next_path();
         }
         self.fail(Failure { fault, site: self.program.site(self.pc), is_doubtful });
-        let is_last = !self.conditions.keeps_going || fault.is_beyond_doubt();
-        if fault.ends_walk() || is_last && !is_doubtful {
+        let is_last = if self.conditions.keeps_going { self.is_refused() } else { !is_doubtful };
+        if fault.ends_walk() || is_last {
             return self.finish(false);
         }
         self.state.failures += 1;

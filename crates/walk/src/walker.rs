@@ -15,6 +15,8 @@ use crate::surroundings::Passed;
 use crate::value::{Kind, Pc, Value};
 
 const MAX_WAITING: usize = 8192;
+/// Without privilege most programs do fail. One that fails this often is not taken for a mistake of the model's.
+const CONVINCING_FAILURES: usize = 3;
 
 /// The instruction that comes next, unless the path ends.
 pub(crate) type Next = Result<Option<Pc>, Fault>;
@@ -74,10 +76,12 @@ impl Walker<'_> {
         self.is_over && !self.outcome.failures.iter().any(|failure| failure.fault.ends_walk())
     }
 
-    /// Whether it was stopped by something at which a kernel stops too.
+    /// Whether it has met something at which a kernel stops too.
     pub fn is_refused(&self) -> bool {
         let is_sure = |failure: &Failure| failure.fault.is_beyond_doubt() && !failure.is_doubtful;
-        self.outcome.failures.last().is_some_and(is_sure)
+        let failures = &self.outcome.failures;
+        failures.last().is_some_and(is_sure)
+            || !self.conditions.privileged && failures.len() >= CONVINCING_FAILURES
     }
 
     /// Has a function walked on its own, once.
