@@ -3,8 +3,9 @@
 //! - [`verify`] asks the running kernel's verifier about each program of an object.
 //! - [`Guest`] asks another kernel, booted in QEMU.
 //! - [`load`] keeps an object loaded, to run its [`Program`]s and look into its [`Map`]s.
+//! - [`Attached`] is for guests, and attaches tracers there.
 //!
-//! None of them attaches or pins anything, so the kernel forgets an object as soon as the values
+//! The others attach nothing, and none pins anything, so the kernel forgets an object as soon as the values
 //! that stand for it are dropped.
 //!
 //! ```no_run
@@ -22,9 +23,11 @@
 mod adapt;
 #[cfg(feature = "testing")]
 pub mod attach;
+mod attached;
 mod capabilities;
 mod device;
 mod error;
+mod events;
 mod found;
 mod guest;
 mod isolation;
@@ -45,7 +48,9 @@ pub mod testing;
 pub mod trace;
 mod verify;
 
+pub use attached::Attached;
 pub use error::Error;
+pub use events::{Events, Received};
 pub use found::wait_for_runs;
 pub use guest::{Guest, GuestCommand, GuestOutput, Session, serve_guest};
 pub use isolation::isolated;

@@ -31,6 +31,15 @@ pub fn load(object: &[u8], options: &Options) -> Result<Loaded, Error> {
 
 /// As [`load`], using each of `shared` in place of the object's own map of that name.
 pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result<Loaded, Error> {
+    load_prepared(object, options, shared).map(|(loaded, _)| loaded)
+}
+
+/// The same, with libbpf's own object.
+pub(crate) fn load_prepared(
+    object: &[u8],
+    options: &Options,
+    shared: &[&Map],
+) -> Result<(Loaded, Prepared), Error> {
     let purpose = Purpose::Running(options);
     let adapted = adapt(object, options, purpose, shared)?;
     check_kernel()?;
@@ -76,7 +85,7 @@ pub fn load_sharing(object: &[u8], options: &Options, shared: &[&Map]) -> Result
         value.write(&mut bytes).ok_or(misfit)?;
         loaded.set_variable(name, &bytes)?;
     }
-    Ok(loaded)
+    Ok((loaded, prepared))
 }
 
 /// # Safety
