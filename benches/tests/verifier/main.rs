@@ -1,6 +1,7 @@
 //! Holds the optimizer and the walk to real verifiers.
 
 mod comparisons;
+mod fast;
 mod joined;
 mod outputs;
 mod programs;
@@ -22,7 +23,8 @@ fn stock_kernels() {
 
 #[test]
 fn oldest_and_newest_kernels() {
-    for series in ["5.10", "6.18"] {
-        testing::on_stock_kernel(series, &["quirks::in_guest"], |command| command);
+    let newest: &[&str] = &["quirks::in_guest", "fast::in_guest"];
+    for (series, filters) in [("5.10", &newest[..1]), ("6.18", newest)] {
+        testing::on_stock_kernel(series, filters, |command| command);
     }
 }

@@ -6,6 +6,9 @@ use crate::failure::Failure;
 use crate::table::{Cell, Table};
 use crate::{console, verdicts};
 
+/// More passes than this are only counted in a note.
+const NAMED_PASSES: usize = 5;
+
 /// Prints slots by program and by pass, and the kernels' verdicts.
 pub fn print(report: &Report) -> Result<(), Failure> {
     let mut programs = Table::new(["Program", "Slots before", "After", "Change"]);
@@ -96,6 +99,11 @@ pub fn warn_with(prefix: &str, report: &Report) {
             report.inlined_functions.join(", ")
         )));
     }
+    if report.passes.iter().any(|pass| pass.name == "kernel-reads") {
+        console::note(format_args!(
+            "{prefix}the output needs the kernel's BTF, the JIT and a loader that knows kfuncs; for aya, use --skip kernel-reads"
+        ));
+    }
     verdicts::warn_unread(prefix, &report.unread_variables);
     if report.dropped_dwarf {
         console::note(format_args!(
@@ -109,6 +117,9 @@ fn held_back(
     BackOff { program, kernel, privileged, rejection, functions, skipped, .. }: &BackOff,
 ) -> String {
     let what = match skipped {
+        Some(passes) if passes.len() > NAMED_PASSES => {
+            format!("left out {} passes in", passes.len())
+        }
         Some(passes) => format!("left out {} in", passes.join(", ")),
         None => "did not optimize".to_owned(),
     };

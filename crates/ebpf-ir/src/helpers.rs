@@ -26,7 +26,9 @@ mod numbers {
     pub const GET_CURRENT_COMM: i32 = 16;
     pub const SKB_LOAD_BYTES: i32 = 26;
     pub const CSUM_DIFF: i32 = 28;
+    pub const GET_CURRENT_TASK: i32 = 35;
     pub const PROBE_WRITE_USER: i32 = 36;
+    pub const SKB_PULL_DATA: i32 = 39;
     pub const OVERRIDE_RETURN: i32 = 58;
     pub const SK_RELEASE: i32 = 86;
     pub const SPIN_UNLOCK: i32 = 94;

@@ -66,6 +66,7 @@ impl Optimizer<'_> {
             fates.extend(budget.sites.iter().map(|&site| (site, Fate::Replaced)));
             fates.extend(budget.left.iter().map(|(&site, &obstacle)| (site, Fate::Left(obstacle))));
         }
+        fates.retain(|(id, plan), _| !surveys[id].plans[*plan].1.is_for_old_kernels);
         let planned = fates.into_iter().flat_map(|((id, plan), fate)| {
             surveys[&id].plans[plan].1.edits.iter().map(move |edit| (edit.helper, fate))
         });
@@ -202,14 +203,21 @@ impl<'a> Judge<'a> {
 
     /// What speaks against `output`, which has the plans at `sites`.
     fn objection(&mut self, output: &Object, sites: &BTreeSet<Site>) -> Option<Obstacle> {
-        let forks = sites.iter().any(|&site| self.budget.replacer.plan(site).price == Price::Paths);
-        let is_unmeasured = |original: &Original| forks && original.was_cut_short();
+        let plans = sites.iter().map(|&site| self.budget.replacer.plan(site));
+        let growing = Vec::from_iter(plans.filter(|plan| plan.price >= Price::ManySlots));
+        let is_unmeasured = |original: &Original| {
+            !growing.is_empty() && original.was_cut_short()
+                || growing.iter().any(|plan| plan.may_repeat) && original.may_loop_longer()
+        };
         if self.outgrows(output) {
             return Some(Obstacle::NoRoom);
         } else if is_unmeasured(&self.original) {
             return Some(Obstacle::VerifierWork);
         }
         match self.original.objection(&Program::link(output, self.surroundings, self.program)) {
+            Some(Objection { conditions, .. }) if !conditions.privileged => {
+                Some(Obstacle::Privilege)
+            }
             Some(Objection { failure: Some(_), .. }) => Some(Obstacle::Rejection),
             Some(_) => Some(Obstacle::VerifierWork),
             None => is_unmeasured(&self.original).then_some(Obstacle::VerifierWork),
@@ -233,7 +241,7 @@ impl<'a> Judge<'a> {
             return Ok(Vec::new());
         };
         let price = |site: &Site| replacer.plan(*site).price;
-        sites.sort_by_key(price);
+        sites.sort_by_key(|site| (price(site), replacer.plan(*site).may_repeat));
         let (mut parts, mut given_up) = (VecDeque::new(), Vec::new());
         let mut refuse = |part: &[Site],
                           obstacle,

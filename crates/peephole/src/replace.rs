@@ -154,8 +154,8 @@ impl<'a> Replacer<'a> {
                 place: Place::Label,
                 size: 0,
             });
-            code.labels.retain(|label| label.0 != 0);
-            code.labels.insert(0, (0, mark));
+            // At the start it would pass for another name of the function.
+            code.labels.push((code.slots.len() - 1, mark));
         }
         object.functions[id].code = code;
     }

@@ -81,12 +81,13 @@ pub struct Original<'a> {
     program: &'a Program<'a>,
     /// The most that root's load of it as it is has been seen to cost.
     plain_cost: u64,
+    may_loop_longer: bool,
     /// The one that objected last comes first.
     loads: Vec<(Conditions, Option<Walker<'a>>)>,
 }
 
 /// What even the shortest program may grow by, if any may.
-const MIN_GROWTH: u64 = 100;
+const MIN_GROWTH: u64 = 200;
 
 /// The most that an output may cost. Checkpoints fall where they happen to, so small changes are noise.
 fn allowance(before: u64, conditions: Conditions) -> u64 {
@@ -105,7 +106,7 @@ impl<'a> Original<'a> {
         loads.sort_by_key(|(load, _)| {
             (load.any_settings, !load.privileged, !load.privileged && load.kernel < LAST_STRICTER)
         });
-        Original { program, plain_cost: program.slots(), loads }
+        Original { program, plain_cost: program.slots(), may_loop_longer: false, loads }
     }
 
     /// Lets outputs cost twice as much, as long as that is well below the limit.
@@ -118,10 +119,14 @@ impl<'a> Original<'a> {
 
     /// Whether some settings may cost the original more than was followed, so that growth went unmeasured there.
     pub fn was_cut_short(&self) -> bool {
-        let is_cut =
-            |walker: &Walker| walker.outcome.failures.iter().any(|it| it.fault.ends_walk());
         let loads = self.loads.iter().filter(|(load, _)| load.privileged && load.any_settings);
-        loads.filter_map(|(_, walker)| walker.as_ref()).any(is_cut)
+        let mut walkers = loads.filter_map(|(_, walker)| walker.as_ref());
+        walkers.any(|walker| walker.outcome.failures.iter().any(|it| it.fault.ends_walk()))
+    }
+
+    /// Whether settings may send the verifier round a loop more often than was followed.
+    pub fn may_loop_longer(&self) -> bool {
+        self.may_loop_longer
     }
 
     /// The first load in which `output` fares worse, if there is one.
@@ -158,6 +163,7 @@ impl<'a> Original<'a> {
                     return objection;
                 }
             }
+            self.may_loop_longer |= after.outcome.repeats_setting_test;
             // A walk that was cut short may not have come to a setting yet.
             let may_read = after.outcome.reads_settings || conditions.is_plain() && !after.is_over;
             reads_settings = Some(reads_settings == Some(true) || may_read);

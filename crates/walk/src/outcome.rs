@@ -73,6 +73,8 @@ pub struct Walk {
     pub deepest_chain: Vec<(FuncId, u32)>,
     /// Whether it read anything that [`Conditions::any_settings`] makes unknown.
     pub reads_settings: bool,
+    /// Whether one path tested a setting again and again at the same place, as a loop that it bounds does.
+    pub repeats_setting_test: bool,
     /// Where the work went, if that was asked for.
     pub profile: Option<Profile>,
 }

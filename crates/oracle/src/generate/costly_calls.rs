@@ -29,6 +29,7 @@ pub const IDIOMS: &[(u32, Idiom)] = &[
     (6, task_id),
     (8, task_name),
     (20, packet_bytes),
+    (4, packet_pull),
     (12, checksum_difference),
     (16, checksum_update),
     (6, array_update),
@@ -247,6 +248,13 @@ fn packet_bytes(b: &mut Builder) {
         b.function.locked = locked;
         offset = offset.plus(b.pick(&[length, length, length + 2, 0, -2, 50]));
         between(b);
+    }
+}
+
+fn packet_pull(b: &mut Builder) {
+    if may_write(b) {
+        let length = packet_offset(b);
+        call(b, SKB_PULL_DATA, &[Ctx, length]);
     }
 }
 

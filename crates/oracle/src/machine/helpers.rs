@@ -34,9 +34,8 @@ impl Run<'_, '_> {
         let result = match helper {
             MAP_LOOKUP | MAP_UPDATE | MAP_DELETE => self.map_helper(helper, args)?,
             SKB_LOAD_BYTES | XDP_LOAD_BYTES | SKB_STORE_BYTES | XDP_STORE_BYTES | XDP_LENGTH
-            | XDP_ADJUST_HEAD | XDP_ADJUST_TAIL | L3_CSUM_REPLACE | L4_CSUM_REPLACE => {
-                self.packet_helper(helper, args)?
-            }
+            | XDP_ADJUST_HEAD | XDP_ADJUST_TAIL | SKB_PULL_DATA | L3_CSUM_REPLACE
+            | L4_CSUM_REPLACE => self.packet_helper(helper, args)?,
             CSUM_DIFF => {
                 let [from, to] = [1, 3].map(|reg| match args.get(reg + 1)? as u32 {
                     0 => Ok(Vec::new()),

@@ -8,6 +8,7 @@ use super::fault::Fault;
 use super::helper::*;
 use super::maps::{EFAULT, EINVAL};
 
+const ENOMEM: i64 = -12;
 const ETHERNET_HEADER: i64 = 14;
 const HEADROOM: i64 = 216;
 /// `BPF_F_RECOMPUTE_CSUM` and `BPF_F_INVALIDATE_HASH`.
@@ -24,6 +25,13 @@ impl Run<'_, '_> {
                 return Ok(self.adjust(helper, args.get(2)? as i32));
             }
             L3_CSUM_REPLACE | L4_CSUM_REPLACE => return self.replace_checksum(helper, args),
+            SKB_PULL_DATA => {
+                return Ok(if self.make_writable(0..args.get(2)? as u32 as usize) {
+                    0
+                } else {
+                    ENOMEM
+                });
+            }
             _ => {}
         }
         let (start, size) = (args.get(2)? as u32 as usize, args.get(4)? as u32 as usize);

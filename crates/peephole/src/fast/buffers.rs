@@ -1,28 +1,44 @@
 //! The memory that a helper is given, and how to get at it without the helper.
 
 use ebpf_ir::analysis::{FRAME_BYTES, Kind, Span};
-use ebpf_ir::{Address, AluOp, Op, Reg, RegSet, Size, Wide};
+use ebpf_ir::{Address, AluOp, Op, Reg, RegSet, Size, SwapOrder, Wide};
 
 use super::obstacle::Obstacle;
 use super::scene::{Call, Scene};
 use super::terms::Base;
+
+/// Makes the verifier forget all about a register, even that it is a pointer. It costs no machine code.
+pub(super) fn forget(reg: Reg) -> Op {
+    Op::Swap { order: SwapOrder::Little, size: Size::B8, dst: reg }
+}
 
 /// Bytes at a constant offset from a register.
 #[derive(Clone, Copy)]
 pub(super) struct Buffer {
     pub base: Reg,
     pub offset: i16,
-    /// Whether the verifier wants each access aligned, as it does in the stack.
-    pub is_strict: bool,
+    pub place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    /// The verifier takes accesses at any offset.
+    Memory,
+    /// It wants each aligned.
+    Frame,
+    /// So too, and it may take no narrow store over a spilled number, so none is to be made.
+    GuardedFrame,
+    /// Memory, or a caller's frame. It is taken to be aligned, and the walk objects where it is not.
+    Unseen,
 }
 
 impl Buffer {
     pub fn in_frame(offset: i16) -> Buffer {
-        Buffer { base: Reg::R10, offset, is_strict: true }
+        Buffer { base: Reg::R10, offset, place: Place::Frame }
     }
 
     pub fn behind(base: Reg, offset: i16) -> Buffer {
-        Buffer { base, offset, is_strict: false }
+        Buffer { base, offset, place: Place::Memory }
     }
 
     pub fn at(self, index: usize) -> Address {
@@ -35,13 +51,19 @@ impl Buffer {
         while index < start + length {
             let fits = |size: &Size| {
                 let is_aligned = (self.offset + index as i16) % size.bytes() as i16 == 0;
-                index + size.bytes() <= start + length && (is_aligned || !self.is_strict)
+                index + size.bytes() <= start + length
+                    && (is_aligned || self.place == Place::Memory)
             };
             let size = Size::ALL.into_iter().rfind(fits).expect("one byte fits");
             pieces.push((index, size));
             index += size.bytes();
         }
         pieces
+    }
+
+    /// Whether one store fills `length` bytes of it, and is sure to be taken.
+    pub fn is_settled(self, length: usize) -> bool {
+        self.place != Place::Unseen && self.pieces(0, length).len() == 1
     }
 
     /// Its bytes, if it lies in the function's frame.
@@ -51,12 +73,22 @@ impl Buffer {
         Some(Span { start, end: start + length as u16 })
     }
 
+    /// Whether the verifier may go on tracking a number that is stored to less than a word there.
+    pub fn is_narrow_spill(self, index: usize, size: Size) -> bool {
+        self.base == Reg::R10 && size < Size::B8 && (self.offset + index as i16) % 8 == 0
+    }
+
     /// Stores the low `length` bytes of `value` from `start` on, and leaves `value` shifted.
     pub fn store(self, start: usize, length: usize, value: Reg) -> Vec<Op> {
         let store = |(index, size): (usize, Size)| {
             let shift = Op::alu64(AluOp::Rsh, value, size.bits() as i32);
             let is_last = index + size.bytes() == start + length;
-            [Op::store(size, self.at(index), value)].into_iter().chain((!is_last).then_some(shift))
+            let hide = self.place == Place::GuardedFrame && self.is_narrow_spill(index, size);
+            let store = Op::store(size, self.at(index), value);
+            hide.then(|| forget(value))
+                .into_iter()
+                .chain([store])
+                .chain((!is_last).then_some(shift))
         };
         self.pieces(start, length).into_iter().flat_map(store).collect()
     }
@@ -129,7 +161,8 @@ impl Call {
             (Kind::Frame, Some(start))
                 if start.saturating_add(length as u64) <= FRAME_BYTES.into() =>
             {
-                Ok(Buffer::in_frame(start as i16 - FRAME_BYTES as i16))
+                let place = if self.guards_spills { Place::GuardedFrame } else { Place::Frame };
+                Ok(Buffer { place, ..Buffer::in_frame(start as i16 - FRAME_BYTES as i16) })
             }
             (Kind::Memory | Kind::Data(_) | Kind::Packet, _) => Ok(Buffer::behind(reg, 0)),
             _ => Err(Obstacle::Buffer),
@@ -154,7 +187,9 @@ impl Call {
                 (start as i32).wrapping_sub(FRAME_BYTES.into()),
             ));
         }
-        if let (Base::Symbol(symbol), Ok(addend)) = (term.base, term.offset.try_into()) {
+        if let (Base::Symbol(symbol), Ok(addend), None) =
+            (term.base, term.offset.try_into(), term.field)
+        {
             return Ok(found(Home::Symbol(symbol), addend));
         }
         // Another rewrite may have taken a home that is dead.
@@ -173,20 +208,24 @@ impl Scene<'_> {
     /// The `length` bytes behind `reg`, which the helper writes.
     pub fn destination(&self, call: &Call, reg: Reg, length: usize) -> Result<Buffer, Obstacle> {
         match call.state[reg].kind {
-            // Anywhere else it may lie in a caller's frame, at any offset.
             Kind::Unknown if self.env.is_entry => Ok(Buffer::behind(reg, 0)),
+            Kind::Unknown => Ok(Buffer { place: Place::Unseen, ..Buffer::behind(reg, 0) }),
             _ => call.plain_buffer(reg, length),
         }
+    }
+
+    /// The offset of the highest stack word that neither the call nor anything after it needs.
+    pub fn dead_word(&self, call: &Call) -> Option<i16> {
+        let own = self.notes.of(call.at.0)[call.at.1].frame;
+        let busy = call.needs.live_words() | own.reads.words() | own.writes.words();
+        (busy != u64::MAX).then(|| -8 * (busy.leading_ones() as i16 + 1))
     }
 
     /// Makes the argument in `reg` outlast a call, at worst in a stack word that nothing needs.
     pub fn keep(&self, call: &Call, reg: Reg) -> Result<Kept, Obstacle> {
         call.formed_again(reg).or_else(|_| {
             let free = (RegSet::CALLEE_SAVED - call.needs.regs).iter().next().map(Home::Register);
-            let own = self.notes.of(call.at.0)[call.at.1].frame;
-            let busy = call.needs.live_words() | own.reads.words() | own.writes.words();
-            let word = (busy.leading_ones() < 64).then(|| -8 * (busy.leading_ones() as i16 + 1));
-            let home = free.or(word.map(Home::Word)).ok_or(Obstacle::NoRoom)?;
+            let home = free.or(self.dead_word(call).map(Home::Word)).ok_or(Obstacle::NoRoom)?;
             Ok(Kept { save: home.save(reg), home, addend: 0 })
         })
     }

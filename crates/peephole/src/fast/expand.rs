@@ -25,23 +25,25 @@ pub(crate) fn expand(
     keeps_one_exit: bool,
 ) -> (Cfg, Vec<usize>) {
     let (mut new, mut added) = (cfg.clone(), vec![0; plans.len()]);
-    write(&mut new, plans, imports, |plan, slots| added[plan] += slots);
+    let numbered = |is_wanted: fn(&Plan) -> bool| {
+        Vec::from_iter(plans.iter().copied().enumerate().filter(|it| is_wanted(it.1)))
+    };
+    write(&mut new, &numbered(|plan| !plan.is_for_old_kernels), imports, &mut added);
     let tests = BTreeSet::from_iter(plans.iter().flat_map(|plan| plan.tests()));
     if let Some(first) = plans.iter().position(|plan| plan.tests().next().is_some()) {
-        let untested = plans.iter().copied().filter(|plan| plan.tests().next().is_none());
-        let (mut old, slots) = (cfg.clone(), new.slots());
-        write(&mut old, &Vec::from_iter(untested), imports, |_, _| {});
+        let mut old = cfg.clone();
+        let suited = numbered(|plan| plan.is_for_old_kernels || plan.tests().next().is_none());
+        write(&mut old, &suited, imports, &mut added);
         choose_between(&mut new, old, &tests, imports, keeps_one_exit);
-        added[first] += new.slots() - slots;
+        added[first] += cfg.slots() + 2 * tests.len();
     }
     (new, added)
 }
 
-fn write(cfg: &mut Cfg, plans: &[&Plan], imports: &Imports, mut count: impl FnMut(usize, usize)) {
-    let edits = plans
-        .iter()
-        .enumerate()
-        .flat_map(|(index, plan)| plan.edits.iter().map(move |edit| (index, edit)));
+/// Each plan has its place in `added`.
+fn write(cfg: &mut Cfg, plans: &[(usize, &Plan)], imports: &Imports, added: &mut [usize]) {
+    let edits =
+        plans.iter().flat_map(|&(index, plan)| plan.edits.iter().map(move |edit| (index, edit)));
     let mut edits: Vec<(usize, &Edit)> = edits.collect();
     edits.sort_by_key(|(_, edit)| std::cmp::Reverse(edit.at));
     // Each call gets a block of its own, and what follows it another.
@@ -65,7 +67,7 @@ fn write(cfg: &mut Cfg, plans: &[&Plan], imports: &Imports, mut count: impl FnMu
             (edit.write)(&mut writer);
             writer.code.end(Terminator::Jump(blocks[&edit.until].1));
             let written: usize = cfg.layout[start..].iter().map(|&it| body_slots(&cfg[it])).sum();
-            count(plan, written.saturating_sub(slots));
+            added[plan] += written.saturating_sub(slots);
             cfg.layout.push(rest);
             head = rest;
         }

@@ -19,10 +19,8 @@ use super::writer::Writer;
 const MAX_OFFSET: u64 = 0x7fff;
 
 /// The types whose `data` is where `bpf_skb_load_bytes` starts, and those that may write there too.
-const SKB_READERS: [ProgramType; 6] = {
-    use ProgramType::*;
-    [SchedCls, SchedAct, CgroupSkb, LwtIn, LwtOut, LwtXmit]
-};
+const SKB_READERS: [ProgramType; 3] =
+    [ProgramType::SchedCls, ProgramType::SchedAct, ProgramType::CgroupSkb];
 const SKB_WRITERS: [ProgramType; 2] = [ProgramType::SchedCls, ProgramType::SchedAct];
 
 /// Where a helper goes into the packet: its context is in `r1`, and its offset in `r2`.
@@ -30,8 +28,8 @@ const SKB_WRITERS: [ProgramType; 2] = [ProgramType::SchedCls, ProgramType::Sched
 pub(super) struct Window {
     context: ProgramType,
     pub offset: Option<i16>,
-    /// Whether the verifier knows that a variable offset is small.
-    is_bounded: bool,
+    /// A free stack word, through which a variable offset is hidden from the verifier.
+    screen: Option<i16>,
 }
 
 impl Window {
@@ -44,8 +42,7 @@ impl Window {
         if !scene.runs_only_in(types.iter().copied()) {
             return Err(Obstacle::ProgramType);
         }
-        let is_bounded = call.state[R2].bounds().max() <= MAX_OFFSET;
-        let offset = call.constant(R2).filter(|_| is_bounded).map(|offset| offset as i16);
+        let offset = call.constant(R2).filter(|&it| it <= MAX_OFFSET).map(|it| it as i16);
         let may_compare = Series::new(scene.target.kernel).has(Ability::ComparedPackets);
         if !scene.is_privileged() && (offset.is_none() || !may_compare) {
             return Err(Obstacle::Privilege);
@@ -53,7 +50,7 @@ impl Window {
         if writes && !is_xdp && !*scene.unclones.get_or_init(|| unclones(scene)) {
             return Err(Obstacle::Unclone);
         }
-        Ok(Window { context: types[0], offset, is_bounded })
+        Ok(Window { context: types[0], offset, screen: scene.dead_word(call) })
     }
 
     pub fn moved_to(self, offset: i16) -> Window {
@@ -67,12 +64,22 @@ impl Window {
             Op::load(Size::B4, dst, Address::new(R1, offset))
         };
         if self.offset.is_none() {
-            out.ops([Op::mov(R0, R2)]);
-            if !self.is_bounded {
+            match self.screen {
+                // A number that is added to a pointer becomes precise, and so does all that it was made
+                // from. That ends at a load which is no fill, and old verifiers take any through `r10` for one.
+                Some(word) => {
+                    let (at, line) = (Address::new(R0, word + 4), out.code.line);
+                    let ops =
+                        [Op::mov(R0, R10), Op::store(Size::B4, at, R2), Op::load(Size::B4, R0, at)];
+                    out.code.insns(ops.map(|op| Insn { op, line, frozen: true }));
+                }
                 // Unlike a 32-bit move, this leaves no link through which the test would narrow the offset.
-                out.ops([Op::Swap { order: SwapOrder::Little, size: Size::B4, dst: R0 }]);
-                out.only_if(R0, Relation::Le, MAX_OFFSET as i32);
+                None => out.ops([
+                    Op::mov(R0, R2),
+                    Op::Swap { order: SwapOrder::Little, size: Size::B4, dst: R0 },
+                ]),
             }
+            out.only_if(R0, Relation::Le, MAX_OFFSET as i32);
         }
         out.ops([pointer(R5, Field::Packet)]);
         out.ops(self.offset.is_none().then(|| Op::alu64(AluOp::Add, R5, R0)));

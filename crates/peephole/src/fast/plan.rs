@@ -34,7 +34,9 @@ impl Edit {
 pub(crate) enum Price {
     /// Nothing: the code is no longer, and needs nothing new.
     Free,
-    Slots,
+    /// About as many slots as the call and its arguments took.
+    FewSlots,
+    ManySlots,
     /// The helper stays, for what the new code cannot do.
     Paths,
 }
@@ -44,6 +46,10 @@ pub(crate) struct Plan {
     pub edits: Vec<Edit>,
     pub price: Price,
     pub imports: Vec<Import>,
+    /// Whether it is for the kernels that fail its test, and so for calls that another plan has on the others.
+    pub is_for_old_kernels: bool,
+    /// Whether it lies in a loop, or in a function that one may call.
+    pub may_repeat: bool,
 }
 
 impl Plan {
@@ -52,7 +58,13 @@ impl Plan {
         price: Price,
         write: impl Fn(&mut Writer) + Send + Sync + 'static,
     ) -> Plan {
-        Plan { edits: vec![Edit::new(call, write)], price, imports: Vec::new() }
+        Plan {
+            edits: vec![Edit::new(call, write)],
+            price,
+            imports: Vec::new(),
+            is_for_old_kernels: false,
+            may_repeat: false,
+        }
     }
 
     pub fn importing(mut self, import: Import) -> Plan {

@@ -1,6 +1,6 @@
 //! A function as a rewrite sees it: its calls of helpers, and what holds at each.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
 
 use ebpf_ir::analysis::{
@@ -28,6 +28,8 @@ pub(super) struct Call {
     pub terms: Terms,
     /// What is read after it.
     pub needs: Needs,
+    /// Whether some verifier takes no narrow store over a spilled number here.
+    pub guards_spills: bool,
 }
 
 impl Call {
@@ -72,8 +74,12 @@ pub(super) struct Scene<'a> {
     by_position: HashMap<Position, usize>,
     predecessors: Vec<u32>,
     reach: OnceCell<usize>,
+    /// The bytes below the frame that plans have reserved.
+    reserved: Cell<usize>,
     /// Whether a direct write to the packet would add no work at the program's entry.
     pub unclones: OnceCell<bool>,
+    /// Where merged reads of a process's memory go. No two of them are needed at once.
+    pub user_copy: OnceCell<Result<i16, Obstacle>>,
 }
 
 impl<'a> Scene<'a> {
@@ -104,7 +110,8 @@ impl<'a> Scene<'a> {
         Terms::walk(cfg, &order, &notes, |block, index, terms| {
             if let Some((helper, state)) = states.remove(&(block, index)) {
                 let (at, terms, needs) = ((block, index), terms.clone(), Needs::default());
-                calls.push(Call { at, helper, state, terms, needs });
+                let guards_spills = env.guards_number_spills();
+                calls.push(Call { at, helper, state, terms, needs, guards_spills });
             }
         });
         let mut scene = Scene {
@@ -119,6 +126,8 @@ impl<'a> Scene<'a> {
             calls: Vec::new(),
             predecessors: cfg.predecessor_counts(),
             reach: OnceCell::new(),
+            user_copy: OnceCell::new(),
+            reserved: Cell::new(0),
             unclones: OnceCell::new(),
         };
         for calls in calls.chunk_by_mut(|a, b| a.at.0 == b.at.0) {
@@ -186,6 +195,13 @@ impl<'a> Scene<'a> {
         let reach = *self.reach.get_or_init(|| stack_reach(self.cfg, &self.env));
         let depth = reach.next_multiple_of(8) + bytes.next_multiple_of(8);
         (depth <= FRAME_BYTES.into()).then(|| -(depth as i16)).ok_or(Obstacle::NoRoom)
+    }
+
+    /// The offset of `bytes` below the frame that no other plan gets. The first word there stays for
+    /// those that need one only briefly.
+    pub fn reserve(&self, bytes: usize) -> Result<i16, Obstacle> {
+        let reserved = self.reserved.get() + bytes.next_multiple_of(8);
+        self.below_frame(8 + reserved).inspect(|_| self.reserved.set(reserved))
     }
 
     /// Whether the function runs only in programs of these types.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::helpers::{L3_CSUM_REPLACE, L4_CSUM_REPLACE};
+use ebpf_ir::helpers::{GET_CURRENT_TASK, L3_CSUM_REPLACE, L4_CSUM_REPLACE, PROBE_READ_KERNEL};
 use ebpf_ir::{Cfg, Object, Target};
 
 use super::obstacle::Obstacle;
@@ -29,9 +29,10 @@ impl Survey {
         rewrites: &[(usize, Rewrite)],
     ) -> Survey {
         let suited = |helper| rewrites.iter().filter(move |it| it.1.helpers.contains(&helper));
-        // What becomes of a sum depends on the flags of the helpers that take it.
+        // Some rewrites look at the calls that take what their own gives.
         let is_wanted = |helper| {
-            suited(helper).next().is_some() || matches!(helper, L3_CSUM_REPLACE | L4_CSUM_REPLACE)
+            suited(helper).next().is_some()
+                || matches!(helper, L3_CSUM_REPLACE | L4_CSUM_REPLACE | PROBE_READ_KERNEL)
         };
         let scene = Scene::new(object, target, env, &cfg, is_wanted);
         let (mut plans, mut left, mut planned) = (Vec::new(), Vec::new(), HashSet::new());
@@ -48,10 +49,14 @@ impl Survey {
                 };
                 obstacle = plan.as_ref().err().copied();
                 if let Ok(plan) = plan {
-                    planned.extend(plan.edits.iter().map(|edit| edit.at));
-                    plans.push((*row, plan));
+                    let edits = plan.edits.iter().filter(|_| !plan.is_for_old_kernels);
+                    planned.extend(edits.map(|edit| edit.at));
+                    let may_repeat = scene.order.in_loop(call.at.0) || !env.is_entry;
+                    plans.push((*row, Plan { may_repeat, ..plan }));
                 }
             }
+            // Getting the task is no call to be rid of: only the reads that start there are.
+            let obstacle = obstacle.filter(|_| call.helper != GET_CURRENT_TASK);
             left.extend(obstacle.map(|obstacle| (call.helper, obstacle)));
         }
         Survey { cfg, plans, left }

@@ -10,7 +10,7 @@ use super::scene::{Call, Scene};
 use super::writer::Writer;
 
 /// From here on, every type of program can get the typed task.
-const TYPED_TASK: KernelVersion = KernelVersion::new(5, 15);
+pub(super) const TYPED_TASK: KernelVersion = KernelVersion::new(5, 15);
 
 /// A plan whose `write` starts with the task in `r0`. `prepare` goes before that.
 pub(super) fn plan(
@@ -23,7 +23,7 @@ pub(super) fn plan(
     if !scene.is_privileged() {
         return Err(Obstacle::Privilege);
     }
-    let plan = Plan::new(call, Price::Slots, move |out| {
+    let plan = Plan::new(call, Price::ManySlots, move |out| {
         out.ops(prepare.into_iter().chain([Op::call(Callee::Helper(GET_CURRENT_TASK_BTF))]));
         write(out, out.imports.task.expect("the plan imports the task"));
     });

@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 
 use ebpf_ir::analysis::{FrameUse, Notes, Span};
 use ebpf_ir::dataflow::{Domain, Forward};
-use ebpf_ir::{AluOp, BlockId, Cfg, Op, Operand, Order, Reg, Size, Wide, Width};
+use ebpf_ir::helpers::{GET_CURRENT_TASK, PROBE_READ_KERNEL};
+use ebpf_ir::{AluOp, BlockId, Callee, Cfg, CoreValue, Op, Operand, Order, Reg, Size, Wide, Width};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Base {
@@ -14,6 +15,8 @@ pub(super) enum Base {
     Symbol(Wide),
     /// What one instruction gave when it last ran, or what paths brought to one block.
     Numbered(u32),
+    /// The address that the helper which is called there gave when it last ran: as its result, or in a stack word.
+    Fetched(BlockId, usize),
 }
 
 /// A value, as a sum.
@@ -21,12 +24,19 @@ pub(super) enum Base {
 pub(super) struct Term {
     pub base: Base,
     pub offset: i64,
+    /// A CO-RE offset that is added too.
+    pub field: Option<CoreValue<i32>>,
 }
 
 impl Term {
+    fn of(base: Base) -> Term {
+        Term { base, offset: 0, field: None }
+    }
+
     /// What must be added to `other` to get this.
     pub fn beyond(self, other: Term) -> Option<i32> {
-        (self.base == other.base).then(|| self.offset.checked_sub(other.offset)?.try_into().ok())?
+        ((self.base, self.field) == (other.base, other.field))
+            .then(|| self.offset.checked_sub(other.offset)?.try_into().ok())?
     }
 }
 
@@ -61,7 +71,7 @@ impl Terms {
         let mut count = 0;
         let mut fresh = || {
             count += 1;
-            Term { base: Base::Numbered(count), offset: 0 }
+            Term::of(Base::Numbered(count))
         };
         let entry = Terms { regs: [None; Reg::COUNT], words: BTreeMap::new(), written: [0; 64] };
         Forward::once(cfg, order, cfg.entry(), entry).sweep(cfg, order.blocks(), |block, terms| {
@@ -72,7 +82,7 @@ impl Terms {
             terms.regs.iter_mut().for_each(|term| _ = term.get_or_insert_with(&mut fresh));
             for (index, (insn, note)) in cfg[block].insns.iter().zip(notes.of(block)).enumerate() {
                 visit(block, index, terms);
-                terms.step(insn.op, note.frame, &mut fresh);
+                terms.step(insn.op, note.frame, Term::of(Base::Fetched(block, index)), &mut fresh);
             }
         });
     }
@@ -90,17 +100,21 @@ impl Terms {
         (bytes.start..bytes.end).all(|at| self.written[usize::from(at / 8)] >> (at % 8) & 1 == 1)
     }
 
-    fn step(&mut self, op: Op, frame: FrameUse, fresh: &mut impl FnMut() -> Term) {
+    fn step(&mut self, op: Op, frame: FrameUse, fetched: Term, fresh: &mut impl FnMut() -> Term) {
         let word = |bytes: Span| {
             (frame.exact && bytes.len() == 8 && bytes.starts_word()).then(|| bytes.frame_offset())
         };
-        let result = match op {
+        let mut result = match op {
             _ if let Some((_, src)) = op.as_copy() => Some(self.of(src)),
             Op::Alu { op: AluOp::Add, width: Width::W64, dst, src: Operand::Imm(addend) } => {
                 Some(Term { offset: self.of(dst).offset + i64::from(addend), ..self.of(dst) })
             }
+            Op::Alu { op: AluOp::Add, width: Width::W64, dst, src: Operand::Core(field) } => {
+                self.of(dst).field.is_none().then(|| Term { field: Some(field), ..self.of(dst) })
+            }
+            Op::Call { callee: Callee::Helper(GET_CURRENT_TASK), .. } => Some(fetched),
             Op::Wide { value: value @ Wide::Symbol { .. }, .. } => {
-                Some(Term { base: Base::Symbol(value), offset: 0 })
+                Some(Term::of(Base::Symbol(value)))
             }
             Op::Load { size: Size::B8, .. } => {
                 word(frame.reads).map(|at| *self.words.entry(at).or_insert_with(&mut *fresh))
@@ -115,11 +129,14 @@ impl Terms {
             let bytes = frame.writes.start..frame.writes.end;
             bytes.for_each(|at| self.written[usize::from(at / 8)] |= 1 << (at % 8));
         }
-        if let (Op::Store { src: Operand::Reg(src), .. }, Some(at)) = (op, word(frame.writes)) {
-            self.words.insert(at, self.of(src));
-        }
+        let stored = match op {
+            Op::Store { src: Operand::Reg(src), .. } => Some(self.of(src)),
+            Op::Call { callee: Callee::Helper(PROBE_READ_KERNEL), .. } => Some(fetched),
+            _ => None,
+        };
+        self.words.extend(word(frame.writes).zip(stored));
         for reg in op.defs().iter() {
-            self.regs[reg.index()] = Some(result.unwrap_or_else(&mut *fresh));
+            self.regs[reg.index()] = Some(result.take().unwrap_or_else(&mut *fresh));
         }
     }
 }

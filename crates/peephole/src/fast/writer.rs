@@ -10,8 +10,8 @@
 //! ```
 
 use ebpf_ir::{
-    AluOp, BlockId, Builder, Callee, Condition, Insn, Op, Operand, Reg, RegSet, Relation, Size,
-    SwapOrder, Terminator, Width,
+    AluOp, BlockId, Builder, Callee, Condition, Insn, Op, Operand, Reg, RegSet, Relation,
+    Terminator, Width,
 };
 
 use super::buffers::Buffer;
@@ -24,11 +24,6 @@ pub(super) struct Writer<'a> {
     /// A block with only the call, which has no place yet.
     helper: BlockId,
     has_forked: bool,
-}
-
-/// Makes the verifier forget all about a register, even that it is a pointer. It costs no machine code.
-pub(super) fn forget(reg: Reg) -> Op {
-    Op::Swap { order: SwapOrder::Little, size: Size::B8, dst: reg }
 }
 
 impl<'a> Writer<'a> {
@@ -63,11 +58,10 @@ impl<'a> Writer<'a> {
     /// start of a word is a spill, and the verifier prunes no path with one against a path without.
     pub fn match_stores(&mut self, buffer: Buffer, length: usize) {
         let Some(&(index, size)) = buffer.pieces(0, length).last() else { return };
-        if buffer.base == Reg::R10 && size < Size::B8 && (buffer.offset + index as i16) % 8 == 0 {
-            let at = buffer.at(index);
-            let insn = |op| Insn { op, line: self.code.line, frozen: true };
-            let ops = [Op::load(size, Reg::R1, at), Op::store(size, at, Reg::R1)].map(insn);
-            self.code.cfg[self.helper].insns.extend(ops);
+        if buffer.is_narrow_spill(index, size) {
+            let (load, line) = (Op::load(size, Reg::R1, buffer.at(index)), self.code.line);
+            let ops = [load].into_iter().chain(buffer.store(index, size.bytes(), Reg::R1));
+            self.code.cfg[self.helper].insns.extend(ops.map(|op| Insn { op, line, frozen: true }));
         }
     }
 

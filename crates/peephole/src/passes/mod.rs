@@ -39,7 +39,7 @@ use ebpf_ir::series::Ability;
 use crate::fast::Rewrite;
 use crate::fast::rewrites::{
     array_updates, checksum_diffs, checksum_updates, kernel_reads, own_reads, packet_bytes,
-    task_ids, task_name, user_reads,
+    packet_pulls, task_ids, task_name, task_reads, user_reads,
 };
 use crate::tally::MAX_PASSES;
 use crate::unit::Unit;
@@ -165,10 +165,12 @@ pub(crate) static PASSES: &[Pass] = &[
     pass("inline",           Asked,   Calls,                           "Inline static functions: for size where that takes no more slots, for fast where frames fit"),
     pass("own-reads",        Modern,  Replaces(own_reads::REWRITE),        "Copy from the function's own frame instead of probing it"),
     pass("kernel-reads",     ForFast, Replaces(kernel_reads::REWRITE),     "Load from the kernel's memory instead of probing it"),
+    pass("task-reads",       ForFast, Replaces(task_reads::REWRITE),       "Before Linux 6.2, load through the typed current task instead of probing"),
     pass("user-reads",       ForFast, Replaces(user_reads::REWRITE),       "Read neighbouring fields of a process at once"),
     pass("task-ids",         ForFast, Replaces(task_ids::REWRITE),         "Take the current pid, tgid, uid and gid from the task's fields"),
     pass("task-name",        ForFast, Replaces(task_name::REWRITE),        "Take the current task's name from its field"),
     pass("packet-bytes",     ForFast, Replaces(packet_bytes::REWRITE),     "Load and store a packet's bytes directly"),
+    pass("packet-pulls",     ForFast, Replaces(packet_pulls::REWRITE),     "Pull a packet's bytes into its linear part only if they are not there"),
     pass("checksum-diffs",   ForFast, Replaces(checksum_diffs::REWRITE),   "Add up a checksum's difference without a call"),
     pass("checksum-updates", ForFast, Replaces(checksum_updates::REWRITE), "Update an IP header's checksum in place"),
     pass("array-updates",    ForFast, Replaces(array_updates::REWRITE),    "Update an array's element in place"),

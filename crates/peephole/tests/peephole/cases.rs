@@ -15,7 +15,8 @@
 //! ```
 //!
 //! `sym0` is a hash map, `sym1` the read-only `limit` of four bytes, `sym2` a writable variable, and
-//! `sym3` another map. `core0` asks for a field's offset, and `core1` for its size.
+//! `sym3` another map. `core0` asks for a field's offset, and `core1` for its size. The flag `typed`, given
+//! first, adds a licence and BTF.
 
 use std::fmt::Write;
 use std::fs;
@@ -23,10 +24,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use ebpf_ir::btf::{Btf, Kind, Member, SectionVariable};
 use ebpf_ir::setting::Setting;
 use ebpf_ir::{
-    Binding, BlockId, CoreReloc, Endian, Entity, Object, Place, ProgramType, Reg, Seams, Section,
-    Symbol, SymbolKind, TypeId, text,
+    Binding, BlockId, CoreId, CoreReloc, Endian, Entity, Object, Place, ProgramType, Reg, Seams,
+    Section, Symbol, SymbolId, SymbolKind, TypeId, text,
 };
 use ebpf_opt_peephole::{Level, Options, Step, optimize, optimize_observed, passes};
 
@@ -57,6 +59,38 @@ fn surroundings() -> Object {
     object
 }
 
+/// Declares the GPL, makes `core0` ask for `task_struct.tgid`, and `sym4` an array of 64-bit numbers.
+fn add_types(object: &mut Object) {
+    object.sections.push(Section::data("license", b"GPL\0".to_vec()));
+    let mut btf = Btf::default();
+    let member = |btf: &mut Btf, name, ty| Member { name: btf.add_string(name), ty, offset: 0 };
+    let [int, long] =
+        [4, 8].map(|size| btf.add_type("int", Kind::Int { size, encoding: 8 * size }));
+    let members = vec![member(&mut btf, "tgid", int)];
+    let root = btf.add_type("task_struct", Kind::Struct { size: 4, members });
+    let access = btf.add_string("0:0");
+    object.core_relocs[CoreId::new(0)] = CoreReloc { root, access, kind: CoreReloc::FIELD_OFFSET };
+    let two = btf.add_type("", Kind::Array { element: int, index: int, length: 2 });
+    let members =
+        [("type", two), ("max_entries", two), ("key", int), ("value", long)].map(|(name, ty)| {
+            let pointer = btf.add_type("", Kind::Pointer(ty));
+            member(&mut btf, name, pointer)
+        });
+    let ty = btf.add_type("", Kind::Struct { size: 32, members: members.into() });
+    let variable = btf.add_type("array", Kind::Variable { ty, linkage: 1 });
+    let variables = vec![SectionVariable { variable, offset: 0, size: 32 }];
+    btf.add_type(".maps", Kind::Section { size: 32, variables });
+    let section = object.sections.push(Section::data(".maps", vec![0; 32]));
+    let (name, place) = ("array".to_owned(), Place::Section { section, offset: 0 });
+    object.symbols.push(Symbol {
+        name,
+        place,
+        size: 32,
+        ..object.symbols[SymbolId::new(0)].clone()
+    });
+    object.btf = Some(btf);
+}
+
 fn parse(source: &str, file: &str) -> (Object, Options) {
     let only = passes().any(|pass| pass.name == file).then(|| vec![file.to_owned()]);
     let mut options = Options { only, check: true, ..Options::default() };
@@ -85,6 +119,9 @@ fn parse(source: &str, file: &str) -> (Object, Options) {
         let rodata = object.section_named(".rodata").unwrap();
         object.sections[rodata].name = ".rodata.config".to_owned();
     }
+    if source.contains("flags: typed") {
+        add_types(&mut object);
+    }
     let sections = [section, Section::TEXT].map(|name| object.sections.push(Section::code(name)));
     for (index, body) in bodies.iter().enumerate() {
         let code = text::assemble(body).unwrap_or_else(|error| panic!("{error} in {source}"));
@@ -110,8 +147,10 @@ fn parse(source: &str, file: &str) -> (Object, Options) {
 fn set(options: &mut Options, flag: &str) {
     match (flag, flag.split_once('=')) {
         ("size", _) => options.level = Level::Size,
+        ("fast", _) => options.level = Level::Fast,
+        ("privileged", _) => options.target.privileged = true,
         ("strict", _) => options.target.strict_alignment = true,
-        ("big-endian" | "settings", _) => {}
+        ("big-endian" | "settings" | "typed", _) => {}
         (_, Some(("placeholder", number))) => options.placeholders.push(number.parse().unwrap()),
         (_, Some(("keep", name))) => options.keep.push(name.to_owned()),
         (_, Some((name, value))) => options.set.push(Setting::new(name, value)),

@@ -200,6 +200,7 @@ impl Walker<'_> {
         if test.left.is_fixed_by_load() && test.right.is_fixed_by_load() {
             condition.uses().iter().for_each(|reg| self.rely_on(reg));
             if let Some(earlier) = self.path.repeats_setting_test() {
+                self.outcome.repeats_setting_test = true;
                 return Ok(if earlier == next { target } else { next });
             }
         }

@@ -68,6 +68,8 @@ impl Walker<'_> {
         let is_exact =
             pointer.range.as_constant().is_some() && bytes.end - bytes.start == size.bytes() as i64;
         require(!is_exact || bytes.start % size.bytes() as i64 == 0, Fault::MisalignedStack)?;
+        let is_steady = pointer.range.bits.unknown.is_multiple_of(size.bytes() as u64);
+        require(is_steady || pointer.is_guess, Fault::MisalignedStack)?;
         Ok(bytes.words().next().filter(|_| is_exact))
     }
 

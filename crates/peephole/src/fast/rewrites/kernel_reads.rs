@@ -15,12 +15,11 @@
 use ebpf_ir::helpers::{PROBE_READ, PROBE_READ_KERNEL};
 use ebpf_ir::{AluOp, KernelTest, Op, Reg::*, Relation};
 
-use crate::fast::buffers::Buffer;
+use crate::fast::buffers::{Buffer, forget};
 use crate::fast::imports::{Import, VIEW_BYTES};
 use crate::fast::obstacle::Obstacle;
 use crate::fast::plan::{Plan, Price, Rewrite};
 use crate::fast::scene::{Call, Scene};
-use crate::fast::writer::forget;
 
 pub(crate) const REWRITE: Rewrite = Rewrite { helpers: &[PROBE_READ, PROBE_READ_KERNEL], plan };
 
@@ -34,7 +33,11 @@ fn plan(scene: &Scene, call: &Call) -> Result<Plan, Obstacle> {
     let pieces = Buffer::behind(R0, 0).pieces(0, length);
     let (takes_user, is_split, is_checked) =
         (call.helper == PROBE_READ, pieces.len() > 1, call.is_result_used());
-    let price = if takes_user || is_split || is_checked { Price::Paths } else { Price::Slots };
+    let price = match () {
+        _ if takes_user || is_split || is_checked => Price::Paths,
+        _ if kept.save.is_none() && to.is_settled(length) => Price::FewSlots,
+        _ => Price::ManySlots,
+    };
     let plan = Plan::new(call, price, move |out| {
         out.ops(kept.save);
         if takes_user || is_split {

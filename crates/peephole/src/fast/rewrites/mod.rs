@@ -6,6 +6,8 @@ pub(crate) mod checksum_updates;
 pub(crate) mod kernel_reads;
 pub(crate) mod own_reads;
 pub(crate) mod packet_bytes;
+pub(crate) mod packet_pulls;
 pub(crate) mod task_ids;
 pub(crate) mod task_name;
+pub(crate) mod task_reads;
 pub(crate) mod user_reads;

@@ -9,10 +9,10 @@ use ebpf_ir::helpers::{PROBE_READ, PROBE_READ_KERNEL};
 use ebpf_ir::series::Ability;
 use ebpf_ir::{Op, Reg::*};
 
+use crate::fast::buffers::forget;
 use crate::fast::obstacle::Obstacle;
 use crate::fast::plan::{Plan, Price, Rewrite};
 use crate::fast::scene::{Call, Scene};
-use crate::fast::writer::forget;
 
 pub(crate) const REWRITE: Rewrite = Rewrite { helpers: &[PROBE_READ, PROBE_READ_KERNEL], plan };
 
@@ -33,6 +33,7 @@ fn plan(scene: &Scene, call: &Call) -> Result<Plan, Obstacle> {
         ops.extend(to.store(index, size.bytes(), R4));
     }
     // The call and the setting of its size and its source make room for four.
-    let price = if ops.len() <= 3 { Price::Free } else { Price::Slots };
+    let price =
+        if ops.len() <= 3 && to.is_settled(length) { Price::Free } else { Price::ManySlots };
     Ok(Plan::new(call, price, move |out| out.ops(ops.iter().copied().chain([Op::mov(R0, 0)]))))
 }

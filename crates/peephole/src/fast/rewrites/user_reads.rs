@@ -76,10 +76,11 @@ fn plan(scene: &Scene, call: &Call) -> Result<Plan, Obstacle> {
         fields.push((next, following));
     }
     let [_, .., (_, last)] = fields[..] else { return Err(Obstacle::Alone) };
-    // The first word below the frame is for the rewrites of the calls in between.
-    let copy = scene.below_frame(16 + last.end())?;
+    let copy = (*scene.user_copy.get_or_init(|| scene.reserve(MAX_SPAN + 8)))?;
     // In the upper half of a word the verifier tracks no value, and so keeps no paths apart for it.
-    let failed = Address::new(R10, copy + last.end().next_multiple_of(8) as i16 + 4);
+    let failed = Address::new(R10, copy + MAX_SPAN as i16 + 4);
+    // A shorter copy leaves the lowest words unused, and so the frame smaller.
+    let copy = copy + (MAX_SPAN - last.end().next_multiple_of(8)) as i16;
     let destination = call.formed_again(R1)?;
     let address = scene.keep(call, R3)?;
     let mut plan = Plan::new(call, Price::Paths, move |out| {
