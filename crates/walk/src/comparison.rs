@@ -194,7 +194,11 @@ fn compare(before: &mut Walker, after: &mut Walker) -> Option<Objection> {
     loop {
         let failure = loop {
             let failure = new_failure(&before.outcome, &after.outcome);
-            let is_behind = is_dearer(before, after) || after.is_over && failure.is_some();
+            // Other loads than root's often run out of budget, and only the original need show that.
+            let goes_first = !conditions.is_plain() && after.processed > conditions.budget / 8;
+            let is_behind = goes_first && !after.is_over
+                || is_dearer(before, after)
+                || after.is_over && failure.is_some();
             if before.is_over || !is_behind {
                 break failure;
             }
