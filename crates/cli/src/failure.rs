@@ -15,6 +15,7 @@ pub enum Status {
     CheckFailed = 1,
     /// Bad usage or unusable input.
     Unusable = 2,
+    /// No kernel to ask, or no z3.
     NoKernel = 3,
 }
 
@@ -60,7 +61,7 @@ impl From<ebpf_opt::Error> for Failure {
     fn from(error: ebpf_opt::Error) -> Failure {
         let status = match error.kind() {
             ErrorKind::Rejected => Status::CheckFailed,
-            ErrorKind::NoKernel => Status::NoKernel,
+            ErrorKind::NoKernel | ErrorKind::NoSolver => Status::NoKernel,
             _ => Status::Unusable,
         };
         Failure { status, message: crate::hints::added(&error, error.remedy()) }

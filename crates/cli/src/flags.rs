@@ -128,6 +128,18 @@ pub struct RewriteFlags {
     /// Stop after this many rewrites, to find a wrong one by bisection
     #[arg(long, value_name = "N", help_heading = "Optimizer")]
     max_rewrites: Option<usize>,
+    /// Prove that each changed function behaves as before, and keep the original of any other; needs z3
+    #[arg(long, help_heading = "Optimizer")]
+    prove: bool,
+    /// Give up on the proof of a function after this long
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        default_value_t = 10,
+        requires = "prove",
+        help_heading = "Optimizer"
+    )]
+    proof_timeout: u32,
     #[command(flatten)]
     verify: VerifyFlags,
 }
@@ -148,6 +160,8 @@ impl RewriteFlags {
         let mut options = Options::new().level(level).strict_alignment(self.strict_alignment);
         options = self.kernel.into_iter().fold(options, Options::kernel);
         options = self.max_rewrites.into_iter().fold(options, Options::max_rewrites);
+        let patience = self.prove.then_some(Duration::from_secs(self.proof_timeout.into()));
+        options = patience.into_iter().fold(options, Options::prove);
         options = options.privileged(self.privileged);
         options = self.placeholder.iter().copied().fold(options, Options::placeholder);
         options = self.keep.iter().fold(options, Options::keep);

@@ -1,6 +1,6 @@
 //! The part of a report that all rewrites share.
 
-use ebpf_opt::{BackOff, HelperCalls, Need, Report, printable};
+use ebpf_opt::{BackOff, HelperCalls, Need, Proof, Report, printable};
 
 use crate::failure::Failure;
 use crate::table::{Cell, Table};
@@ -42,11 +42,29 @@ pub fn print(report: &Report) -> Result<(), Failure> {
         console::print("\nNothing to improve: the output is a copy of the input.\n")?;
     }
     print_calls(&report.helper_calls)?;
+    report.proof.iter().try_for_each(|proof| print_proof(proof, "Kept as it was"))?;
     if !report.verification.is_empty() {
         console::print("\n")?;
         verdicts::print(&report.verification)?;
     }
     Ok(())
+}
+
+/// Prints how many functions were proved, and under `heading` each of the others.
+pub fn print_proof(
+    Proof { proved, unproved, not_covered, .. }: &Proof,
+    heading: &'static str,
+) -> Result<(), Failure> {
+    let total = proved.len() + unproved.len();
+    let functions = if total == 1 { "function" } else { "functions" };
+    console::print(format_args!(
+        "\nProved {} of {total} changed {functions}. Not covered: {}.\n",
+        proved.len(),
+        not_covered.join("; ")
+    ))?;
+    let mut table = Table::new([heading, "Because"]);
+    unproved.iter().for_each(|it| table.row([Cell::text(&it.name), Cell::word(&it.reason)]));
+    if table.is_empty() { Ok(()) } else { console::print(format_args!("\n{table}")) }
 }
 
 /// Prints what `-O fast` would replace in one line, or else what was replaced and what was left.

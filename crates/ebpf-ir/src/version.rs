@@ -17,6 +17,11 @@ impl KernelVersion {
     pub const fn new(major: u16, minor: u16) -> KernelVersion {
         KernelVersion { major, minor }
     }
+
+    /// Its two numbers.
+    pub const fn numbers(self) -> (u16, u16) {
+        (self.major, self.minor)
+    }
 }
 
 impl fmt::Display for KernelVersion {

@@ -38,6 +38,8 @@ pub enum ErrorKind {
     Rejected,
     /// There is no kernel to ask: privilege, QEMU or the `verify` feature is missing.
     NoKernel,
+    /// A proof was asked for, and z3 is missing or failed.
+    NoSolver,
 }
 
 impl Error {

@@ -44,6 +44,7 @@ mod optimize;
 mod options;
 mod pass;
 pub mod profile;
+mod proof;
 mod report;
 mod rewrite;
 pub mod seccomp;
@@ -62,6 +63,7 @@ pub use input::MAX_INPUT_BYTES;
 pub use optimize::{optimize, optimize_all, optimize_raw};
 pub use options::{Level, Options};
 pub use pass::{Pass, passes};
+pub use proof::{Proof, UnprovedFunction};
 pub use report::{
     BackOff, HelperCalls, KeptFunction, LeftCalls, Output, PassReport, ProgramReport, Report,
 };

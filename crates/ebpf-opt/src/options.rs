@@ -1,5 +1,7 @@
 //! What every rewrite can be told.
 
+use std::time::Duration;
+
 use ebpf_ir::Target;
 use ebpf_ir::setting::Setting;
 
@@ -50,6 +52,7 @@ pub struct Options {
     pub(crate) skip: Vec<String>,
     pub(crate) values: Vec<Setting>,
     pub(crate) fuel: Option<usize>,
+    pub(crate) proof_time: Option<Duration>,
     pub(crate) verifier: Option<Verifier>,
 }
 
@@ -115,6 +118,12 @@ impl Options {
     /// Stops after this many rewrites, to find a wrong one by bisection.
     pub fn max_rewrites(self, rewrites: usize) -> Options {
         Options { fuel: Some(rewrites), ..self }
+    }
+
+    /// Proves that each function behaves as before, and leaves as it was any for which that fails or takes
+    /// longer than `per_function`. It runs `z3` from `PATH`. [`Report::proof`](crate::Report::proof) has the verdicts.
+    pub fn prove(self, per_function: Duration) -> Options {
+        Options { proof_time: Some(per_function), ..self }
     }
 
     /// Shows the output to a kernel. A program that loaded before and no longer does is retried with

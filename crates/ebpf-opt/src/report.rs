@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use crate::MissingFeature;
 use crate::verify::Verification;
+use crate::{MissingFeature, Proof};
 
 /// A rewritten object, and an account of it.
 #[derive(Clone, Debug)]
@@ -44,6 +44,9 @@ pub struct Report {
     pub unread_variables: Vec<String>,
     /// Whether the input had DWARF that the output lacks. BTF keeps the source lines.
     pub dropped_dwarf: bool,
+    /// What the validator made of each function, if it was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proof: Option<Proof>,
     /// What each kernel that was asked made of the output.
     pub verification: Vec<Verification>,
 }

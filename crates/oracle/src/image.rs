@@ -1,6 +1,7 @@
 //! Programs and maps as a loader hands them to the kernel: linked, with nothing left to relocate.
 
 use ebpf_opt::KernelVersion;
+pub use ebpf_opt_prove::Context;
 
 use crate::isa::{Op, Order};
 
@@ -15,7 +16,7 @@ pub struct Image {
     pub programs: Vec<Program>,
 }
 
-/// An entry point followed by the functions that it calls.
+/// An entry point followed by the functions that it calls. A context of plain memory is the input, whose length is in `r2`.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Program {
@@ -24,15 +25,12 @@ pub struct Program {
     pub code: Vec<Op>,
 }
 
-/// What `r1` points to at entry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Context {
-    /// `struct xdp_md`, with the input as its packet.
-    Xdp,
-    /// `struct __sk_buff`, with the input as its packet.
-    Skb,
-    /// The input itself, whose length is in `r2`.
-    Memory,
+impl Program {
+    /// Whether some jump goes backwards.
+    pub fn has_loop(&self) -> bool {
+        let goes_back = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) | Op::Branch { target: to, .. } if to <= at);
+        self.code.iter().enumerate().any(goes_back)
+    }
 }
 
 /// How a map behaves. Per-CPU and LRU maps count as their plain kinds.

@@ -7,10 +7,10 @@ pub mod behaviour;
 pub mod campaign;
 pub mod generate;
 pub mod image;
-pub mod isa;
 pub mod kernel;
 pub mod link;
 pub mod machine;
-mod question;
-pub mod smt;
 pub mod validate;
+pub mod window;
+
+pub use ebpf_opt_prove::{isa, smt};

@@ -1,15 +1,15 @@
 //! A small loader: from an object to an [`Image`] that the interpreter runs.
 
 use ebpf_ir::{
-    Contents, CoreReloc, Endian, FuncId, MapDefinition, Object, Place, ProgramType, RawInsn, Reloc,
-    SectionId, SymbolId, map_type,
+    Contents, CoreReloc, FuncId, MapDefinition, Object, RawInsn, Reloc, SectionId, map_type,
 };
 use ebpf_opt::KernelVersion;
+use ebpf_opt_prove::loading::{Referent, context, order, referent};
+use ebpf_opt_prove::question::{first_series, subject};
 
-use crate::image::{Context, Image, MapKind, MapSpec, Program};
-use crate::isa::{DecodeError, Order, decode};
+use crate::image::{Image, MapKind, MapSpec, Program};
+use crate::isa::{DecodeError, decode};
 use crate::machine::{FIELDS, KFUNCS, VIEW};
-use crate::question::{first_series, subject};
 
 /// Why an object cannot be interpreted.
 #[derive(Debug, thiserror::Error)]
@@ -19,44 +19,6 @@ pub enum LinkError {
     Code(String, DecodeError),
     #[error("{0} is not a map, a variable or a modelled kfunc")]
     Extern(String),
-}
-
-/// The byte order of an object.
-pub fn order(object: &Object) -> Order {
-    if object.endian == Endian::Big { Order::Big } else { Order::Little }
-}
-
-/// What a function's section says of its context.
-pub fn context(object: &Object, function: FuncId) -> Context {
-    match object.program_type(function) {
-        Some(ProgramType::Xdp) => Context::Xdp,
-        Some(program_type) if program_type.has_skb_context() => Context::Skb,
-        _ => Context::Memory,
-    }
-}
-
-/// What a wide load's symbol stands for.
-pub(crate) enum Referent {
-    /// An index into the object's maps.
-    Map(usize),
-    Data(SectionId, u32),
-    Extern,
-}
-
-pub(crate) fn referent(
-    object: &Object,
-    maps: &[MapDefinition],
-    id: SymbolId,
-    addend: i32,
-) -> Referent {
-    let Place::Section { section, offset } = object.symbols[id].place else {
-        return Referent::Extern;
-    };
-    let offset = offset.wrapping_add_signed(addend.into());
-    let is_here = |map: &MapDefinition| {
-        object.symbols[map.symbol].place == Place::Section { section, offset }
-    };
-    maps.iter().position(is_here).map_or(Referent::Data(section, offset as u32), Referent::Map)
 }
 
 struct Linker<'a> {

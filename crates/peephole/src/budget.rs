@@ -104,7 +104,7 @@ impl Budget<'_> {
     /// Gives up the plans of the functions that cannot be written with them.
     fn rewrite(&mut self, functions: BTreeSet<FuncId>) -> Result<Rewritten, Error> {
         let may_fork = self.replacer.optimizer.options.fuel.is_none();
-        let rewrite = |id| self.replacer.rewrite(id, &self.sites);
+        let rewrite = |id| self.replacer.rewrite(id, &self.sites, self.replacer.optimizer.observer);
         let mut rewritten = Rewritten::new();
         for (id, result) in
             parallel::by_size(Vec::from_iter(functions), |id| self.slots(id), may_fork, rewrite)
@@ -265,7 +265,7 @@ impl<'a> Judge<'a> {
             let tried = BTreeSet::from_iter(taken.iter().chain(&part).copied());
             let (mut earlier, mut obstacle) = (Vec::new(), None);
             for id in BTreeSet::from_iter(part.iter().map(|site| site.0)) {
-                match replacer.rewrite(id, &tried)? {
+                match replacer.rewrite(id, &tried, None)? {
                     Some((code, _)) => {
                         earlier.push((id, std::mem::replace(&mut object.functions[id].code, code)))
                     }

@@ -15,7 +15,7 @@ use crate::rounds::Restrictions;
 use crate::signatures::Signatures;
 use crate::tally::Tally;
 use crate::unit::{Change, Context, Unit};
-use crate::watch::Watch;
+use crate::watch::{Observer, Watch};
 use crate::{Error, Level, Options, parallel};
 
 /// The passes that would undo the order of the paths, which is chosen for the verifier.
@@ -100,6 +100,7 @@ impl<'a> Replacer<'a> {
         &self,
         id: FuncId,
         sites: &BTreeSet<Site>,
+        observer: Option<Observer>,
     ) -> Result<Option<(Code, Tally)>, Error> {
         let Optimizer { options, conventions, fuel, .. } = self.optimizer;
         let sites = Vec::from_iter(sites.range((id, 0)..=(id, usize::MAX)).copied());
@@ -119,7 +120,7 @@ impl<'a> Replacer<'a> {
             tally.record(survey.plans[index].0, plan.edits.len(), 0, added);
         }
         let fired = PassSet::of(|row| tally.0[row].rewrites > 0);
-        let mut watch = Watch::new(object, id, &survey.cfg, options.check, self.optimizer.observer);
+        let mut watch = Watch::new(object, id, &survey.cfg, options.check, observer);
         let mut unit = Unit::new(cfg, Context { env, level: options.level, fuel, keeps_one_exit });
         watch.step(&Vec::from_iter(fired.passes().map(|(_, pass)| pass.name)), unit.cfg())?;
         let held =

@@ -3,9 +3,12 @@
 use ebpf_ir::{Cfg, FuncId, Object};
 
 use crate::Error;
+use crate::passes::passes;
 
 /// One step that changed a function. Block ids mean the same on both sides.
 pub struct Step<'a> {
+    /// The object, for the symbols and CO-RE records that the code names.
+    pub object: &'a Object,
     /// The function.
     pub function: FuncId,
     /// The passes that fired.
@@ -14,6 +17,13 @@ pub struct Step<'a> {
     pub before: &'a Cfg,
     /// The function after.
     pub after: &'a Cfg,
+}
+
+impl Step<'_> {
+    /// Whether it puts code in the place of helpers' calls. Such a step does nothing else.
+    pub fn replaces_calls(&self) -> bool {
+        passes().any(|pass| pass.replaces_calls() && self.passes.contains(&pass.name))
+    }
 }
 
 /// Is shown each step within a function, from any thread.
@@ -47,7 +57,7 @@ impl<'a> Watch<'a> {
             self.check(passes, after)?;
         }
         if let Some((observer, before)) = &mut self.observer {
-            observer(&Step { function: self.function, passes, before, after });
+            observer(&Step { object: self.object, function: self.function, passes, before, after });
             before.clone_from(after);
         }
         Ok(())

@@ -97,6 +97,13 @@ fn print(report: &Report) -> Result<(), Failure> {
         true => console::print("It fits as it is, so the output is the input.\n")?,
         false => console::print(changes)?,
     }
+    let optimized = report.optimization.as_ref().and_then(|report| report.proof.as_ref());
+    optimized.map(|proof| summary::print_proof(proof, "Not optimized")).transpose()?;
+    report
+        .proof
+        .as_ref()
+        .map(|proof| summary::print_proof(proof, "Changed without proof"))
+        .transpose()?;
     for answer in &report.verification {
         let accepted = answer
             .programs

@@ -12,6 +12,7 @@ mod inputs;
 mod manners;
 mod optimize;
 mod profile;
+mod prove;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod seccomp;
 mod settings;

@@ -18,7 +18,7 @@ use ebpf_ir::{FuncId, Object};
 use ebpf_opt_fit::{Fitter, Refusal, Settings};
 pub use report::{Change, Cost, FittedProgram, Misfit, Report};
 
-use crate::rewrite::Memory;
+use crate::rewrite::{Memory, proving};
 use crate::verify::{Question, Verdict, Verification};
 use crate::{Error, ErrorKind, Options, Output, Result, input};
 
@@ -115,7 +115,9 @@ impl<'a> Fit<'a> {
         }
         outcome.map_err(|refusal| report::refused(&input, refusal))?;
         let (bytes, verification) = self.confirm(&mut fitter, (&input, bytes), ask)?;
-        let mut report = Report { verification, ..Report::of(&input, &fitter) };
+        let prove = |patience| proving::compare(&input, &fitter.object(), patience, options);
+        let proof = options.proof_time.map(prove).transpose()?;
+        let mut report = Report { verification, proof, ..Report::of(&input, &fitter) };
         if let Some(Output { report: optimization, .. }) = optimized {
             report.changed |= optimization.changed;
             report.dropped_dwarf |= optimization.dropped_dwarf;

@@ -25,6 +25,9 @@ pub struct Report {
     pub dropped_dwarf: bool,
     /// What the optimizer did beforehand, if it was asked to.
     pub optimization: Option<crate::Report>,
+    /// What the validator made of the functions that `fit` changed, if it was asked. An unproved one is changed all the same.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proof: Option<crate::Proof>,
     /// What each kernel that was asked made of the output.
     pub verification: Vec<Verification>,
 }

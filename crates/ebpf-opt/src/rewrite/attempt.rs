@@ -6,6 +6,7 @@ use ebpf_ir::{FuncId, Object};
 use ebpf_opt_peephole as peephole;
 
 use super::origins::{Origins, Rewrite};
+use super::proving;
 use crate::calls::{self, Program};
 use crate::{
     BackOff, Error, ErrorKind, HelperCalls, KeptFunction, LeftCalls, Level, Options, Output,
@@ -36,8 +37,7 @@ pub(super) fn run(
         let mut settings = settings(&object, options);
         settings.skip.extend(skip);
         settings.leave = leave;
-        let done = peephole::optimize(&mut object, &settings)
-            .map_err(|cause| Error::new(ErrorKind::Usage, cause))?;
+        let done = proving::optimize(&mut object, settings, options, &mut report.proof)?;
         report.changed |= done.changed;
         add_passes(&mut report.passes, &done);
         done.calls.iter().for_each(|calls| add_calls(&mut report.helper_calls, calls));

@@ -4,6 +4,7 @@ mod attempt;
 mod members;
 mod memory;
 mod origins;
+pub(crate) mod proving;
 mod retry;
 #[cfg(test)]
 mod tests;

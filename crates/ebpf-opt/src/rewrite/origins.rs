@@ -58,7 +58,11 @@ impl<'a> Origins<'a> {
 pub(super) fn blame(error: Error, rewrite: &Rewrite<'_>, position: usize) -> Error {
     match &rewrite.origins {
         Origins::Derived { inputs, .. } if inputs.len() > 1 => error,
-        _ if error.input().is_some() || error.kind() == ErrorKind::NoKernel => error,
+        _ if error.input().is_some()
+            || matches!(error.kind(), ErrorKind::NoKernel | ErrorKind::NoSolver) =>
+        {
+            error
+        }
         _ => error.at(position),
     }
 }

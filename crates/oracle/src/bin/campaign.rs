@@ -41,7 +41,7 @@ enum Part {
 struct Arguments {
     #[arg(default_values = ["stock", "compiled", "host", "interpreter", "windows", "validator"])]
     parts: Vec<Part>,
-    /// What the first three parts try. `fuse`, `inline` and `fast` get a twentieth of the count each.
+    /// What the parts for bytecode try. `fuse`, `inline` and `fast` get a twentieth of the count each.
     #[arg(long, value_delimiter = ',', default_values = ["fuse", "inline", "fast", "optimize"])]
     jobs: Vec<Job>,
     /// The number of the first program.
@@ -201,7 +201,6 @@ impl Arguments {
             })
         };
         let host = || Ok(Judge::Host(Kernel::new()?));
-        let validator = || Ok(Judge::Validator(Solver::start()?.into()));
         match part {
             Part::Interpreter => each_job(&|job, tally| {
                 self.bytecode(|| Ok(Judge::Interpreter), (1_000_000, job), tally)
@@ -211,9 +210,10 @@ impl Arguments {
             Part::Stock => self.stock(),
             Part::Compiled => counted(&title, |tally| self.compiled(tally)),
             Part::Windows => counted(&title, |tally| self.windows(tally)),
-            Part::Validator => {
-                counted(&title, |tally| self.bytecode(validator, (1000, Job::Optimize), tally))
-            }
+            Part::Validator => each_job(&|job, tally| match job {
+                Job::Fuse | Job::Inline => Ok(()),
+                _ => self.bytecode(|| Ok(Judge::Validator), (1000, job), tally),
+            }),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Validates what the passes do to folders of real objects. It exits with 1 on a refutation.
+//! Shows where the validator gives up on folders of real objects. It exits with 1 on a refutation.
 #![allow(clippy::print_stdout, reason = "this is a command")]
 
 use std::fs;
@@ -9,12 +9,11 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use ebpf_ir::Object;
 use ebpf_opt_oracle::campaign::Trouble;
-use ebpf_opt_oracle::campaign::objects::{Blocks, Unproved, validate_object};
-use ebpf_opt_oracle::smt::{Solver, Verdict};
+use ebpf_opt_oracle::validate::unproved_steps;
 use ebpf_opt_peephole::{Level, Options};
 use walkdir::WalkDir;
 
-/// Counts the changed blocks that are proved, undecided and refuted.
+/// Counts the changed functions that are proved, and names the step at fault in each other.
 #[derive(Parser)]
 struct Arguments {
     /// Objects, or folders that are searched for `*.o`.
@@ -23,8 +22,11 @@ struct Arguments {
     /// Optimizes for size.
     #[arg(long)]
     size: bool,
-    /// After this long on one object, whatever still needs z3 counts as undecided.
-    #[arg(long, default_value_t = 20)]
+    /// Replaces calls of helpers.
+    #[arg(long, conflicts_with = "size")]
+    fast: bool,
+    /// Gives up on a function after this long.
+    #[arg(long, default_value_t = 10)]
     seconds: u64,
     /// Writes both versions of each unproved step into this folder.
     #[arg(long)]
@@ -33,46 +35,39 @@ struct Arguments {
 
 fn main() -> Result<ExitCode, Trouble> {
     let arguments = Arguments::parse();
-    let level = if arguments.size { Level::Size } else { Level::Speed };
-    let (options, mut is_refuted) = (Options { level, ..Options::default() }, false);
-    let mut unproved = 0;
-    for root in &arguments.paths {
-        let (mut total, mut questions, start) = (Blocks::new(), 0, Instant::now());
-        for entry in WalkDir::new(root).sort_by_file_name() {
-            let path = entry?.into_path();
-            if path.extension().is_none_or(|extension| extension != "o") {
-                continue;
-            }
-            let Ok(object) = Object::read(&fs::read(&path)?) else {
-                println!("{}: not an eBPF object", path.display());
-                continue;
-            };
-            let (mut solver, mut steps) = (Solver::start()?, Vec::new());
-            solver.deadline = Some(Instant::now() + Duration::from_secs(arguments.seconds));
-            for (verdict, count) in
-                validate_object(&mut solver, object, &options, |step| steps.push(step))?
-            {
-                *total.entry(verdict).or_default() += count;
-            }
-            questions += solver.questions;
-            for Unproved { function, passes, doubt, listings } in steps {
-                unproved += 1;
-                is_refuted |= doubt.verdict == Verdict::Refuted;
-                println!("{unproved}. {}:{function}, {passes}: {doubt}", path.display());
-                if let Some(folder) = &arguments.listings {
-                    for (side, listing) in ["before", "after"].iter().zip(listings) {
-                        fs::write(folder.join(format!("{unproved}.{side}")), listing)?;
-                    }
+    let level = match (arguments.size, arguments.fast) {
+        (true, _) => Level::Size,
+        (_, true) => Level::Fast,
+        _ => Level::Speed,
+    };
+    let (options, start) = (Options { level, ..Options::default() }, Instant::now());
+    let (mut changed, mut unproved, mut is_refuted) = (0, 0, false);
+    for entry in arguments.paths.iter().flat_map(|root| WalkDir::new(root).sort_by_file_name()) {
+        let path = entry?.into_path();
+        if path.extension().is_none_or(|extension| extension != "o") {
+            continue;
+        }
+        let Ok(object) = Object::read(&fs::read(&path)?) else {
+            println!("{}: not an eBPF object", path.display());
+            continue;
+        };
+        for (function, step) in
+            unproved_steps(&object, &options, Duration::from_secs(arguments.seconds))?
+        {
+            changed += 1;
+            let Some(step) = step else { continue };
+            unproved += 1;
+            is_refuted |= step.is_refuted;
+            let [before, after] = step.listings.each_ref().map(|listing| listing.1);
+            println!("{unproved}. {}:{function}: {step}, at {before} and {after}", path.display());
+            if let Some(folder) = &arguments.listings {
+                for (side, (listing, _)) in ["before", "after"].iter().zip(step.listings) {
+                    fs::write(folder.join(format!("{unproved}.{side}")), listing)?;
                 }
             }
         }
-        let [proved, undecided, refuted] = [Verdict::Proved, Verdict::Undecided, Verdict::Refuted]
-            .map(|verdict| total.get(&verdict).copied().unwrap_or(0));
-        println!(
-            "{}: {proved} changed blocks proved, {undecided} undecided, {refuted} refuted; {questions} questions to z3, {} s",
-            root.display(),
-            start.elapsed().as_secs(),
-        );
     }
+    let seconds = start.elapsed().as_secs();
+    println!("{} of {changed} changed functions proved, {seconds} s", changed - unproved);
     Ok(if is_refuted { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

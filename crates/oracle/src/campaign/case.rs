@@ -5,7 +5,7 @@ use std::fmt::Display;
 use ebpf_ir::Object;
 use ebpf_opt::fuse::{Chain, Member};
 use ebpf_opt::inline::{Inliner, Slot};
-use ebpf_opt::{KernelVersion, Output, Report};
+use ebpf_opt::{ErrorKind, KernelVersion, Output, Report};
 use fastrand::Rng;
 
 use super::{Failure, INPUTS, Settings, Symptom, attempt};
@@ -175,7 +175,17 @@ impl Case {
                             chain.continue_on(format!("{position}"), verdicts.map(i32::to_string));
                     }
                 }
-                let Output { bytes, report, .. } = attempt(|| chain.fuse(&options))?;
+                // Without `CAP_PERFMON` few loops pass, and the product rightly refuses a chain in which one no longer would.
+                let fused = attempt(|| match chain.fuse(&options) {
+                    Err(error)
+                        if error.kind() == ErrorKind::Rejected
+                            && programs.iter().any(Program::has_loop) =>
+                    {
+                        chain.fuse(&options.privileged(true))
+                    }
+                    other => other,
+                });
+                let Output { bytes, report, .. } = fused?;
                 self.outcome(bytes, report.optimization, settings)
             }
             Form::Slots => {

@@ -11,7 +11,6 @@ use ebpf_opt::{KernelVersion, Output, Report};
 use ebpf_opt_verify::{self as verify, Error, Guest, Loaded, Verdict};
 use tempfile::TempDir;
 
-use super::in_kernel::has_loop;
 use super::{Failure, INPUTS, Settings, Symptom, Tally, Trouble, attempt, interpret, stock};
 use crate::generate::c::{COMPILERS, KERNEL_TASKS, compile, kernel_source, source};
 use crate::generate::{Input, PROGRAM, inputs};
@@ -94,7 +93,7 @@ impl Campaign {
         tally.count("C programs compiled");
         let levels = Settings::numbered(number, KernelVersion::new(6, 12));
         let settings = levels[number as usize / COMPILERS.len() % 2];
-        let has_loop = has_loop(&image(&object).map_err(|failure| failure.detail)?.programs[0]);
+        let has_loop = image(&object).map_err(|failure| failure.detail)?.programs[0].has_loop();
         let sample = Sample { number, compiler, object, settings, has_loop };
         let check = |settings, tally: &mut Tally| match sample.optimize(settings) {
             Ok(output) => {

@@ -16,11 +16,6 @@ pub enum Trial {
     Weigh,
 }
 
-pub fn has_loop(program: &Program) -> bool {
-    let goes_back = |(at, op): (usize, &Op)| matches!(*op, Op::Goto(to) | Op::Branch { target: to, .. } if to <= at);
-    program.code.iter().enumerate().any(goes_back)
-}
-
 /// The same program, with the other edge of each branch walked first.
 fn mirrored(program: &Program) -> Program {
     let mut starts = vec![0];
@@ -73,7 +68,7 @@ pub fn compare_in(
         (true, Symptom::RejectedWithLowCapabilities, "outputs accepted with low capabilities"),
     ];
     // With low capabilities 6.1 walks a loop to its limit, which takes minutes under emulation.
-    let has_loop = case.image.programs.iter().any(has_loop) || case.may_call_in_circles();
+    let has_loop = case.image.programs.iter().any(Program::has_loop) || case.may_call_in_circles();
     for (low, symptom, check) in checks.into_iter().filter(|check| !(check.0 && has_loop)) {
         let (new, cost) = match kernel.load(&after.programs[0], low)? {
             Ok(new) => new,

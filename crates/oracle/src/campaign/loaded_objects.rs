@@ -4,7 +4,7 @@ use ebpf_opt_verify::{self as verify, Error, Loaded, Options};
 
 use super::case::Case;
 use super::cost::weigh_grown;
-use super::in_kernel::{Trial, has_loop};
+use super::in_kernel::Trial;
 use super::{Failure, Symptom, Tally, Trouble};
 use crate::generate::PROGRAM;
 use crate::kernel::{is_repeatable, run};
@@ -22,7 +22,7 @@ pub fn compare_loaded(
         (false, Symptom::Rejected, "outputs accepted as root"),
         (true, Symptom::RejectedWithLowCapabilities, "outputs accepted with low capabilities"),
     ];
-    let levels = if privileged || has_loop(program) { 1 } else { 2 };
+    let levels = if privileged || program.has_loop() { 1 } else { 2 };
     for (low, symptom, check) in checks.into_iter().take(levels) {
         let options = Options::new().low_capabilities(low);
         let verdict =

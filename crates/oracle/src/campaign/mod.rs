@@ -6,7 +6,6 @@ pub mod compiled;
 mod cost;
 mod in_kernel;
 mod loaded_objects;
-pub mod objects;
 pub mod proofs;
 pub mod stock;
 
@@ -14,7 +13,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
+use ebpf_ir::Target;
 use ebpf_opt::{KernelVersion, Level, Options, Output, Report};
+use ebpf_opt_peephole as peephole;
 
 use crate::behaviour::Behaviour;
 use crate::generate::{Input, PROGRAM};
@@ -180,6 +181,19 @@ impl Settings {
         self.fuel.into_iter().fold(options, Options::max_rewrites)
     }
 
+    /// The same for the passes alone, which show their steps.
+    fn of_passes(self) -> peephole::Options {
+        let level = match self.level {
+            Level::Size => peephole::Level::Size,
+            Level::Fast => peephole::Level::Fast,
+            _ => peephole::Level::Speed,
+        };
+        let kernel = self.kernel.to_string().parse().expect("it is a series");
+        let target =
+            Target { kernel, strict_alignment: self.strict_alignment, privileged: self.privileged };
+        peephole::Options { level, target, fuel: self.fuel, ..Default::default() }
+    }
+
     /// The least fuel at which something `fails`, and the passes that spend the last of it.
     fn blame(
         self,
@@ -221,6 +235,11 @@ fn attempt<R>(call: impl FnOnce() -> ebpf_opt::Result<Output<R>>) -> Result<Outp
     result.map_err(|error| Symptom::Error.with(error))
 }
 
+fn replaces_calls(report: &Report) -> bool {
+    let mut rows = peephole::passes().filter(|row| row.replaces_calls());
+    rows.any(|row| report.passes.iter().any(|pass| pass.name == row.name && pass.rewrites > 0))
+}
+
 /// Compares two images on the inputs on which the first runs without a fault. `report` is that of the second.
 pub fn interpret(
     before: &Image,
@@ -228,11 +247,6 @@ pub fn interpret(
     inputs: &[Input],
     report: &Report,
 ) -> Result<(), Failure> {
-    let replaces = |name: &str| {
-        ebpf_opt_peephole::passes().any(|pass| pass.name == name && pass.replaces_calls())
-    };
-    let calls_are_replaced =
-        report.passes.iter().any(|pass| pass.rewrites > 0 && replaces(&pass.name));
     let (mut spares_a_clone, mut writes_packet) = (false, false);
     for input in inputs {
         let Ok((expected, order)) = Behaviour::traced(before, PROGRAM, input) else { continue };
@@ -241,7 +255,7 @@ pub fn interpret(
         if let Some(difference) = expected.difference(&got) {
             return Err(Symptom::Behaviour.with(difference));
         }
-        let [order, new_order] = match calls_are_replaced {
+        let [order, new_order] = match replaces_calls(report) {
             true => [&order, &new_order].map(|trace| trace.apart_from_buffers_of(&order)),
             false => [order, new_order],
         };

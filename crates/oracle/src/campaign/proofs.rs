@@ -6,7 +6,8 @@ use ebpf_opt::{KernelVersion, Level, Options};
 
 use super::{Symptom, Tally, Trouble};
 use crate::isa::{Op, Operand, Order, Wide, decode, encode, listing};
-use crate::smt::{Solver, Verdict, prove_equivalent};
+use crate::smt::{Solver, Verdict};
+use crate::window::prove_equivalent;
 
 /// A program before and after the optimizer.
 pub struct Rewrite {

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use super::context::{self, Packet};
 use super::fault::Fault;
-use super::helper::TAIL_CALL;
 use super::loaded::Machine;
 use super::outcome::{Event, Outcome};
 use super::surroundings::{KERNEL_MEMORY, USER_LIMIT};
 use super::trace::{Step, Trace};
 use crate::image::{Context, Program};
 use crate::isa::{Access, Atomic, FRAME, Op, Operand, Order, Reg, Wide, low_mask, sign_extend};
+use ebpf_opt_prove::helpers::TAIL_CALL;
 
 const MAX_STEPS: u32 = 4_000_000;
 const MAX_FRAMES: usize = 8;

@@ -3,7 +3,6 @@
 use super::checksums;
 use super::execute::{FUNCTION_HANDLES, Registers, Run};
 use super::fault::Fault;
-use super::helper::*;
 use super::loaded::Machine;
 use super::maps::EINVAL;
 use super::outcome::Event;
@@ -11,6 +10,7 @@ use super::surroundings::{PID_AND_TGID, TASK, UID_AND_GID};
 use super::trace::Step;
 use crate::image::MapKind;
 use crate::isa::Op;
+use ebpf_opt_prove::helpers::*;
 
 const XDP_REDIRECT: i64 = 4;
 const TC_REDIRECT: i64 = 7;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::checksums;
 use super::execute::{Registers, Run, expect_context};
 use super::fault::Fault;
-use super::helper::*;
 use super::maps::{EFAULT, EINVAL};
+use ebpf_opt_prove::helpers::*;
 
 const ENOMEM: i64 = -12;
 const ETHERNET_HEADER: i64 = 14;

@@ -4,9 +4,9 @@ use ebpf_opt::KernelVersion;
 
 use super::execute::{Registers, Run};
 use super::fault::Fault;
-use super::helper::{PROBE_READ_KERNEL, PROBE_READ_USER};
 use super::maps::{EFAULT, ERANGE};
 use super::surroundings::USER_LIMIT;
+use ebpf_opt_prove::helpers::{PROBE_READ_KERNEL, PROBE_READ_USER};
 
 /// From here on `bpf_get_current_comm` fills the rest of its buffer.
 const PADS_NAMES: KernelVersion = KernelVersion::new(6, 4);

@@ -8,7 +8,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::numbers::MAP_UPDATE;
+use ebpf_opt_prove::helpers::MAP_UPDATE;
 
 /// One step of a run, as other processors see it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! The judges of `-O fast`: their models against the kernel, and wrong replacements that they must see.
 
-use ebpf_ir::{Endian, Object, text::assemble};
+use ebpf_ir::{Endian, Entity, FuncId, Object, text::assemble};
 use ebpf_opt::{KernelVersion, Level, Options, Output, Report};
 use ebpf_opt_oracle::behaviour::Behaviour;
 use ebpf_opt_oracle::campaign::{Symptom, interpret};
@@ -11,11 +11,19 @@ use ebpf_opt_oracle::isa::{Alu, Op, Order, Wide, decode, listing};
 use ebpf_opt_oracle::kernel;
 use ebpf_opt_oracle::link::link_on;
 use ebpf_opt_oracle::machine::{Circumstances, helper};
+use ebpf_opt_oracle::validate::unproved_change;
+use ebpf_opt_peephole as peephole;
 use ebpf_opt_verify::{self as verify, testing};
 use fastrand::Rng;
 
 fn image(program: Program) -> Image {
     Image { maps: maps_with_page(), programs: vec![program], ..Image::default() }
+}
+
+fn assembled(context: Context, text: &str) -> Program {
+    let slots = assemble(&text.replace(" | ", "\n")).unwrap().slots;
+    let bytes = Vec::from_iter(slots.iter().flat_map(|slot| slot.raw.to_bytes(Endian::Little)));
+    Program { name: PROGRAM.into(), context, code: decode(&bytes, Order::Little).unwrap() }
 }
 
 fn linked(bytes: &[u8], kernel: KernelVersion) -> Image {
@@ -101,13 +109,7 @@ fn a_direct_store_that_copies_more_clones_is_caught() {
     .map(|store| {
         let text =
             format!("r2 = *(u32 *)(r1 + 0) | if r2 < 70 goto end | {store} | end: | r0 = 0 | exit");
-        let slots = assemble(&text.replace(" | ", "\n")).unwrap().slots;
-        let bytes = Vec::from_iter(slots.iter().flat_map(|slot| slot.raw.to_bytes(Endian::Little)));
-        image(Program {
-            name: PROGRAM.into(),
-            context: Context::Skb,
-            code: decode(&bytes, Order::Little).unwrap(),
-        })
+        image(assembled(Context::Skb, &text))
     });
     let (mut inputs, report) = (Vec::from_iter(inputs(&before, 0).take(8)), Report::default());
     assert!(interpret(&before, &after, &inputs, &report).is_ok());
@@ -153,4 +155,58 @@ fn kernel_agrees_with_the_models_of_packets_and_checksums() {
         compared += 1;
     }
     assert!(compared > 10, "only {compared} programs were compared");
+}
+
+/// A call, and a slip in its replacement: an immediate, and what it becomes.
+const REPLACED: [(&str, Context, &str, [i32; 2]); 7] = [
+    (
+        "a page's end",
+        Context::Memory,
+        "r3 = *(u64 *)(r1 + 0) | r1 = r6 | r2 = 12 | call 113",
+        [4084, 4085],
+    ),
+    (
+        "the mask of a page",
+        Context::Memory,
+        "r3 = *(u64 *)(r1 + 0) | r1 = r6 | r2 = 16 | call 4",
+        [4095, 2047],
+    ),
+    ("the half of an id", Context::Memory, "call 15 | *(u64 *)(r6 + 0) = r0", [32, 31]),
+    ("a name's second word", Context::Memory, "r1 = r6 | r2 = 16 | call 16", [63, 62]),
+    (
+        "the length of a joint read",
+        Context::Memory,
+        "r7 = *(u64 *)(r1 + 0) | r1 = r6 | r2 = 8 | r3 = r7 | call 112 | r1 = r6 | r1 += 8 | r2 = 4 | r3 = r7 | r3 += 8 | call 112",
+        [12, 11],
+    ),
+    ("a packet's bound", Context::Xdp, "r2 = 26 | r3 = r6 | r4 = 4 | call 189", [30, 29]),
+    (
+        "a checksum's fold",
+        Context::Skb,
+        "r3 = 0 | r4 = *(u32 *)(r6 + 0) | r2 = 24 | r5 = 0 | call 10",
+        [16, 15],
+    ),
+];
+
+#[test]
+fn the_validator_proves_each_replacement_and_no_slip_in_it() {
+    let Some(_) = crate::solver() else { return };
+    let rows = peephole::passes().filter(|pass| pass.replaces_calls());
+    let only = Some(rows.map(|pass| pass.name.to_owned()).collect());
+    let mut options =
+        peephole::Options { level: peephole::Level::Fast, only, ..Default::default() };
+    options.target.privileged = true;
+    for (name, context, call, [right, wrong]) in REPLACED {
+        let mut program = assembled(context, &format!("{call} | r0 = 0 | exit"));
+        program.code.insert(0, Op::LoadWide { dst: 6, value: Wide::MapValue(0, 0) });
+        let before = object(&image(program));
+        let mut after = before.clone();
+        peephole::optimize(&mut after, &options).unwrap();
+        let unproved = unproved_change(&before, &after, true).unwrap();
+        assert!(unproved.is_none(), "{name}: {unproved:?}");
+        let slots = after.functions[FuncId::new(0)].code.slots.iter_mut();
+        let slips = slots.filter(|slot| slot.raw.imm == right).map(|slot| slot.raw.imm = wrong);
+        assert!(slips.count() > 0, "{name}");
+        assert!(unproved_change(&before, &after, true).unwrap().is_some(), "{name}");
+    }
 }

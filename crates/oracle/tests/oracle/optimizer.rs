@@ -3,14 +3,15 @@
 use std::cell::RefCell;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use ebpf_ir::Object;
 use ebpf_opt_oracle::campaign::bytecode::Judge;
-use ebpf_opt_oracle::campaign::objects::{Blocks, validate_object};
 use ebpf_opt_oracle::campaign::{Job, Tally, proofs, stock};
 use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
 use ebpf_opt_oracle::smt::Verdict;
+use ebpf_opt_oracle::validate::unproved_steps;
 use ebpf_opt_verify::testing;
 use proptest::test_runner::{TestCaseError, TestRunner};
 
@@ -105,8 +106,8 @@ fn z3_proves_rewrites_of_arithmetic() {
 
 #[test]
 fn the_validator_refutes_no_step_on_the_fixtures() {
-    let Some(mut solver) = crate::solver() else { return };
-    let mut total = Blocks::new();
+    let Some(_) = crate::solver() else { return };
+    let (mut changed, mut proved) = (0, 0);
     for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")).unwrap()
     {
         let path = entry.unwrap().path();
@@ -114,21 +115,19 @@ fn the_validator_refutes_no_step_on_the_fixtures() {
             continue;
         }
         let object = Object::read(&fs::read(&path).unwrap()).unwrap();
-        let blocks = validate_object(&mut solver, object, &Default::default(), |step| {
-            let (place, [before, after]) =
-                (format!("{}:{}", path.display(), step.function), step.listings);
-            assert_ne!(
-                step.doubt.verdict,
-                Verdict::Refuted,
-                "{place}: {}\n{before}\n{after}",
-                step.doubt
+        for (function, unproved) in
+            unproved_steps(&object, &Default::default(), Duration::MAX).unwrap()
+        {
+            changed += 1;
+            proved += usize::from(unproved.is_none());
+            assert!(
+                !unproved.as_ref().is_some_and(|it| it.is_refuted),
+                "{}:{function}: {unproved:?}",
+                path.display()
             );
-        });
-        for (verdict, count) in blocks.unwrap() {
-            *total.entry(verdict).or_default() += count;
         }
     }
-    assert!(total[&Verdict::Proved] * 10 > total.values().sum::<usize>() * 8, "{total:?}");
+    assert!(proved * 10 > changed * 8, "{proved} of {changed}");
 }
 
 #[test]

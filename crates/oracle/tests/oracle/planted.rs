@@ -6,7 +6,8 @@ use ebpf_opt_oracle::generate::{PROGRAM, inputs, maps};
 use ebpf_opt_oracle::image::{Context, Image, Program};
 use ebpf_opt_oracle::isa::{Op, Order, Wide, decode};
 use ebpf_opt_oracle::kernel::Kernel;
-use ebpf_opt_oracle::smt::{Verdict, prove_equivalent};
+use ebpf_opt_oracle::smt::Verdict;
+use ebpf_opt_oracle::window::prove_equivalent;
 use ebpf_opt_verify::testing;
 
 use crate::validator::verdict;
@@ -149,15 +150,11 @@ fn the_interpreter_catches_each() {
 
 #[test]
 fn the_validator_proves_each_right_rewrite_and_no_wrong_one() {
-    let Some(mut solver) = crate::solver() else { return };
+    let Some(_) = crate::solver() else { return };
     for (rows, at_least) in [(PLAIN, Verdict::Refuted), (INTRICATE, Verdict::Undecided)] {
         for (name, before, right, wrong) in rows {
-            assert_eq!(
-                verdict(&mut solver, &image(before), &image(right)),
-                Verdict::Proved,
-                "{name}"
-            );
-            assert!(verdict(&mut solver, &image(before), &image(wrong)) >= at_least, "{name}");
+            assert_eq!(verdict(&image(before), &image(right)), Verdict::Proved, "{name}");
+            assert!(verdict(&image(before), &image(wrong)) >= at_least, "{name}");
         }
     }
 }

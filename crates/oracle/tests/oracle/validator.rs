@@ -1,17 +1,19 @@
 //! The validator must prove what is plainly right, and never what the interpreter shows wrong.
 
 use ebpf_opt_oracle::behaviour::Behaviour;
-use ebpf_opt_oracle::generate::{PROGRAM, Recipe, inputs};
+use ebpf_opt_oracle::generate::{PROGRAM, Recipe, inputs, object};
 use ebpf_opt_oracle::image::Image;
 use ebpf_opt_oracle::isa::{Alu, Cond, Op, Operand, Order, listing};
-use ebpf_opt_oracle::smt::{Solver, Verdict};
-use ebpf_opt_oracle::validate::validate_entries;
+use ebpf_opt_oracle::smt::Verdict;
+use ebpf_opt_oracle::validate::unproved_change;
 use fastrand::Rng;
 
 /// The verdict on the entry functions of two images.
-pub fn verdict(solver: &mut Solver, before: &Image, after: &Image) -> Verdict {
-    let doubt = validate_entries(solver, before, after).unwrap();
-    doubt.map_or(Verdict::Proved, |doubt| doubt.verdict)
+pub fn verdict(before: &Image, after: &Image) -> Verdict {
+    let unproved = unproved_change(&object(before), &object(after), false).unwrap();
+    unproved.map_or(Verdict::Proved, |it| {
+        if it.is_refuted { Verdict::Refuted } else { Verdict::Undecided }
+    })
 }
 
 /// A slip of the kind that a wrong rewrite makes.
@@ -44,13 +46,20 @@ fn mutate(op: &mut Op, rng: &mut Rng) {
 
 #[test]
 fn a_mutant_that_behaves_differently_is_never_proved() {
-    let Some(mut solver) = crate::solver() else { return };
+    let Some(_) = crate::solver() else { return };
     let mut caught = 0;
     for number in 0..120 {
         let mut recipe = Recipe::numbered(number);
         recipe.steps.truncate(4);
         let image = recipe.image(if number % 4 == 0 { Order::Big } else { Order::Little });
-        assert_eq!(verdict(&mut solver, &image, &image), Verdict::Proved, "{number}");
+        let mut padded = image.clone();
+        padded.programs[0]
+            .code
+            .iter_mut()
+            .filter_map(Op::target_mut)
+            .for_each(|target| *target += 1);
+        padded.programs[0].code.insert(0, Op::Goto(1));
+        assert_eq!(verdict(&image, &padded), Verdict::Proved, "{number}");
         let (mut mutant, mut rng) = (image.clone(), Rng::with_seed(number));
         let code = &mut mutant.programs[0].code;
         let callees =
@@ -64,7 +73,7 @@ fn a_mutant_that_behaves_differently_is_never_proved() {
         });
         if differs {
             let (code, slip) = (&image.programs[0].code, mutant.programs[0].code[at]);
-            let verdict = verdict(&mut solver, &image, &mutant);
+            let verdict = verdict(&image, &mutant);
             assert_ne!(
                 verdict,
                 Verdict::Proved,

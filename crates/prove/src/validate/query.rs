@@ -3,9 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 
-use rustc_hash::FxHashSet;
-
-use super::terms::{Atom, Bit, Node, Sum, Terms, Word};
+use super::terms::{Atom, Bit, Interned, Node, Sum, Terms, Word};
 use crate::isa::Alu;
 use crate::smt::{self, Solver, Verdict, extend, extract, number, sort};
 
@@ -25,7 +23,8 @@ struct Query<'t> {
     terms: &'t Terms,
     names: Vec<(String, String)>,
     facts: Vec<String>,
-    seen: FxHashSet<Name>,
+    /// Numbered as they come, so that a question reads the same wherever it arises.
+    seen: Interned<Name>,
     pending: VecDeque<(Name, u32)>,
     depth: u32,
     is_thrifty: bool,
@@ -34,24 +33,17 @@ struct Query<'t> {
 }
 
 impl Query<'_> {
-    fn text(name: Name) -> String {
-        match name {
-            Name::Node(index) => format!("n{index}"),
-            Name::Atom(index) => format!("a{index}"),
-            Name::Word(word) => format!("w{}", word.0),
-        }
-    }
-
     fn mention(&mut self, name: Name) -> String {
-        if self.seen.insert(name) {
+        let (index, is_new) = self.seen.insert_full(name);
+        if is_new {
             let bits = if matches!(name, Name::Node(_)) { 1 } else { 64 };
-            self.names.push((Self::text(name), sort(bits)));
+            self.names.push((format!("v{index}"), sort(bits)));
             match name {
                 Name::Word(_) => self.pending.push_front((name, self.depth)),
                 _ => self.pending.push_back((name, self.depth + 1)),
             }
         }
-        Self::text(name)
+        format!("v{index}")
     }
 
     /// `count` bits that follow one another in their atom, or a single bit of any other kind.
@@ -146,7 +138,8 @@ impl Query<'_> {
             if depth > max_depth || self.facts.len() > MAX_DEFINITIONS {
                 self.is_cut = true;
             } else if let Some(definition) = self.definition(name) {
-                self.facts.push(format!("(= {} {definition})", Self::text(name)));
+                let name = self.mention(name);
+                self.facts.push(format!("(= {name} {definition})"));
             }
         }
     }
@@ -182,7 +175,7 @@ pub fn prove(
         terms,
         names: vec![memory],
         facts: vec!["true".into()],
-        seen: FxHashSet::default(),
+        seen: Interned::default(),
         pending: VecDeque::new(),
         depth: 0,
         is_thrifty: depth < DEPTHS[2],

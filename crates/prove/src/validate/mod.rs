@@ -11,52 +11,51 @@
 //!
 //! The model has one thread, takes packet, map and context memory to be apart, and takes every
 //! call to change all memory outside the frame, but for read-only data and a context that it is not
-//! given. The processor and the current task stay the same throughout.
+//! given. The processor and the current task stay the same throughout. Where calls are replaced,
+//! `models` and `detours` come in; a read that may fault is then taken not to see what the function has just written.
 
 mod arithmetic;
-mod function;
+mod detours;
+mod execute;
 mod loops;
 mod memory;
+mod models;
+mod names;
 mod pair;
 mod query;
-mod shape;
 mod side;
-mod signatures;
 mod terms;
-mod translate;
 mod walk;
 
-use std::{fmt, io};
+use std::io;
 
-use ebpf_ir::{Entity, FuncId};
-
-use crate::generate::object;
-use crate::image::Image;
+use crate::flatten::FRAME_BYTES;
+use crate::function::{Environment, Function, Series};
+use crate::helpers::PROBE_WRITE_USER;
 use crate::isa::{Op, Operand};
 use crate::smt::{Solver, Verdict};
-pub use function::{Environment, Function};
 use memory::Memory;
 use pair::Pair;
-use side::{Side, World};
+use side::{Side, Task, World};
 use terms::{Atom, Bit, Terms};
-pub use translate::Translator;
 use walk::Walk;
+
+/// How two versions are compared.
+#[derive(Clone, Copy)]
+pub struct Manner {
+    /// For a step that replaces calls, the series whose helpers are modelled.
+    pub helpers_of: Option<Series>,
+    /// Past this many questions to z3, the rest go unasked.
+    pub questions: usize,
+}
 
 /// A claim that was not proved.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Doubt {
     pub verdict: Verdict,
     pub subject: &'static str,
     /// The instruction that each version stands at.
     pub at: [usize; 2],
-}
-
-impl fmt::Display for Doubt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { verdict, subject, at: [before, after] } = self;
-        write!(f, "{verdict:?}: {subject}, at instruction {before} before and {after} after")
-    }
 }
 
 /// The lowest frame offset that any constant in the code could stand for.
@@ -69,15 +68,17 @@ fn floor(functions: [&Function; 2]) -> i64 {
             Op::Alu { src: Operand::Imm(imm), .. } => Some(i64::from(imm)),
             _ => None,
         });
-    constants.filter(|constant| (-2048..0).contains(constant)).min().unwrap_or(0) & !7
+    let depths = functions.iter().flat_map(|function| function.returns.values());
+    let frames = depths.map(|&depth| -FRAME_BYTES * (i64::from(depth) + 2));
+    constants.filter(|constant| (-2048..0).contains(constant)).chain(frames).min().unwrap_or(0) & !7
 }
 
-/// The first claim that is refuted, or failing that the first that is undecided.
+/// The first claim that is not proved.
 pub fn validate(
     solver: &mut Solver,
     environment: &Environment,
-    before: &Function,
-    after: &Function,
+    [before, after]: [&Function; 2],
+    manner: Manner,
 ) -> io::Result<Option<Doubt>> {
     let mut terms = Terms::new();
     let mut input =
@@ -85,7 +86,7 @@ pub fn validate(
     let first = if environment.context.is_some() { terms::CONTEXT } else { terms::OUTSIDE_FRAME };
     let targets = |reg| if reg == 1 { first } else { terms::OUTSIDE_FRAME };
     let cells = (1..6).map(|reg| (reg, input("argument", reg as u64, 64, targets(reg)))).collect();
-    let side = Side { at: 0, cells, memory: Memory::new(input("memory", 0, 1, 0)) };
+    let side = Side { at: 0, cells, views: 0, memory: Memory::new(input("memory", 0, 1, 0)) };
     let entry = Pair { path: Bit::ONE, sides: [side.clone(), side] };
     let frame = input("frame", 0, 64, terms::FRAME);
     let (unset, unset_byte) = (input("unset", 0, 64, 0), input("unset", 1, 8, 0));
@@ -94,7 +95,15 @@ pub fn validate(
         .iter()
         .map(|&key| input("data", key.into(), 64, terms::MAP))
         .collect();
+    let task = Task::new(&mut terms);
     let world = World {
+        task,
+        names: Default::default(),
+        helpers_of: manner.helpers_of,
+        writes_process: before
+            .code
+            .iter()
+            .any(|op| matches!(op, Op::Helper(PROBE_WRITE_USER) | Op::Kfunc(0..))),
         terms,
         environment,
         frame,
@@ -103,35 +112,25 @@ pub fn validate(
         read_only,
         floor: floor([before, after]),
     };
-    let Some(mut walk) = Walk::new(world, solver, [before, after]) else {
+    let Some(mut walk) = Walk::new(world, solver, [before, after], manner.questions) else {
         return Ok(Some(Doubt {
             verdict: Verdict::Undecided,
-            subject: "end of the code",
+            subject: "where the code ends",
             at: [0; 2],
         }));
     };
-    let mut doubt = None;
     for claim in walk.claims(&entry)? {
         let found = |verdict| Doubt { verdict, subject: claim.subject, at: claim.at };
+        if claim.cheaper_path.map(|path| walk.prove(path, claim.holds)).transpose()?
+            == Some(Verdict::Proved)
+        {
+            continue;
+        }
         match walk.prove(claim.path, claim.holds)? {
             Verdict::Proved => {}
             Verdict::Refuted if claim.is_exact => return Ok(Some(found(Verdict::Refuted))),
-            _ => doubt = doubt.or(Some(found(Verdict::Undecided))),
+            _ => return Ok(Some(found(Verdict::Undecided))),
         }
     }
-    Ok(doubt)
-}
-
-/// As [`validate`], for the entry functions of two generated images.
-pub fn validate_entries(
-    solver: &mut Solver,
-    before: &Image,
-    after: &Image,
-) -> io::Result<Option<Doubt>> {
-    let (objects, entry) = ([before, after].map(object), FuncId::new(0));
-    let translator = Translator::new(&objects[0]);
-    let translate = |object: &ebpf_ir::Object| translator.function(&object.functions[entry].code);
-    let [before, after] =
-        objects.each_ref().map(|object| translate(object).expect("it was encoded here"));
-    validate(solver, &translator.environment(entry), &before, &after)
+    Ok(None)
 }

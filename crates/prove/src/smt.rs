@@ -1,17 +1,17 @@
 //! The meaning of instructions as SMT-LIB bit-vector terms, and z3 to ask about them.
 
-mod window;
-
-use std::io;
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::Instant;
 
-use easy_smt::{Context, ContextBuilder};
-
 use crate::isa::{Alu, Cond, width};
-pub use window::prove_equivalent;
 
 /// Bounds z3's work on one question. Unlike a time limit, it gives the same answer everywhere.
 const EFFORT: u32 = 2_000_000;
+
+/// Longer questions seldom come again.
+const MAX_REMEMBERED: usize = 200_000;
 
 /// What is known of a claim. Later variants are worse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,76 +24,108 @@ pub enum Verdict {
 
 /// A running z3.
 pub struct Solver {
-    context: Box<Context>,
+    process: Child,
+    input: ChildStdin,
+    output: BufReader<ChildStdout>,
+    answers: HashMap<String, Verdict>,
     /// How many questions it has been asked.
     pub questions: usize,
     /// From then on every question is undecided, without being asked.
     pub deadline: Option<Instant>,
 }
 
+impl Drop for Solver {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}
+
 impl Solver {
     /// Starts `z3`, which must be on the path.
     pub fn start() -> io::Result<Self> {
+        let mut command = Command::new("z3");
+        let mut process =
+            command.args(["-smt2", "-in"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         Ok(Self {
-            context: ContextBuilder::new().with_z3_defaults().build()?.into(),
+            input: process.stdin.take().expect("it is piped"),
+            output: BufReader::new(process.stdout.take().expect("it is piped")),
+            process,
+            answers: HashMap::new(),
             questions: 0,
             deadline: None,
         })
     }
 
+    /// Whether the deadline has passed.
+    pub fn is_late(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
     /// Whether `claim` follows from `facts` for all values of the declared names, each of which
     /// comes with its signature, such as `() (_ BitVec 8)`.
-    pub(crate) fn prove(
+    pub fn prove(
         &mut self,
         names: &[(String, String)],
         facts: &[String],
         claim: &str,
     ) -> io::Result<Verdict> {
-        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+        if self.is_late() {
             return Ok(Verdict::Undecided);
         }
         self.questions += 1;
         let declarations = names.iter().map(|(name, sort)| format!("(declare-fun {name} {sort})"));
-        // As one quiet script, since a round trip for each command would cost more than solving.
+        // As one script, since a round trip for each command would cost more than solving.
         let script = format!(
-            "(reset)(set-option :print-success false)(set-option :rlimit {EFFORT}){}\
+            "(reset)(set-option :rlimit {EFFORT}){}\
              (assert (and {} (not {claim})))(check-sat-using qfufbv)",
             declarations.collect::<String>(),
             facts.join(" "),
         );
-        self.context.raw_send(self.context.atom(script))?;
-        loop {
-            let answer = self.context.raw_recv()?;
-            match self.context.get_atom(answer) {
-                Some("success") => {}
-                Some("unsat") => return Ok(Verdict::Proved),
-                Some("sat") => return Ok(Verdict::Refuted),
-                Some("unknown") => return Ok(Verdict::Undecided),
-                _ => return Err(io::Error::other(self.context.display(answer).to_string())),
-            }
+        if let Some(&verdict) = self.answers.get(&script) {
+            return Ok(verdict);
+        }
+        let verdict = self.ask(&script)?;
+        self.answers.extend((script.len() < MAX_REMEMBERED).then_some((script, verdict)));
+        Ok(verdict)
+    }
+
+    fn ask(&mut self, script: &str) -> io::Result<Verdict> {
+        self.input.write_all([script, "\n"].concat().as_bytes())?;
+        let mut answer = String::new();
+        self.output.read_line(&mut answer)?;
+        match answer.trim() {
+            "unsat" => Ok(Verdict::Proved),
+            "sat" => Ok(Verdict::Refuted),
+            "unknown" => Ok(Verdict::Undecided),
+            "" => Err(io::Error::other("it ended without an answer")),
+            other => Err(io::Error::other(format!("it answered {other:?}"))),
         }
     }
 }
 
-pub(crate) fn sort(bits: u32) -> String {
+/// The signature of a constant of `bits` bits.
+pub fn sort(bits: u32) -> String {
     format!("() (_ BitVec {bits})")
 }
 
-pub(crate) fn number(value: u64, bits: u32) -> String {
+/// A literal.
+pub fn number(value: u64, bits: u32) -> String {
     format!("(_ bv{} {bits})", value & crate::isa::low_mask(bits.min(64)))
 }
 
-pub(crate) fn extract(term: &str, low: u32, bits: u32) -> String {
+/// `bits` bits of a term, from bit `low` on.
+pub fn extract(term: &str, low: u32, bits: u32) -> String {
     format!("((_ extract {} {low}) {term})", low + bits - 1)
 }
 
 /// Widens a term of `bits` bits to 64.
-pub(crate) fn extend(term: &str, bits: u32, signed: bool) -> String {
+pub fn extend(term: &str, bits: u32, signed: bool) -> String {
     format!("((_ {}_extend {}) {term})", if signed { "sign" } else { "zero" }, 64 - bits)
 }
 
 /// The result of an operation on two 64-bit terms.
-pub(crate) fn alu(op: Alu, wide: bool, dst: &str, src: &str) -> String {
+pub fn alu(op: Alu, wide: bool, dst: &str, src: &str) -> String {
     let bits = width(wide);
     let (a, b, zero) = (extract(dst, 0, bits), extract(src, 0, bits), number(0, bits));
     let count = format!("(bvand {b} {})", number(u64::from(bits) - 1, bits));
@@ -121,7 +153,7 @@ pub(crate) fn alu(op: Alu, wide: bool, dst: &str, src: &str) -> String {
 }
 
 /// Whether a branch on two 64-bit terms is taken.
-pub(crate) fn condition(cond: Cond, wide: bool, left: &str, right: &str) -> String {
+pub fn condition(cond: Cond, wide: bool, left: &str, right: &str) -> String {
     let (a, b) = (extract(left, 0, width(wide)), extract(right, 0, width(wide)));
     let relation = match cond {
         Cond::Set => return format!("(distinct (bvand {a} {b}) {})", number(0, width(wide))),

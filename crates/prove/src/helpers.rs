@@ -22,6 +22,7 @@ pub const SKB_LOAD_BYTES: i32 = 26;
 pub const CSUM_DIFF: i32 = 28;
 pub const CURRENT_TASK: i32 = 35;
 pub const SKB_PULL_DATA: i32 = 39;
+pub const PROBE_WRITE_USER: i32 = 36;
 pub const XDP_ADJUST_HEAD: i32 = 44;
 pub const REDIRECT_MAP: i32 = 51;
 pub const XDP_ADJUST_TAIL: i32 = 65;

@@ -10,6 +10,10 @@ const LEVELS: [u32; 4] = [8, 16, 32, 64];
 const MAX_TERMS: usize = 8;
 
 impl Sum {
+    pub fn offset_by(&self, distance: u64) -> Self {
+        Self { terms: self.terms.clone(), constant: self.constant.wrapping_add(distance) }
+    }
+
     /// Adds `factor` times `other`, modulo two to the power of `bits`.
     fn plus(mut self, other: &Self, factor: u64, bits: u32) -> Self {
         let add = |old: u64, new: u64| old.wrapping_add(new.wrapping_mul(factor)) & low_mask(bits);
@@ -172,6 +176,21 @@ impl Terms {
                 }
             }
         }
+    }
+
+    /// The low `bits` bits, each flipped.
+    pub fn complement(&mut self, word: Word, bits: u32) -> Word {
+        let old = self.bits(word);
+        self.build(|_, index| if index < bits as usize { !old[index] } else { Bit::ZERO })
+    }
+
+    /// The sum of the low `bits` bits of two words, with the carry added back.
+    pub fn add_around(&mut self, a: Word, b: Word, bits: u32) -> Word {
+        let (a, b) = (self.slice(a, 0, bits), self.slice(b, 0, bits));
+        let sum = self.alu(Alu::Add, true, a, b);
+        let (low, carry) = (self.slice(sum, 0, bits), self.slice(sum, bits, 1));
+        let total = self.alu(Alu::Add, true, low, carry);
+        self.slice(total, 0, bits)
     }
 
     fn below(&mut self, signed: bool, mut bits: usize, a: Word, b: Word) -> Bit {

@@ -104,6 +104,10 @@ pub struct Terms {
     pub atoms: Interned<(Atom, Targets)>,
     pub nodes: Interned<Node>,
     words: Interned<Bits>,
+    /// By word, what [`Terms::range`] gives.
+    ranges: Vec<(u64, u64)>,
+    numbers: FxHashMap<u64, Word>,
+    slices: FxHashMap<(Word, u32, u32), Word>,
     /// By node.
     targets: Vec<Targets>,
     /// What a word is the sum of, modulo a power of two.
@@ -116,13 +120,23 @@ impl Terms {
             atoms: Interned::default(),
             nodes: Interned::from_iter([Node::Zero]),
             words: Interned::default(),
+            ranges: Vec::new(),
+            numbers: FxHashMap::default(),
+            slices: FxHashMap::default(),
             targets: vec![0],
             sums: FxHashMap::default(),
         }
     }
 
     pub fn word(&mut self, bits: Bits) -> Word {
-        Word(self.words.insert_full(bits).0 as u32)
+        let (index, is_new) = self.words.insert_full(bits);
+        if is_new {
+            let append = |(min, max): (u64, u64), &bit: &Bit| {
+                (min << 1 | u64::from(bit == Bit::ONE), max << 1 | u64::from(bit != Bit::ZERO))
+            };
+            self.ranges.push(bits.iter().rev().fold((0, 0), append));
+        }
+        Word(index as u32)
     }
 
     pub fn bits(&self, word: Word) -> Bits {
@@ -135,15 +149,15 @@ impl Terms {
     }
 
     pub fn number(&mut self, value: u64) -> Word {
-        self.build(|_, index| Bit::constant(value >> index & 1 == 1))
+        self.numbers.get(&value).copied().unwrap_or_else(|| {
+            let word = self.build(|_, index| Bit::constant(value >> index & 1 == 1));
+            *self.numbers.entry(value).or_insert(word)
+        })
     }
 
     /// The least and greatest unsigned values that the known bits allow.
     pub fn range(&self, word: Word) -> (u64, u64) {
-        let append = |(min, max): (u64, u64), &bit: &Bit| {
-            (min << 1 | u64::from(bit == Bit::ONE), max << 1 | u64::from(bit != Bit::ZERO))
-        };
-        self.words[word.0 as usize].iter().rev().fold((0, 0), append)
+        self.ranges[word.0 as usize]
     }
 
     pub fn known(&self, word: Word) -> Option<u64> {
@@ -153,8 +167,12 @@ impl Terms {
 
     /// `count` bits from bit `low` on, zero-extended.
     pub fn slice(&mut self, word: Word, low: u32, count: u32) -> Word {
-        let (bits, low, count) = (self.bits(word), low as usize, count as usize);
-        self.build(|_, index| if index < count { bits[low + index] } else { Bit::ZERO })
+        self.slices.get(&(word, low, count)).copied().unwrap_or_else(|| {
+            let (mut bits, range) = ([Bit::ZERO; 64], low as usize..(low + count) as usize);
+            bits[..range.len()].copy_from_slice(&self.words[word.0 as usize][range]);
+            let slice = self.word(bits);
+            *self.slices.entry((word, low, count)).or_insert(slice)
+        })
     }
 
     /// Bytes as one word, the first being least significant.
@@ -240,8 +258,8 @@ impl Terms {
     }
 
     pub fn choose(&mut self, condition: Bit, then: Word, otherwise: Word) -> Word {
-        if then == otherwise {
-            return then;
+        if let Some(holds) = condition.known().or((then == otherwise).then_some(true)) {
+            return if holds { then } else { otherwise };
         }
         let (a, b) = (self.bits(then), self.bits(otherwise));
         self.build(|terms, i| match a[i] == b[i] {
@@ -288,11 +306,16 @@ impl Terms {
     }
 
     pub fn substitute(&mut self, word: Word, values: &FxHashMap<Bit, Bit>) -> Word {
-        let old = self.bits(word);
-        let new = old.map(|bit| match bit.known() {
-            Some(_) => bit,
-            None => values.get(&bit.plain()).map_or(bit, |to| to.flipped_if(bit.is_negated())),
-        });
-        if new == old { word } else { self.word(new) }
+        let (min, max) = self.range(word);
+        let (mut unknown, mut new) = (min ^ max, None);
+        while unknown != 0 {
+            let index = unknown.trailing_zeros() as usize;
+            let bit = self.words[word.0 as usize][index];
+            if let Some(to) = values.get(&bit.plain()) {
+                new.get_or_insert_with(|| self.bits(word))[index] = to.flipped_if(bit.is_negated());
+            }
+            unknown &= unknown - 1;
+        }
+        new.map_or(word, |bits| self.word(bits))
     }
 }

@@ -5,22 +5,23 @@ use std::io;
 
 use rustc_hash::FxHashMap;
 
-use super::function::Function;
+use super::detours::cut_short;
+use super::execute::Stop;
 use super::loops::Invariant;
 use super::pair::{Claim, Ledger, Pair};
 use super::query::{DEPTHS, prove};
-use super::shape::{Shape, successors};
-use super::side::{Stop, World};
+use super::side::World;
 use super::terms::Bit;
+use crate::function::Function;
+use crate::helpers::{MAP_LOOKUP, MAP_UPDATE};
 use crate::isa::Op;
+use crate::shape::{Shape, successors};
 use crate::smt::{Solver, Verdict};
 
 /// Far more than a counter needs to show that all of its 64 bits change.
 const MAX_WALKS: usize = 200;
-/// Past this many questions about one function, the rest go unasked.
-const MAX_QUESTIONS: usize = 120;
 /// A question that z3 gives up on costs as much as this many others.
-const HARD_QUESTION: usize = 40;
+const HARD_QUESTION: usize = 400;
 /// Stops a side that goes round a loop which the other does not have.
 const MAX_LONE_MOVES: usize = 1000;
 
@@ -74,10 +75,11 @@ impl<'a> Walk<'a> {
         world: World<'a>,
         solver: &'a mut Solver,
         functions: [&'a Function; 2],
+        questions: usize,
     ) -> Option<Self> {
         Some(Self {
             world,
-            last_question: solver.questions + MAX_QUESTIONS,
+            last_question: solver.questions + questions,
             solver,
             functions,
             shapes: [Shape::of(&functions[0].code)?, Shape::of(&functions[1].code)?],
@@ -125,22 +127,61 @@ impl<'a> Walk<'a> {
             self.round.visited.push(Visited { dominator: 0, state: None });
             self.advance(entry.clone(), [false; 2], 0)?;
             while let Some((point, (pair, dominator))) = self.round.waiting.pop_first() {
+                if self.solver.is_late() {
+                    return Ok(Self::unknown(entry, "it in time"));
+                }
                 self.visit(point, pair, dominator)?;
             }
             if !self.round.weakened {
                 return Ok(std::mem::take(&mut self.round.ledger.claims));
             }
         }
+        Ok(Self::unknown(entry, "what a loop keeps"))
+    }
+
+    fn unknown(entry: &Pair, subject: &'static str) -> Vec<Claim> {
         let mut ledger = Ledger::default();
-        entry.claim(&mut ledger, Bit::ZERO, "loop invariants", false);
-        Ok(ledger.claims)
+        entry.claim(&mut ledger, Bit::ZERO, subject, false);
+        ledger.claims
+    }
+
+    /// Moves the second side past what it has only because a call was replaced.
+    fn pass_replacement(&mut self, pair: &mut Pair, stops: [Stop; 2]) -> Option<()> {
+        self.world.helpers_of?;
+        let (at, side) = (pair.at(), &mut pair.sides[1]);
+        let test = |side: usize| match self.functions[side].code[at[side]] {
+            Op::Branch { cond, left, right, .. } => Some((cond, left, right)),
+            _ => None,
+        };
+        match stops {
+            [Stop::Event(Op::Helper(MAP_UPDATE)), Stop::Event(Op::Helper(MAP_LOOKUP))] => {
+                side.return_from_call(side.element(&mut self.world)?.0);
+                side.at += 1;
+            }
+            [Stop::Branch(a, _), Stop::Branch(b, _)] if a == b && test(0) == test(1) => {
+                return None;
+            }
+            [_, Stop::Branch(..)] => {
+                let code = (self.functions[1], &self.shapes[1].heads[..]);
+                *side = cut_short(
+                    &mut self.world,
+                    &mut self.round.ledger,
+                    code,
+                    side,
+                    (pair.path, at),
+                )?;
+            }
+            _ => return None,
+        }
+        Some(())
     }
 
     fn run(&mut self, pair: &mut Pair, side: usize, leaving: bool) -> Stop {
+        self.world.names.is_second = side == 1;
         pair.sides[side].run(
             &mut self.world,
             self.functions[side],
-            &self.shapes[side].heads,
+            &|at| self.shapes[side].heads[at],
             leaving,
         )
     }
@@ -151,6 +192,11 @@ impl<'a> Walk<'a> {
         let meeting = loop {
             let stops = [0, 1].map(|side| self.run(&mut pair, side, leaving[side]));
             leaving = stops.map(|stop| stop != Stop::LoopHead);
+            if self.pass_replacement(&mut pair, stops).is_some() {
+                leaving[1] = false;
+                continue;
+            }
+            pair.settle_names(&mut self.world, &mut self.round.ledger);
             match stops {
                 [Stop::LoopHead, Stop::LoopHead] => break Meeting::LoopHead,
                 [Stop::Event(Op::Exit), Stop::Event(Op::Exit)] => {
@@ -162,7 +208,7 @@ impl<'a> Walk<'a> {
                 }
                 [Stop::Event(a), Stop::Event(b)] => {
                     if !pair.event(&mut self.world, &mut self.round.ledger, [a, b]) {
-                        pair.claim(&mut self.round.ledger, Bit::ZERO, "order of calls", false);
+                        pair.claim(&mut self.round.ledger, Bit::ZERO, "the order of calls", false);
                         return Ok(());
                     }
                     leaving = [false; 2];
@@ -181,7 +227,7 @@ impl<'a> Walk<'a> {
                 },
             }
             if lone_moves > MAX_LONE_MOVES {
-                pair.claim(&mut self.round.ledger, Bit::ZERO, "shape of loops", false);
+                pair.claim(&mut self.round.ledger, Bit::ZERO, "the shape of loops", false);
                 return Ok(());
             }
         };
@@ -253,7 +299,7 @@ impl<'a> Walk<'a> {
                     let invariant = self.invariants.entry(point).or_default();
                     self.round.weakened |= invariant.weaken(&mut self.world, head, &pair);
                 }
-                _ => pair.claim(&mut self.round.ledger, Bit::ZERO, "shape of loops", false),
+                _ => pair.claim(&mut self.round.ledger, Bit::ZERO, "the shape of loops", false),
             }
             return;
         }
@@ -278,6 +324,7 @@ impl<'a> Walk<'a> {
                     &mut pair,
                     name,
                 );
+                pair.sides.iter_mut().for_each(|side| side.views = 0);
                 self.round.visited[index].state = Some(pair.clone());
                 return self.advance(pair, [true; 2], index);
             }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::{Solver, Verdict, alu, condition, extend, extract, number, sort};
 use crate::isa::{Access, Alu, Op, Operand, Order, Wide};
+use crate::smt::{Solver, Verdict, alu, condition, extend, extract, number, sort};
 
 const FRAME_ADDRESS: u64 = 1 << 48;
 

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashMap;
+
 use super::memory;
 use super::side::{Cell, Side, World};
-use super::signatures::signature;
-use super::terms::{Atom, Bit, CONTEXT, FRAME, MAP, Node, OUTSIDE_FRAME, Sum, Targets, Word};
+use super::terms::{Atom, Bit, CONTEXT, FRAME, MAP, OUTSIDE_FRAME, Sum, Targets, Word};
+use crate::helpers::{MAP_LOOKUP, RINGBUF_RESERVE};
 use crate::isa::{Alu, Op};
-use crate::machine::helper::{MAP_LOOKUP, RINGBUF_RESERVE};
+use crate::signatures::signature;
 
 /// The cells that hold the versions of memory while states are merged.
-const VERSION: Cell = 11;
-const CONTEXT_VERSION: Cell = 12;
+const VERSION: Cell = 1000;
+const CONTEXT_VERSION: Cell = 1001;
 
 /// Something that must hold whenever `path` does.
 pub struct Claim {
@@ -21,6 +23,8 @@ pub struct Claim {
     /// Whether its failure would show a difference, rather than a limit of this validator.
     pub is_exact: bool,
     pub at: [usize; 2],
+    /// A part of `path` that is usually enough.
+    pub cheaper_path: Option<Bit>,
 }
 
 /// What a walk over the function collects.
@@ -58,7 +62,14 @@ impl Pair {
 
     pub fn claim(&self, ledger: &mut Ledger, holds: Bit, subject: &'static str, is_exact: bool) {
         if holds != Bit::ONE {
-            ledger.claims.push(Claim { path: self.path, holds, subject, is_exact, at: self.at() });
+            ledger.claims.push(Claim {
+                path: self.path,
+                holds,
+                subject,
+                is_exact,
+                at: self.at(),
+                cheaper_path: None,
+            });
         }
     }
 
@@ -76,8 +87,9 @@ impl Pair {
     pub fn assume(&mut self, world: &mut World, fact: Bit) {
         self.path = world.terms.and(self.path, fact);
         let values = world.terms.consequences(fact);
+        let mut done = FxHashMap::default();
         for word in self.sides.iter_mut().flat_map(|side| side.cells.values_mut()) {
-            *word = world.terms.substitute(*word, &values);
+            *word = *done.entry(*word).or_insert_with(|| world.terms.substitute(*word, &values));
         }
     }
 
@@ -87,6 +99,19 @@ impl Pair {
         let versions =
             [VERSION, CONTEXT_VERSION].into_iter().flat_map(|cell| [(0, cell), (1, cell)]);
         of(0).chain(of(1)).chain(versions).collect()
+    }
+
+    /// The cells that may hold something else in `other`.
+    fn differing_cells(&self, other: &Self) -> Vec<(usize, Cell)> {
+        let mut cells = Vec::new();
+        for (side, (ours, theirs)) in self.sides.iter().zip(&other.sides).enumerate() {
+            let changed =
+                ours.cells.iter().filter(|(cell, word)| theirs.cells.get(cell) != Some(word));
+            let added = theirs.cells.iter().filter(|(cell, _)| !ours.cells.contains_key(cell));
+            let own = changed.chain(added).map(|(&cell, _)| cell).chain([VERSION, CONTEXT_VERSION]);
+            cells.extend(own.map(|cell| (side, cell)));
+        }
+        cells
     }
 
     pub fn get(&self, world: &World, (side, cell): (usize, Cell)) -> Word {
@@ -108,10 +133,16 @@ impl Pair {
 
     /// The state that is `other` if execution came its way, and else `self`.
     pub fn merge(mut self, other: &Self, world: &mut World) -> Self {
-        for &cell in self.cells().union(&other.cells()) {
+        let mut done = FxHashMap::default();
+        for cell in self.differing_cells(other) {
             let (theirs, ours) = (other.get(world, cell), self.get(world, cell));
-            self.set(cell, world.terms.choose(other.path, theirs, ours));
+            let choose = || world.terms.choose(other.path, theirs, ours);
+            self.set(cell, *done.entry((theirs, ours)).or_insert_with(choose));
         }
+        self.sides
+            .iter_mut()
+            .zip(&other.sides)
+            .for_each(|(ours, theirs)| ours.views &= theirs.views);
         self.path = world.terms.or(self.path, other.path);
         self
     }
@@ -144,11 +175,28 @@ impl Pair {
                 }
             }
             let same = Self::same(world, pairs);
-            self.claim(ledger, same, "memory written", same_places);
+            self.claim(ledger, same, "the memory that is written", same_places);
         }
         let name = ledger.input(world, 1, 0);
         let changes_context = self.sides.iter().any(|side| side.memory.may_have_written_context());
         self.renew_memory(world, Atom::Vague("memory after writes", vec![name]), changes_context);
+    }
+
+    /// Claims that each byte of a name was exchanged for its equal.
+    pub fn settle_names(&self, world: &mut World, ledger: &mut Ledger) {
+        world.names.forget();
+        for bytes in std::mem::take(&mut world.names.exchanged).chunks(16) {
+            let (path, at, cheaper_path) = (self.path, self.at(), Some(Bit::ONE));
+            let holds = Self::same(world, bytes.iter().copied());
+            ledger.claims.push(Claim {
+                path,
+                holds,
+                subject: "the task's name",
+                is_exact: false,
+                at,
+                cheaper_path,
+            });
+        }
     }
 
     pub fn exit(&mut self, world: &mut World, ledger: &mut Ledger) {
@@ -158,23 +206,15 @@ impl Pair {
             let bits = world.environment.result_bits;
             let results = results.map(|result| world.terms.slice(result, 0, bits));
             let same = Self::same(world, [results]);
-            self.claim(ledger, same, "result", true);
+            self.claim(ledger, same, "the result", true);
         }
-    }
-
-    /// The key by which the environment knows the map in a register.
-    fn map_key(&self, world: &World, reg: u8) -> Option<u32> {
-        let top = world.terms.bits(self.sides[0].register(world, reg))[63];
-        let Node::Part(atom, _) = world.terms.nodes[top.index()] else { return None };
-        let Atom::Input("map", key) = world.terms.atoms[atom as usize].0 else { return None };
-        Some(key as u32)
     }
 
     /// The most bytes that a helper touches through the argument in `reg`, if they are bounded.
     fn extent(&self, world: &World, letters: &str, reg: u8) -> Option<u64> {
         let size_in = |reg| world.terms.range(self.sides[0].register(world, reg)).1;
         let sizes = || {
-            let key = self.map_key(world, letters.find('m')? as u8 + 1)?;
+            let key = world.map_key(self.sides[0].register(world, letters.find('m')? as u8 + 1))?;
             world.environment.map_sizes.get(&key).copied()
         };
         match letters.as_bytes()[usize::from(reg) - 1] {
@@ -224,7 +264,7 @@ impl Pair {
                     bytes.filter(|bytes| is_read && bytes[0] != world.unset_byte).collect();
                 let same = Self::same(world, set);
                 let is_exact = may_differ && size.is_some_and(|size| size == reach.length as u64);
-                self.claim(ledger, same, "stack passed to a call", is_exact);
+                self.claim(ledger, same, "the stack that a call is given", is_exact);
                 escaped |= if size.is_none() { FRAME } else { 0 };
                 reaches.push(reach);
                 if may_differ {
@@ -233,7 +273,12 @@ impl Pair {
             }
             if values[0] != world.unset {
                 let same = Self::same(world, [values]);
-                self.claim(ledger, same, "argument", world.terms.targets(values[0]) & FRAME == 0);
+                self.claim(
+                    ledger,
+                    same,
+                    "the arguments of a call",
+                    world.terms.targets(values[0]) & FRAME == 0,
+                );
             }
         }
         for reach in reaches.iter().filter(|reach| reach.is_written) {
@@ -244,10 +289,7 @@ impl Pair {
             }
         }
         let result = ledger.input(world, 64, result | escaped);
-        for side in &mut self.sides {
-            side.cells.retain(|cell, _| !(1..6).contains(cell));
-            side.cells.insert(0, result);
-        }
+        self.sides.iter_mut().for_each(|side| side.return_from_call(result));
         let name = ledger.input(world, 1, 0);
         self.renew_memory(world, Atom::Vague("memory after a call", vec![name]), changes_context);
     }
