@@ -9,7 +9,7 @@ use crate::{Error, Events, Loaded, Map, Options, verify};
 
 /// An object whose programs run on this kernel's events, until it is dropped.
 pub struct Attached {
-    links: Vec<Link>,
+    _links: Vec<Link>,
     /// Its buffers.
     pub events: Events,
     /// Its programs and maps.
@@ -67,11 +67,6 @@ impl Attached {
                 )),
             }
         }
-        Ok(Attached { links, events, loaded, programs, skipped, _prepared: prepared })
-    }
-
-    /// Stops the programs. Their maps and buffers stay.
-    pub fn detach(&mut self) {
-        self.links.clear();
+        Ok(Attached { _links: links, events, loaded, programs, skipped, _prepared: prepared })
     }
 }

@@ -12,7 +12,7 @@ use crate::libbpf::{check, quietly};
 use crate::{Error, Map};
 
 /// The pages of each processor's perf buffer.
-const PERF_PAGES: usize = 256;
+const PERF_PAGES: usize = 128;
 
 /// What one buffer has given.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -60,7 +60,7 @@ unsafe extern "C" fn count_lost(sink: *mut c_void, _: c_int, count: u64) {
 
 impl Events {
     /// Opens those of `maps` that are buffers. Nothing waits on them, so a perf buffer wakes nobody.
-    pub fn open(maps: &[Map]) -> Result<Events, Error> {
+    pub fn open<'a>(maps: impl IntoIterator<Item = &'a Map>) -> Result<Events, Error> {
         let mut events = Events(Vec::new());
         for map in maps {
             let received = Box::<RefCell<Received>>::default();

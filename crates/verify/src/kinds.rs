@@ -90,6 +90,11 @@ impl MapType {
         self.is_hash() || self.is_array() || self == Self::LPM_TRIE
     }
 
+    /// Whether it is a perf or ring buffer.
+    pub fn holds_events(self) -> bool {
+        matches!(self.0, sys::BPF_MAP_TYPE_PERF_EVENT_ARRAY | sys::BPF_MAP_TYPE_RINGBUF)
+    }
+
     pub(crate) fn is_hash(self) -> bool {
         matches!(
             self.0,

@@ -52,7 +52,7 @@ pub use attached::Attached;
 pub use error::Error;
 pub use events::{Events, Received};
 pub use found::wait_for_runs;
-pub use guest::{Guest, GuestCommand, GuestOutput, Session, serve_guest};
+pub use guest::{Guest, GuestCommand, GuestOutput, Seen, Session, Watch, Watched, serve_guest};
 pub use isolation::isolated;
 pub use kernel::{check_kernel, kernel_release};
 pub use kinds::{MapType, ProgramType};

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use ebpf_opt::compare::{self, Comparison, Difference, Options, Progress, Stage};
 use ebpf_opt::printable;
 
+use super::compare_attached::{self, WorkloadFlags};
 use super::fuse::RuleFlags;
-use crate::console::{self, BAD, DOUBTFUL, GOOD};
+use crate::console;
 use crate::failure::{Failure, Outcome, Status};
 use crate::files::Input;
 use crate::flags::{Format, FormatFlag};
@@ -18,7 +19,8 @@ use crate::verdicts;
 const EXAMPLES: &str = "\
 Examples:
   sudo ebpf-opt compare filter.o --with filter.opt.o
-  sudo ebpf-opt compare firewall.o balancer.o --with fused.o --pcap traffic.pcap";
+  sudo ebpf-opt compare firewall.o balancer.o --with fused.o --pcap traffic.pcap
+  ebpf-opt compare tracer.o --with tracer.opt.o --kernel-image vmlinuz -- cat /proc/version";
 
 const BYTES_PER_LINE: usize = 16;
 const SHOWN_LINES: usize = 8;
@@ -28,7 +30,7 @@ const TERMINAL_PAUSE: Duration = Duration::from_millis(200);
 const LOG_PAUSE: Duration = Duration::from_secs(5);
 const ERASE_LINE: &str = "\r\x1b[K";
 
-/// Run originals and a new object on the same packets, and compare verdicts, packets and maps
+/// Run originals and a new object on the same packets or events, and compare what they do
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -50,10 +52,15 @@ pub struct Args {
     /// Give a global variable, or an element or field of one, its load-time value
     #[arg(long, value_name = "VAR=VALUE", value_parser = crate::flags::assignment)]
     set: Vec<(String, String)>,
+    /// Give a map the entries in a file from `bpftool --json map dump`; may be repeated
+    #[arg(long, value_name = "MAP=FILE", value_parser = crate::flags::assignment)]
+    map: Vec<(String, String)>,
     #[command(flatten)]
     rule: RuleFlags,
     #[command(flatten)]
     format: FormatFlag,
+    #[command(flatten)]
+    workload: WorkloadFlags,
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -65,12 +72,34 @@ pub fn run(args: Args) -> Outcome {
         options = options.capture(Input::read(path)?.bytes);
         paths.push(path);
     }
+    let dumps = Input::read_all(&Vec::from_iter(args.map.iter().map(|it| PathBuf::from(&it.1))))?;
+    for ((map, _), dump) in args.map.iter().zip(&dumps) {
+        options = options.map(map, &*dump.bytes);
+        paths.push(&dump.path);
+    }
     for (variable, value) in args.set {
         options = options.set(variable, value);
     }
     let names = merging::names(&inputs);
     let count = args.old.len();
     let new = inputs[count].member(&names[count]);
+    if let Some(workload) = args.workload.workload() {
+        if count > 1 || args.rule.are_given() {
+            return Err(Failure::usage(
+                "tracers are compared one object against one, and not as a chain",
+            ));
+        }
+        let report =
+            compare::compare_attached(inputs[0].member(&names[0]), new, &workload, &options);
+        let report = report.map_err(Failure::among(&paths))?;
+        compare_attached::warn(&report);
+        warn_skipped(&report.skipped);
+        match args.format.format {
+            Format::Json => console::json(&report)?,
+            Format::Table => compare_attached::print(&report)?,
+        }
+        return Ok(Status::of_check(report.passed()));
+    }
     let report = if count > 1 || args.rule.are_given() {
         compare::compare_chain(&args.rule.chain(&inputs[..count], &names), new, &options)
     } else {
@@ -83,7 +112,16 @@ pub fn run(args: Args) -> Outcome {
 
     report.programs.iter().for_each(warn);
     verdicts::warn_unread("", &report.unread_variables);
-    for compare::Skipped { name, reason, missing, .. } in &report.skipped {
+    warn_skipped(&report.skipped);
+    match args.format.format {
+        Format::Json => console::json(&report)?,
+        Format::Table => print(&report.programs)?,
+    }
+    Ok(Status::of_check(report.passed()))
+}
+
+fn warn_skipped(skipped: &[compare::Skipped]) {
+    for compare::Skipped { name, reason, missing, .. } in skipped {
         match missing {
             true => console::error(format_args!(
                 "{name} was not compared: {reason}; FILE:PROG compares only one program"
@@ -91,11 +129,6 @@ pub fn run(args: Args) -> Outcome {
             false => console::warn(format_args!("{name} was not compared: {reason}")),
         }
     }
-    match args.format.format {
-        Format::Json => console::json(&report)?,
-        Format::Table => print(&report.programs)?,
-    }
-    Ok(Status::of_check(report.passed()))
 }
 
 fn progress() -> impl Fn(Progress<'_>) + Send + Sync {
@@ -154,11 +187,7 @@ fn print(programs: &[Comparison]) -> Result<(), Failure> {
         "New ns/packet",
     ]);
     for program in programs {
-        let outcome = match program.outcome {
-            compare::Outcome::Same => Cell::text("same").styled(GOOD),
-            compare::Outcome::Nondeterministic => Cell::text("nondeterministic").styled(DOUBTFUL),
-            _ => Cell::text("different").styled(BAD),
-        };
+        let outcome = compare_attached::outcome_cell(program.outcome);
         let counts = [program.runs, program.verdicts.len()].map(Cell::number);
         let times = program.time.iter().flat_map(|time| [time.old_ns, time.new_ns]);
         let times = times.map(|time| Cell::number(format_args!("{time:.1}")));

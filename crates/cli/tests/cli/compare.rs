@@ -248,3 +248,44 @@ fn unusable_input_is_named() {
         .exits(2)
         .says(&["core.o: ", "cannot be run on packets"]);
 }
+
+#[test]
+fn events_are_compared_and_maps_can_be_given() {
+    if !has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["verify/events.o"]);
+    let against = |program: &str| {
+        folder.run(&format!("compare events.o:right --packets 20 --with events.o:{program}"))
+    };
+    against("wrong_ring").exits(1).prints(&["event 1 of ring"]);
+    against("wrong_perf").exits(1).prints(&["event 1 of perf"]);
+    against("wrong_with_secret").exits(0);
+    let entry = r#"[{"key":["0x88","0x77","0x66","0x55","0x44","0x33","0x22","0x11"],"value":["0xcc","0xbb","0xaa","0x99"]}]"#;
+    folder.write("dump.json", format!("\u{feff}{entry}\r\n"));
+    against("wrong_with_secret --map secrets=dump.json").exits(1).prints(&["the verdict"]);
+    against("right --map secret=dump.json").exits(2).says(&["no original has a map"]);
+    folder.write("typed.json", r#"[{"key": 1, "value": 2}]"#);
+    against("right --map secrets=typed.json").exits(2).says(&["typed.json", "--json"]);
+    folder.write("short.json", r#"[{"key": ["0x01"], "value": ["0x02"]}]"#);
+    against("right --map secrets=short.json").exits(2).says(&["short.json", "key"]);
+}
+
+#[test]
+fn attached_tracers_are_told_apart_by_their_events_and_not_by_the_clock() {
+    let Some(image) = ebpf_opt_verify::testing::stock_kernels().pop() else { return };
+    let folder = Folder::with(&["verify/events.o"]);
+    folder.run("optimize events.o -o other.o --set mark=8").exits(0);
+    let line = format!(
+        "compare events.o --with other.o --format json --kernel-image {} -- true",
+        image.display()
+    );
+    let report = folder.run(&line).exits(1).json();
+    assert_eq!(
+        (&report["outcome"], &report["runs"], &report["events"]),
+        (&"different".into(), &1.into(), &2.into())
+    );
+    let subjects =
+        Vec::from_iter(report["differences"].as_array().unwrap().iter().map(|it| &it["subject"]));
+    assert_eq!(subjects, ["event 1 of ring, from byte 0"]);
+}

@@ -126,7 +126,9 @@ impl<'a> Script<'a> {
             let (packet, _) = (first.prepare()?, second.prepare()?);
             if let (Ok(one), Ok(other)) =
                 (first.session.run_old(packet), second.session.run_old(packet))
-                && compare_effects(&one, &other).is_some()
+                && compare_effects(&one, &other)
+                    .or(first.session.compare_events(Some(&second.session))?)
+                    .is_some()
             {
                 return Ok(false);
             }
@@ -186,13 +188,14 @@ impl<'a> Lockstep<'a> {
     fn step(&mut self) -> Result<Option<Mismatch>> {
         let packet = self.prepare()?;
         let (old, new) = (self.session.run_old(packet), self.session.run_new(packet));
+        let events = self.session.compare_events(None)?;
         let Ok(old) = old else {
             self.refused += usize::from(self.steps <= self.script.packets.len());
             return Ok(None);
         };
         *self.verdicts.entry(old.verdict as i32).or_default() += 1;
         Ok(match new {
-            Ok(new) => compare_effects(&old, &new),
+            Ok(new) => compare_effects(&old, &new).or(events),
             Err(error) => {
                 Some(Mismatch("the run".to_owned(), "succeeds".to_owned(), error.to_string()))
             }

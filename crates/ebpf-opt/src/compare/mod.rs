@@ -3,6 +3,7 @@
 //! Both are loaded into the running kernel, in a network namespace of their own, which takes root.
 //! Nothing is attached. Every packet is run with the maps as they were loaded, and then again after
 //! each of three ways of filling them. Both sides read the same clocks and random numbers.
+//! Tracers are compared in a guest instead, by [`compare_attached`].
 //!
 //! ```no_run
 //! use ebpf_opt::compare::{Options, compare};
@@ -15,8 +16,12 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod attached;
+mod buffers;
 mod capture;
+mod dump;
 mod fill;
+mod gate;
 mod lockstep;
 mod options;
 mod packets;
@@ -27,6 +32,7 @@ mod stores;
 mod timing;
 mod world;
 
+pub use self::attached::{AttachedReport, StoreDifference, Workload};
 pub use self::options::{Options, Progress, Stage};
 pub use self::report::{Comparison, Difference, Outcome, Report, Skipped, Timing};
 
@@ -38,19 +44,31 @@ use crate::{Error, ErrorKind, Result, settings};
 /// The most packets that are generated.
 const MAX_PACKETS: usize = 1_000_000;
 
-/// Compares the verdicts, packets, maps and global variables of each program of `old` with those
+/// Compares the verdicts, packets, events, maps and global variables of each program of `old` with those
 /// of its namesake in `new`. Errors count `old` as input 0 and `new` as input 1.
 pub fn compare(old: Member<'_>, new: Member<'_>, options: &Options) -> Result<Report> {
     let inputs = read(&[old], new, options)?;
     let (plans, skipped) = plan::by_name(&inputs[0], &inputs[1], options)?;
-    run(&plans, skipped, &inputs, options)
+    run(plans, skipped, &inputs, options)
 }
 
 /// As [`compare`], running the members of `old` one by one, by their hook's rule. Errors count
 /// `new` as the input after the members.
 pub fn compare_chain(old: &Chain<'_>, new: Member<'_>, options: &Options) -> Result<Report> {
     let inputs = read(&old.members, new, options)?;
-    run(&[plan::for_chain(old, &inputs, options)?], Vec::new(), &inputs, options)
+    run(vec![plan::for_chain(old, &inputs, options)?], Vec::new(), &inputs, options)
+}
+
+/// Attaches the tracing programs of both objects in a guest, runs a command there, and compares their
+/// events, maps and global variables. It needs no privilege. Of `options`, the values and the seed apply.
+pub fn compare_attached(
+    old: Member<'_>,
+    new: Member<'_>,
+    workload: &Workload,
+    options: &Options,
+) -> Result<AttachedReport> {
+    let inputs = read(&[old], new, options)?;
+    attached::run(&inputs[0], &inputs[1], workload, options)
 }
 
 fn read<'a>(old: &[Member<'a>], new: Member<'a>, options: &Options) -> Result<Vec<Input<'a>>> {
@@ -70,7 +88,7 @@ fn read<'a>(old: &[Member<'a>], new: Member<'a>, options: &Options) -> Result<Ve
 }
 
 fn run(
-    plans: &[Plan<'_>],
+    plans: Vec<Plan<'_>>,
     mut skipped: Vec<Skipped>,
     inputs: &[Input<'_>],
     options: &Options,
@@ -81,10 +99,12 @@ fn run(
         .map(capture::frames)
         .transpose()
         .map_err(Error::in_input(inputs.len()))?;
+    let given = plan::given_entries(inputs, options)?;
+    let plans = Vec::from_iter(plans.into_iter().map(|plan| plan.with_entries(&given)));
     let work = || {
         let mut programs = Vec::new();
         let mut first_error = None;
-        for plan in plans {
+        for plan in &plans {
             match compare_one(plan, captured.as_deref(), options) {
                 Ok(comparison) => programs.push(comparison),
                 // One original that cannot be run says nothing about the others.

@@ -15,6 +15,7 @@ pub struct Options {
     pub(super) seed: u64,
     pub(super) capture: Option<Vec<u8>>,
     pub(super) values: Vec<Setting>,
+    pub(super) dumps: Vec<(String, Vec<u8>)>,
     pub(super) timed_loads: usize,
     listener: Option<Listener>,
 }
@@ -61,6 +62,7 @@ impl Default for Options {
             seed: 0,
             capture: None,
             values: Vec::new(),
+            dumps: Vec::new(),
             timed_loads: 10,
             listener: None,
         }
@@ -93,6 +95,14 @@ impl Options {
     /// object that has it.
     pub fn set(mut self, variable: impl Into<String>, value: impl Into<Value>) -> Options {
         self.values.push(settings::new(variable, value));
+        self
+    }
+
+    /// Gives the original's map of this name, and its counterpart, the entries in the contents of a
+    /// file from `bpftool --json map dump`. It then gets no made-up ones. Errors count these files as
+    /// the inputs after the new object and any capture.
+    pub fn map(mut self, name: impl Into<String>, dump: impl Into<Vec<u8>>) -> Options {
+        self.dumps.push((name.into(), dump.into()));
         self
     }
 

@@ -8,8 +8,9 @@ use ebpf_ir::{DataTarget, FuncId, MapDefinition, Object, Slot};
 use ebpf_opt_fuse::Fused;
 use ebpf_opt_verify as kernel;
 
+use super::dump::Entries;
 use super::stores::MAPPED_BYTES;
-use super::{Options, Skipped, world};
+use super::{Options, Skipped, dump, world};
 use crate::fuse::{Chain, Member, NameKind};
 use crate::{Error, ErrorKind, Result, input, settings};
 
@@ -61,7 +62,7 @@ impl<'a> Input<'a> {
     }
 
     /// The selected program, or all of them.
-    fn programs(&self) -> Result<Vec<FuncId>> {
+    pub(super) fn programs(&self) -> Result<Vec<FuncId>> {
         match self.member.program {
             Some(name) => Ok(vec![
                 input::function(&self.object, name).map_err(|error| error.at(self.position))?,
@@ -136,9 +137,22 @@ pub(super) struct Plan<'a> {
     pub new: Subject<'a>,
     pub chain: Option<Fused>,
     values: &'a [Setting],
+    pub given: &'a [Given],
 }
 
-impl Plan<'_> {
+/// The entries that the user gave for a map.
+pub(super) struct Given {
+    pub map: String,
+    pub entries: Entries,
+    /// The position of their file among the inputs.
+    pub position: usize,
+}
+
+impl<'p> Plan<'p> {
+    pub(super) fn with_entries(self, given: &'p [Given]) -> Plan<'p> {
+        Plan { given, ..self }
+    }
+
     pub(super) fn name(&self) -> &str {
         &self.new.name
     }
@@ -176,8 +190,12 @@ impl Plan<'_> {
         let targets =
             subjects[0].tail_call_targets().map(|id| object.function_name(id).into_owned());
         let programs = subjects.iter().map(|subject| subject.name.clone()).chain(targets);
-        let capacity =
-            u32::try_from(SPARE_ENTRIES + packets * ENTRIES_PER_PACKET).unwrap_or(u32::MAX);
+        let capacity = u32::try_from(
+            SPARE_ENTRIES
+                + packets * ENTRIES_PER_PACKET
+                + self.given.iter().map(|it| it.entries.len()).sum::<usize>(),
+        )
+        .unwrap_or(u32::MAX);
         let options =
             programs.fold(kernel::Options::new().hash_capacity(capacity), kernel::Options::only);
         let options =
@@ -255,7 +273,7 @@ pub(super) fn for_chain<'a>(
     let by_name =
         new.object.function_named(&fused.program).filter(|_| new.member.program.is_none());
     let new = Subject::new(new, by_name.map_or_else(|| new.only_program(), Ok)?);
-    Ok(Plan { old, new, chain: Some(fused), values: &options.values })
+    Ok(Plan { old, new, chain: Some(fused), values: &options.values, given: &[] })
 }
 
 /// Each program of `old` against its namesake, and the programs that cannot be compared.
@@ -284,6 +302,7 @@ pub(super) fn by_name<'a>(
                     old: vec![original],
                     new: Subject::new(new, counterpart),
                     chain: None,
+                    given: &[],
                     values,
                 });
                 continue;
@@ -302,4 +321,25 @@ pub(super) fn by_name<'a>(
         return Err(Error::in_input(0)(format!("there is nothing to compare ({why})")));
     }
     Ok((plans, skipped))
+}
+
+pub(super) fn given_entries(inputs: &[Input<'_>], options: &Options) -> Result<Vec<Given>> {
+    let first = inputs.len() + usize::from(options.capture.is_some());
+    let read = |((map, file), position): (&(String, Vec<u8>), usize)| {
+        let has_map = |Input { object, .. }: &Input| {
+            object.maps().iter().any(|it| object.symbol_name(it.symbol) == map)
+        };
+        if !inputs[..inputs.len() - 1].iter().any(has_map) {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("no original has a map called {map:?}"),
+            ));
+        }
+        Ok(Given {
+            map: map.clone(),
+            entries: dump::entries(file).map_err(Error::in_input(position))?,
+            position,
+        })
+    };
+    options.dumps.iter().zip(first..).map(read).collect()
 }

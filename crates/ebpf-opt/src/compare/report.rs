@@ -44,7 +44,7 @@ pub struct Comparison {
     /// The helpers through which the original reads clocks or random numbers. Both sides get the
     /// same answers from them.
     pub nondeterministic_helpers: Vec<String>,
-    /// The original's maps and variables that were not compared, because they hold events, sockets
+    /// The original's maps and variables that were not compared, because they hold sockets
     /// or programs, or because the new object lacks them.
     pub not_compared: Vec<String>,
     /// The time that each takes, if it was measured.

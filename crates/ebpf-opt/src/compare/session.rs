@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use ebpf_opt_verify::{self as kernel, Loaded, Map, Program, ProgramType};
 
+use super::buffers::Buffers;
 use super::fill::{Fields, Filling};
-use super::plan::{Code, Plan};
-use super::stores::{Finding, compare_maps, compare_variables};
+use super::plan::{Code, Given, Plan};
+use super::stores::{Finding, Mismatch, compare_maps, compare_variables};
 use super::world;
 use crate::verify::kernel_error;
 use crate::{Error, ErrorKind, Result};
@@ -42,19 +43,74 @@ pub(super) struct Session<'a> {
     loads: Vec<Loaded>,
     new: Loaded,
     links: Vec<Link>,
+    buffers: Vec<Buffers>,
     not_compared: Vec<String>,
 }
 
 impl<'a> Session<'a> {
     pub(super) fn load(plan: &'a Plan<'a>, packets: usize, code: Code) -> Result<Session<'a>> {
         let loads = load_old(plan, packets, code)?;
-        Session::of(plan, loads, load_new(plan, packets, code)?)
+        let mut session = Session::of(plan, loads, load_new(plan, packets, code)?)?;
+        session.open_buffers();
+        Ok(session)
+    }
+
+    /// One that cannot be opened stays among the maps that are not compared.
+    fn open_buffers(&mut self) {
+        let mut opened = Vec::new();
+        for (load, loaded) in self.loads.iter().enumerate() {
+            for old in loaded.maps().iter().filter(|map| map.shape().map_type.holds_events()) {
+                let name = self.plan.new_name(load, old.name());
+                if !opened.contains(&name)
+                    && let Ok(buffers) = self.new.map(name).and_then(|new| Buffers::open(old, new))
+                {
+                    opened.push(name);
+                    self.buffers.push(buffers);
+                    self.not_compared.retain(|other| other != old.name());
+                }
+            }
+        }
+    }
+
+    /// The first difference in the events since the last call. With `other`, between the two originals.
+    pub(super) fn compare_events(&self, other: Option<&Session<'_>>) -> Result<Option<Mismatch>> {
+        let mut first = None;
+        for (index, buffers) in self.buffers.iter().enumerate() {
+            let other = other.and_then(|other| other.buffers.get(index));
+            first = first.or(buffers.compare(other).map_err(|cause| kernel_error(cause, None))?);
+        }
+        Ok(first)
+    }
+
+    fn given(&self, link: &Link) -> Option<&'a Given> {
+        self.plan.given.iter().find(|given| !link.is_variable && given.map == link.old)
+    }
+
+    fn add_given_entries(&self) -> Result<()> {
+        for (link, given) in self.links.iter().filter_map(|link| Some((link, self.given(link)?))) {
+            let add = |side: &Loaded, name| {
+                let map = side.map(name)?;
+                given.entries.iter().try_for_each(|(key, value)| map.update(key, value))
+            };
+            let added =
+                add(&self.loads[link.load], &link.old).and_then(|()| add(&self.new, &link.new));
+            added.map_err(|cause| Error::new(ErrorKind::Usage, cause).at(given.position))?;
+        }
+        Ok(())
     }
 
     pub(super) fn of(plan: &'a Plan<'a>, loads: Vec<Loaded>, new: Loaded) -> Result<Session<'a>> {
-        let mut session = Session { plan, loads, new, links: Vec::new(), not_compared: Vec::new() };
+        let mut session = Session {
+            plan,
+            loads,
+            new,
+            links: Vec::new(),
+            buffers: Vec::new(),
+            not_compared: Vec::new(),
+        };
         (0..session.loads.len()).for_each(|load| session.link(load));
         session.check_types()?;
+        session.add_given_entries()?;
         Ok(session)
     }
 
@@ -154,7 +210,12 @@ impl<'a> Session<'a> {
 
     /// Gives both sides the same entries. One that a map refuses is left out.
     pub(super) fn fill(&self, fields: &Fields, filling: Filling, seed: u64) {
-        for (link, salt) in self.links.iter().zip(0..).filter(|(link, _)| !link.is_variable) {
+        for (link, salt) in self
+            .links
+            .iter()
+            .zip(0..)
+            .filter(|(link, _)| !link.is_variable && self.given(link).is_none())
+        {
             if let (Ok(old), Ok(new)) =
                 (self.loads[link.load].map(&link.old), self.new.map(&link.new))
             {

@@ -1,6 +1,6 @@
 //! Comparing what two maps or variables hold. Every entry is looked at, however many there are.
 
-use ebpf_opt_verify::{Error, Loaded, Map};
+use ebpf_opt_verify::{Error, Loaded, Map, Received};
 
 use super::report::hex;
 
@@ -86,7 +86,18 @@ fn differing_index(old: &Map, new: &Map) -> Result<Option<u32>, Error> {
     Ok(past_the_shorter)
 }
 
-fn describe(
+/// The first event in which what two buffers gave differs.
+pub(super) fn compare_events(map: &str, old: &Received, new: &Received) -> Option<Mismatch> {
+    let mut pairs = old.events.iter().zip(&new.events).zip(1..);
+    let count = |it: &Received| (it.events.len() as u64 + it.lost).to_string();
+    let counts = Mismatch(format!("the number of events in {map}"), count(old), count(new));
+    let differing = pairs.find_map(|((old, new), number)| {
+        compare_bytes(&format!("event {number} of {map}"), old, new)
+    });
+    differing.or((counts.1 != counts.2).then_some(counts))
+}
+
+pub(super) fn describe(
     map: &str,
     key: &[u8],
     old: Option<&Vec<u8>>,

@@ -31,6 +31,8 @@ const READINGS: [&str; 6] = [
     "jiffies64",
     "get_socket_cookie",
 ];
+/// The first so many are clocks.
+pub(super) const CLOCKS: i16 = 5;
 /// After them come the count of random numbers drawn, and the numbers, which repeat after so many.
 const DRAWN: i16 = 8 * READINGS.len() as i16;
 const NUMBERS: usize = 256;
@@ -95,6 +97,12 @@ pub(super) fn with_stubs(object: &Object) -> Option<Vec<u8>> {
     let mut slots = object.functions.values().flat_map(|function| &function.code.slots);
     slots.find_map(varying_helper)?;
     let mut object = object.clone();
+    add_stubs(&mut object);
+    object.write().ok()
+}
+
+/// Adds the section and the stubs, and gives the section's symbol.
+pub(super) fn add_stubs(object: &mut Object) -> SymbolId {
     let section = object.sections.push(Section::data(SECTION, vec![0; BYTES]));
     let world = object.symbols.push(Symbol::of_section(section));
     for id in Vec::from_iter(object.functions.iter().map(|(id, _)| id)) {
@@ -109,7 +117,7 @@ pub(super) fn with_stubs(object: &Object) -> Option<Vec<u8>> {
             slots.push(Slot { raw: jump(slots.len(), index + 1), ..call });
         }
     }
-    object.write().ok()
+    world
 }
 
 fn stub(helper: &str, call: RawInsn, world: SymbolId) -> Vec<Slot> {

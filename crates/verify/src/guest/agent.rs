@@ -8,7 +8,7 @@ use std::{convert, env, fs, process};
 use serde::{Deserialize, Serialize};
 
 use super::mailbox::{self, Inbox, Mailbox};
-use super::{Guest, GuestCommand, Running, last_words};
+use super::{Guest, GuestCommand, Running, last_words, watch};
 use crate::verify::verify_telling;
 use crate::{Error, Options, ProgramReport, ProgramType, Report, kernel_release, verify_raw};
 
@@ -187,8 +187,14 @@ impl Session {
     }
 }
 
-/// Inside a guest that [`Guest::verify`] booted, does its work and exits. Elsewhere, returns.
+/// Inside a guest that [`Guest::verify`] or [`Guest::watch`] booted, does its work and exits. Elsewhere, returns.
 pub fn serve_guest() {
+    if let Some(folder) = env::var_os(watch::FOLDER_VARIABLE) {
+        let served = watch::serve(Path::new(&folder));
+        process::exit(
+            served.map_or_else(|error| writeln!(io::stderr(), "{error}").map_or(2, |()| 1), |()| 0),
+        );
+    }
     if let Some(file) = env::var_os(JOBS_VARIABLE) {
         let served = serve(Path::new(&file));
         process::exit(served.map_or_else(|error| error.raw_os_error().unwrap_or(1), |()| 0));

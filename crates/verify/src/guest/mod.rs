@@ -5,6 +5,7 @@ mod archive;
 mod command;
 mod config;
 mod mailbox;
+mod watch;
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -20,6 +21,7 @@ pub use self::command::GuestCommand;
 use self::command::{STATUS_LABEL, find_on_path};
 use self::config::BOOT_MAGIC;
 use self::mailbox::Mailbox;
+pub use self::watch::{Seen, Watch, Watched};
 use crate::Error;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);

@@ -8,7 +8,7 @@
 //! The program goes on seeing numbers. Each typed pointer waits in a stack word of its own.
 //! A load through NULL gives 0, as the helper does.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 
 use ebpf_ir::btf::Kind;
 use ebpf_ir::helpers::{GET_CURRENT_TASK, GET_CURRENT_TASK_BTF, PROBE_READ_KERNEL};
@@ -135,8 +135,8 @@ fn plan(scene: &Scene, root: &Call) -> Result<Plan, Obstacle> {
     scene.may_import()?;
     let mut homes = HashMap::new();
     for read in &reads {
-        if !homes.contains_key(&read.parent) {
-            homes.insert(read.parent, Home::Word(scene.reserve(8)?));
+        if let Entry::Vacant(home) = homes.entry(read.parent) {
+            home.insert(Home::Word(scene.reserve(8)?));
         }
     }
     let task = homes[&root.at];
