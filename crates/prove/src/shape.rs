@@ -7,6 +7,8 @@ pub struct Shape {
     pub ranks: Vec<usize>,
     /// Whether an edge leads back to it. Every cycle has such an instruction.
     pub heads: Vec<bool>,
+    /// Whether several edges lead to it.
+    pub joins: Vec<bool>,
 }
 
 pub fn successors(code: &[Op], at: usize) -> Vec<usize> {
@@ -21,7 +23,11 @@ pub fn successors(code: &[Op], at: usize) -> Vec<usize> {
 impl Shape {
     /// Nothing if control can leave the code.
     pub fn of(code: &[Op]) -> Option<Self> {
-        let mut shape = Self { ranks: vec![0; code.len()], heads: vec![false; code.len()] };
+        let mut shape = Self {
+            ranks: vec![0; code.len()],
+            heads: vec![false; code.len()],
+            joins: vec![false; code.len()],
+        };
         let (mut seen, mut rank) = (vec![false; code.len()], code.len());
         *seen.first_mut()? = true;
         let mut stack = vec![(0, successors(code, 0))];
@@ -30,7 +36,10 @@ impl Shape {
                 Some(next) if !std::mem::replace(seen.get_mut(next)?, true) => {
                     stack.push((next, successors(code, next)));
                 }
-                Some(next) => shape.heads[next] |= shape.ranks[next] == 0,
+                Some(next) => {
+                    shape.joins[next] = true;
+                    shape.heads[next] |= shape.ranks[next] == 0;
+                }
                 None => {
                     shape.ranks[*at] = rank;
                     rank -= 1;

@@ -16,7 +16,7 @@ use crate::isa::Alu::{Add, And, Arsh, Lsh, Mov, Rsh, Xor};
 use crate::isa::Operand::{Imm, Reg};
 use crate::isa::{Access, FRAME, Op};
 use crate::machine::helper::*;
-use crate::machine::{KERNEL_MEMORY, PAGE};
+use crate::machine::{FIELDS, KERNEL_MEMORY, PAGE};
 
 const SPARE_WORD: i16 = -SCRATCH - 16;
 
@@ -24,6 +24,7 @@ const SPARE_WORD: i16 = -SCRATCH - 16;
 pub const IDIOMS: &[(u32, Idiom)] = &[
     (14, kernel_read),
     (6, chain),
+    (6, task_chain),
     (8, own_read),
     (8, user_reads),
     (6, task_id),
@@ -129,6 +130,41 @@ fn chain(b: &mut Builder) {
         from = Argument::held_in(b, 3, 2).plus(b.pick(&[0, 8, 16, 60]));
     }
     observe_register(b, 3);
+}
+
+/// Reads from the current task on, as `BPF_CORE_READ` makes them.
+fn task_chain(b: &mut Builder) {
+    if b.context != Context::Memory {
+        return;
+    }
+    let mut fields = vec!["task_struct.real_parent"; b.rng.usize(..3)];
+    fields.extend(b.pick::<&[&str]>(&[
+        &["task_struct.tgid"],
+        &["task_struct.cred", "cred.uid.val"],
+        &["task_struct.mm", "mm_struct.arg_start"],
+    ]));
+    call_only(b, CURRENT_TASK, &[]);
+    b.mov(3, 0);
+    for (index, name) in fields.iter().enumerate() {
+        let offset = FIELDS.iter().find(|field| field.0 == *name).expect("it is modelled").1;
+        b.alu(Mov, true, 1, Imm(offset as i32));
+        b.alu(Add, true, 3, Reg(1));
+        let from = Argument::held_in(b, 3, 2);
+        b.function.state.registers[..6].fill(Kind::Unusable);
+        if index + 1 == fields.len() {
+            let length =
+                if b.chance(80) && !name.starts_with("mm") { 4 } else { b.pick(&[8, 8, 2]) };
+            let to = buffer(b, length, 0);
+            call(b, PROBE_READ_KERNEL, &[to, size(length), from]);
+            return observe_buffer(b, to, length);
+        }
+        call(b, PROBE_READ_KERNEL, &[Saved(FRAME, SPARE_WORD), size(8), from]);
+        b.emit(Op::Load {
+            dst: 3,
+            from: Access { base: FRAME, offset: SPARE_WORD, size: 8 },
+            signed: false,
+        });
+    }
 }
 
 /// The two buffers overlap only if they are the same, since kernels copy in different pieces.

@@ -25,6 +25,7 @@ mod scalars;
 mod shrink;
 mod state;
 mod statements;
+mod task_types;
 mod windows;
 
 pub use declarations::{JUMPS, PROGRAM, maps, maps_with_page};

@@ -8,11 +8,13 @@ use ebpf_ir::{
     Symbol, SymbolId, SymbolKind, TypeId, map_type,
 };
 
+use super::task_types;
 use crate::image::{Context, Image, MapKind, MapSpec};
-use crate::isa::{Op, Order, Wide, encode, slot_starts};
+use crate::isa::{Alu, Op, Operand, Order, Wide, encode, slot_starts};
 use crate::machine::PAGE;
 
 const R_BPF_64_64: u16 = 1;
+const ADD_OFFSET: Op = Op::Alu { op: Alu::Add, wide: true, dst: 3, src: Operand::Reg(1) };
 const DEFINITION_SIZE: u32 = 32;
 
 fn symbol(name: &str, section: SectionId, offset: u32, size: u32) -> Symbol {
@@ -105,11 +107,19 @@ pub fn object(image: &Image) -> Object {
     let callees =
         program.code.iter().filter_map(|op| if let Op::Call(at) = op { Some(*at) } else { None });
     let entries = Vec::from_iter(callees.chain([0, program.code.len()]).collect::<BTreeSet<_>>());
-    for (op, &at) in program.code.iter().zip(&starts) {
+    for (index, (op, &at)) in program.code.iter().zip(&starts).enumerate() {
         let (map, addend) = match *op {
             Op::Call(target) => {
                 let callee = FuncId::new(entries.partition_point(|&entry| entry < target));
                 (slots[at].reloc, slots[at].raw.imm) = (Some(Reloc::Function(callee)), -1);
+                continue;
+            }
+            // So a tracer finds a field.
+            Op::Alu { op: Alu::Mov, dst: 1, src: Operand::Imm(offset), .. }
+                if program.context == Context::Memory
+                    && program.code.get(index + 1) == Some(&ADD_OFFSET) =>
+            {
+                slots[at].reloc = task_types::relocation(&mut object, offset).map(Reloc::Core);
                 continue;
             }
             Op::LoadWide { value: Wide::Map(map), .. } => (map, 0),

@@ -53,7 +53,12 @@ impl Run<'_, '_> {
             PROCESSOR_ID => 1,
             PID_TGID => PID_AND_TGID as i64,
             UID_GID => UID_AND_GID as i64,
-            CURRENT_TASK | TYPED_TASK => TASK as i64,
+            CURRENT_TASK => TASK as i64,
+            TYPED_TASK => {
+                // A typed pointer that is loaded from it may be null.
+                self.casts.insert(0);
+                TASK as i64
+            }
             TASK_NAME => self.task_name(args)?,
             SPIN_LOCK | SPIN_UNLOCK => self.record(helper, vec![], args.get(1)?, 4).map(|()| 0)?,
             PROBE_READ | PROBE_READ_USER | PROBE_READ_KERNEL => self.probe_read(helper, args)?,

@@ -21,10 +21,17 @@ const CRED: u64 = 0xb88;
 const COMM: u64 = 0xb9c;
 const UID: u64 = 0x14;
 const GID: u64 = 0x8;
+const PARENT: u64 = 0x990;
+/// The task is a kernel thread, so this is null.
+const MM: u64 = 0x8d8;
+const ARGUMENTS: u64 = 0x68;
 const CREDENTIALS: u64 = 0xe00;
 
 /// The offsets that a loader finds in this kernel's BTF.
-pub const FIELDS: [(&str, u64); 6] = [
+pub const FIELDS: [(&str, u64); 9] = [
+    ("task_struct.real_parent", PARENT),
+    ("task_struct.mm", MM),
+    ("mm_struct.arg_start", ARGUMENTS),
     ("task_struct.pid", PID),
     ("task_struct.tgid", TGID),
     ("task_struct.cred", CRED),
@@ -85,6 +92,8 @@ impl Circumstances {
         let numbers = [
             (PID, 4, PID_AND_TGID),
             (TGID, 4, PID_AND_TGID >> 32),
+            (PARENT, 8, TASK),
+            (MM, 8, 0),
             (CRED, 8, TASK + CREDENTIALS),
             (CREDENTIALS + UID, 4, UID_AND_GID),
             (CREDENTIALS + GID, 4, UID_AND_GID >> 32),

@@ -158,7 +158,14 @@ fn kernel_agrees_with_the_models_of_packets_and_checksums() {
 }
 
 /// A call, and a slip in its replacement: an immediate, and what it becomes.
-const REPLACED: [(&str, Context, &str, [i32; 2]); 7] = [
+const REPLACED: [(&str, Context, &str, [i32; 2]); 9] = [
+    ("the bytes that are pulled", Context::Skb, "r2 = 54 | call 39", [54, 53]),
+    (
+        "a test that two loads share",
+        Context::Xdp,
+        "r7 = r1 | r2 = 12 | r3 = r6 | r4 = 2 | call 189 | r1 = *(u16 *)(r6 + 0) | if r1 != 8 goto end | r1 = r7 | r2 = 26 | r3 = r6 | r4 = 8 | call 189 | end:",
+        [34, 33],
+    ),
     (
         "a page's end",
         Context::Memory,
@@ -198,6 +205,7 @@ fn the_validator_proves_each_replacement_and_no_slip_in_it() {
     options.target.privileged = true;
     for (name, context, call, [right, wrong]) in REPLACED {
         let mut program = assembled(context, &format!("{call} | r0 = 0 | exit"));
+        program.code.iter_mut().filter_map(Op::target_mut).for_each(|target| *target += 1);
         program.code.insert(0, Op::LoadWide { dst: 6, value: Wide::MapValue(0, 0) });
         let before = object(&image(program));
         let mut after = before.clone();

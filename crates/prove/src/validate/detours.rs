@@ -4,7 +4,7 @@
 //!         if ... goto direct
 //! helper: call ...
 //!         goto done
-//! direct: ...            may go back to `helper`
+//! direct: ...            may go back to `helper`, and may stand in for later calls too
 //! done:
 //! ```
 //!
@@ -14,17 +14,19 @@
 use std::collections::BTreeSet;
 
 use super::execute::Stop;
+use super::models::Effect;
 use super::pair::{Claim, Ledger};
 use super::side::{Cell, Side, World};
 use super::terms::{Bit, Node, Word};
 use crate::function::Function;
 use crate::isa::Op;
 use crate::liveness::read_from;
+use crate::shape::Shape;
 use crate::signatures::signature;
 
 /// How many instructions may stand between the test and the call, and between the call and `done`.
 const MAX_DISTANCE: usize = 16;
-const MAX_BRANCHES: usize = 8;
+const MAX_PATHS: usize = 32;
 
 /// A state, and whether execution comes that way.
 type Path = (Bit, Side);
@@ -90,102 +92,196 @@ fn straight_from(code: &[Op], start: usize) -> Vec<usize> {
     std::iter::successors(Some(start), next).take(MAX_DISTANCE).collect()
 }
 
-/// The paths from the branch that `side` stands at to any of `ends`. The first falls through.
-fn explore(
-    world: &mut World,
-    function: &Function,
-    side: &Side,
-    ends: &dyn Fn(usize) -> bool,
-) -> Option<Vec<Path>> {
-    let (mut pending, mut paths, mut branches) =
-        (vec![(Bit::ONE, side.clone(), true)], Vec::new(), 0);
-    while let Some((taken, mut side, is_first)) = pending.pop() {
-        match side.run(world, function, ends, is_first) {
-            Stop::LoopHead => paths.push((taken, side)),
-            Stop::Branch(condition, target) if branches < MAX_BRANCHES => {
-                branches += 1;
-                for (condition, at) in [(condition, target), (!condition, side.at + 1)] {
-                    pending.push((
-                        world.terms.and(taken, condition),
-                        Side { at, ..side.clone() },
-                        false,
-                    ));
+/// The way through the call, as far as it has been followed beside another.
+#[derive(Clone)]
+struct Reference {
+    side: Side,
+    /// Whether the models of all its calls hold.
+    applies: Bit,
+    /// The frame bytes that those wrote.
+    written: BTreeSet<Cell>,
+}
+
+impl Reference {
+    fn note(&mut self, world: &mut World, effect: Effect) {
+        self.applies = world.terms.and(self.applies, effect.applies);
+        self.written.extend(effect.written.iter().filter_map(|at| world.frame_offset(at)));
+    }
+}
+
+/// A detour, whose call is that of `helper` at `call`.
+struct Detour<'a> {
+    function: &'a Function,
+    shape: &'a Shape,
+    call: usize,
+    helper: i32,
+}
+
+impl Detour<'_> {
+    fn leads_to_call(&self, at: usize) -> bool {
+        straight_from(&self.function.code, at).last() == Some(&self.call)
+    }
+
+    /// Runs on to `end` or to a branch, and past the calls of neighbours.
+    fn advance(
+        &self,
+        world: &mut World,
+        reference: &mut Reference,
+        end: Option<usize>,
+    ) -> Option<Stop> {
+        loop {
+            let ends = |at| Some(at) == end || self.shape.heads[at];
+            match reference.side.run(world, self.function, &ends, false) {
+                Stop::Event(Op::Helper(helper)) => {
+                    let effect = reference.side.run_case(world, helper)?;
+                    reference.note(world, effect);
                 }
+                stop => return end.is_none_or(|end| end == reference.side.at).then_some(stop),
             }
-            _ => return None,
         }
     }
-    Some(paths)
+
+    /// Follows each path from the test that `start` stands at, to the call or to where it meets other code.
+    fn explore(
+        &self,
+        world: &mut World,
+        start: &Side,
+        reference: &Reference,
+    ) -> Option<Vec<(Path, Reference)>> {
+        let (mut pending, mut paths) =
+            (vec![(Bit::ONE, start.clone(), reference.clone(), true)], Vec::new());
+        let ends = |at| {
+            at == self.call
+                || self.shape.heads[at]
+                || self.shape.joins[at] && !self.leads_to_call(at)
+        };
+        while let Some((taken, mut side, mut reference, is_first)) = pending.pop() {
+            let (condition, target) = match side.run(world, self.function, &ends, is_first) {
+                Stop::Branch(condition, target) if paths.len() + pending.len() < MAX_PATHS => {
+                    (condition, target)
+                }
+                Stop::LoopHead => {
+                    paths.push(((taken, side), reference));
+                    continue;
+                }
+                _ => return None,
+            };
+            let mut beside = [reference.side.at; 2];
+            // Any other branch is a copy of one between two calls.
+            if ![target, side.at + 1].into_iter().any(|at| self.leads_to_call(at)) {
+                let Stop::Branch(own, to) = self.advance(world, &mut reference, None)? else {
+                    return None;
+                };
+                beside = [to, reference.side.at + 1];
+                beside.rotate_left(world.terms.xor(own, condition).known()?.into());
+            }
+            for ((condition, at), beside) in
+                [(condition, target), (!condition, side.at + 1)].into_iter().zip(beside)
+            {
+                let mut reference = reference.clone();
+                reference.side.at = beside;
+                pending.push((
+                    world.terms.and(taken, condition),
+                    Side { at, ..side.clone() },
+                    reference,
+                    false,
+                ));
+            }
+        }
+        Some(paths)
+    }
+
+    /// The cells in which a path must agree with a reference that started as `first`.
+    fn results(
+        &self,
+        world: &World,
+        first: &Side,
+        Reference { side, written, .. }: &Reference,
+    ) -> BTreeSet<Cell> {
+        let is_read = |reg: Cell| {
+            read_from(&self.function.code, side.at, 1u64 << reg, &world.environment.arguments) != 0
+        };
+        let matters = |&(&cell, word): &(&Cell, &Word)| match cell {
+            0..6 => is_read(cell),
+            _ => first.cells.get(&cell) != Some(word),
+        };
+        side.cells
+            .iter()
+            .filter(matters)
+            .map(|(&cell, _)| cell)
+            .chain(written.iter().copied())
+            .collect()
+    }
+
+    /// The state to go on with, and for each path whether it is taken and whether it does the same.
+    fn follow(&self, world: &mut World, start: &Side) -> Option<(Side, Vec<[Bit; 2]>)> {
+        let mut first = Side { at: start.at + 1, ..start.clone() };
+        first.run(world, self.function, &|at| at == self.call, false);
+        let mut reference =
+            Reference { side: first.clone(), applies: Bit::ONE, written: BTreeSet::new() };
+        let whole = reference.side.run_model(world, self.helper);
+        let tail = straight_from(&self.function.code, self.call + 1);
+        let done = tail.into_iter().find(|&at| self.shape.joins[at]).filter(|_| whole.is_some());
+        let effect = whole.or_else(|| reference.side.run_case(world, self.helper))?;
+        reference.note(world, effect);
+        let mut kept = first.clone();
+        if done.is_some() {
+            self.advance(world, &mut reference, done)?;
+            kept = reference.side.clone();
+        }
+        let mut verdicts = Vec::new();
+        for ((taken, mut side), mut reference) in
+            self.explore(world, start, &reference)?.into_iter().skip(1)
+        {
+            let mut comparison = Comparison { differences: Vec::new(), kept: &mut kept };
+            if side.at == self.call && done.is_some() {
+                side.run(
+                    world,
+                    self.function,
+                    &|at| Some(at) == done || self.shape.heads[at],
+                    true,
+                );
+            }
+            if side.at == self.call {
+                let cells =
+                    first.cells.keys().chain(side.cells.keys()).copied().filter(|&cell| cell < 0);
+                let inputs = cells.chain(1..=signature(self.helper).len() as Cell).collect();
+                comparison.compare(world, &first, &(taken, side), &inputs);
+            } else {
+                done.is_none_or(|done| done == side.at).then_some(())?;
+                self.advance(world, &mut reference, Some(side.at))?;
+                comparison.differences.push(!reference.applies);
+                let results = self.results(world, &first, &reference);
+                comparison.compare(world, &reference.side, &(taken, side), &results);
+            }
+            verdicts.push([taken, !world.terms.any(comparison.differences)]);
+        }
+        Some((kept, verdicts))
+    }
 }
 
 /// If `side` stands at the test of a detour, returns it at the call or past it, and claims that this is as good.
 pub fn cut_short(
     world: &mut World,
     ledger: &mut Ledger,
-    (function, heads): (&Function, &[bool]),
+    (function, shape): (&Function, &Shape),
     side: &Side,
     (path, at): (Bit, [usize; 2]),
 ) -> Option<Side> {
-    let call = *straight_from(&function.code, side.at + 1).last()?;
+    let way = straight_from(&function.code, side.at + 1);
+    let call = *way.last().filter(|_| way.iter().all(|&at| !shape.heads[at]))?;
     let Op::Helper(helper) = *function.code.get(call)? else { return None };
-    let tail = straight_from(&function.code, call + 1);
-    let paths =
-        explore(world, function, side, &|at| at == call || heads[at] || tail.contains(&at))?;
-    let ((_, first), others) = paths.split_first().filter(|(first, _)| first.1.at == call)?;
-    let done = others
-        .iter()
-        .map(|path| path.1.at)
-        .find(|&at| at != call)
-        .filter(|at| tail.contains(at))?;
-    let finish = |world: &mut World, side: &mut Side| {
-        side.run(world, function, &|at| at == done || heads[at], false);
-        (side.at == done).then_some(())
-    };
-
-    let mut model = first.clone();
-    let whole = model.run_model(world, helper);
-    let is_whole = whole.is_some();
-    let effect = whole.or_else(|| model.run_case(world, helper))?;
-    let returned = model.cells.clone();
-    finish(world, &mut model)?;
-    let mut results =
-        BTreeSet::from_iter(effect.written.iter().filter_map(|at| world.frame_offset(at)));
-    let is_changed_later =
-        |(cell, word): &(&Cell, &Word)| !(0..6).contains(*cell) && returned.get(cell) != Some(word);
-    results.extend(model.cells.iter().filter(is_changed_later).map(|(&cell, _)| cell));
-    let is_read =
-        |reg: &Cell| read_from(&function.code, done, 1 << reg, &world.environment.arguments) != 0;
-    results.extend((0..6).filter(|reg| model.cells.contains_key(reg)).filter(is_read));
-
-    let (mut kept, mut claims) = (if is_whole { model.clone() } else { first.clone() }, Vec::new());
-    for (taken, other) in others {
-        let (mut other, mut comparison) =
-            (other.clone(), Comparison { differences: Vec::new(), kept: &mut kept });
-        if other.at == call && is_whole {
-            other.run_model(world, helper)?;
-            finish(world, &mut other)?;
-        }
-        if other.at == call {
-            let cells =
-                first.cells.keys().chain(other.cells.keys()).copied().filter(|&cell| cell < 0);
-            let inputs = cells.chain(1..=signature(helper).len() as Cell).collect();
-            comparison.compare(world, first, &(*taken, other), &inputs);
-        } else {
-            (other.at == done).then_some(())?;
-            comparison.differences.push(!effect.applies);
-            comparison.compare(world, &model, &(*taken, other), &results);
-        }
-        let holds = !world.terms.any(comparison.differences);
-        let (path, subject) = (world.terms.and(path, *taken), "the code that stands in for a call");
-        claims.push(Claim {
+    let (kept, verdicts) = Detour { function, shape, call, helper }.follow(world, side)?;
+    for [taken, holds] in verdicts {
+        let (path, subject) = (world.terms.and(path, taken), "the code that stands in for a call");
+        ledger.claims.push(Claim {
             path,
             holds,
             subject,
             is_exact: false,
             at,
-            cheaper_path: Some(*taken),
+            cheaper_path: Some(taken),
         });
     }
-    ledger.claims.extend(claims);
     Some(kept)
 }

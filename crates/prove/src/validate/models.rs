@@ -76,6 +76,10 @@ impl Side {
             SKB_LOAD_BYTES | SKB_STORE_BYTES | XDP_LOAD_BYTES | XDP_STORE_BYTES => {
                 self.packet_bytes(world, helper)?
             }
+            SKB_PULL_DATA => {
+                let (applies, to) = self.linear(world, false, 0);
+                Outcome { applies, to, bytes: Vec::new(), result: world.terms.number(0) }
+            }
             L3_CSUM_REPLACE => self.checksum_update(world)?,
             _ => return None,
         };

@@ -190,7 +190,7 @@ impl Side {
     fn address(&self, world: &mut World, access: Access, patch: Option<Patch>) -> Sum {
         let (mut base, mut offset) = (self.register(world, access.base), access.offset as u64);
         if let Some(key) = patch {
-            let distance = world.patched(key, 15);
+            let distance = world.patched(key, if world.helpers_of.is_some() { 31 } else { 15 });
             (base, offset) = (world.terms.alu(Alu::Add, true, base, distance), 0);
         }
         let mut address = world.terms.as_sum(base, 64);
@@ -237,7 +237,7 @@ impl Side {
         world.terms.atom(Atom::Vague("byte at a variable offset", inputs), 8, loaded)
     }
 
-    /// A load through a cast, which gives zero where it faults.
+    /// A load through a cast or a typed pointer, which gives zero where it faults.
     fn probe(&self, world: &mut World, address: &Sum, size: u8) -> Word {
         let (version, zero) = (self.memory.version, world.terms.number(0));
         let succeeds = world.are_mapped("kernel's pages", version, address, size.into());
@@ -256,7 +256,10 @@ impl Side {
         }
         let address = self.address(world, from, patch);
         let may_be_frame = memory::targets(&world.terms, &address) & terms::FRAME != 0;
-        if self.views >> from.base & 1 == 1 && patch.is_none() && !may_be_frame {
+        // Where calls are replaced, a new load of a field is through a typed pointer, and of the field's own size.
+        let may_fault =
+            patch.map_or(self.views >> from.base & 1 == 1, |_| world.helpers_of.is_some());
+        if may_fault && !may_be_frame {
             return self.probe(world, &address, from.size);
         }
         let in_context = memory::targets(&world.terms, &address) == CONTEXT;

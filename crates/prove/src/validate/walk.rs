@@ -162,7 +162,7 @@ impl<'a> Walk<'a> {
                 return None;
             }
             [_, Stop::Branch(..)] => {
-                let code = (self.functions[1], &self.shapes[1].heads[..]);
+                let code = (self.functions[1], &self.shapes[1]);
                 *side = cut_short(
                     &mut self.world,
                     &mut self.round.ledger,
