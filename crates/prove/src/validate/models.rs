@@ -190,6 +190,10 @@ impl Side {
             terms.condition(Cond::Le, true, past, end),
             terms.condition(Cond::Le, true, offset, limit),
         );
+        // No packet lies so near the end of the address space that a test of its length wraps round.
+        let last = terms.number(!0x1_ffff);
+        let is_impossible = terms.condition(Cond::Ge, true, data, last);
+        let fits = terms.or(fits, is_impossible);
         (terms.and(fits, is_near), terms.as_sum(start, 64))
     }
 
