@@ -3,6 +3,7 @@
 mod check;
 #[cfg(feature = "verify")]
 mod compare;
+#[cfg(feature = "verify")]
 mod compare_attached;
 mod completions;
 mod diff;

@@ -217,8 +217,10 @@ impl<'a> Scene<'a> {
 
     /// Says why the object may not be given kfuncs or questions about the kernel's types.
     pub fn may_import(&self) -> Result<(), Obstacle> {
+        // CO-RE records are written beside those of the functions' types.
+        let has_types = self.object.functions.values().any(|function| function.btf.is_some());
         match () {
-            _ if self.object.btf.is_none() => Err(Obstacle::NoBtf),
+            _ if self.object.btf.is_none() || !has_types => Err(Obstacle::NoBtf),
             _ if !self.object.is_gpl_compatible() => Err(Obstacle::License),
             _ => Ok(()),
         }

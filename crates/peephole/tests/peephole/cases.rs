@@ -125,7 +125,13 @@ fn parse(source: &str, file: &str) -> (Object, Options) {
     let sections = [section, Section::TEXT].map(|name| object.sections.push(Section::code(name)));
     for (index, body) in bodies.iter().enumerate() {
         let code = text::assemble(body).unwrap_or_else(|error| panic!("{error} in {source}"));
-        object.add_function(&format!("fn{index}"), Binding::Local, sections[index.min(1)], code);
+        let name = format!("fn{index}");
+        let function = object.add_function(&name, Binding::Local, sections[index.min(1)], code);
+        object.functions[function].btf = object.btf.as_mut().map(|btf| {
+            let prototype =
+                btf.add_type("", Kind::Prototype { result: TypeId::new(1), parameters: vec![] });
+            btf.add_type(&name, Kind::Function { prototype, linkage: 0 })
+        });
     }
     if !starts.is_empty() {
         object.mark_placeholders(&options.placeholders);
