@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use ebpf_ir::dataflow::Forward;
-use ebpf_ir::helpers::{Helper, Returns};
+
 use ebpf_ir::{
     Address, Block, BlockId, Callee, Cfg, Code, Entity, Insn, Op, Reg, Size, Terminator, kfuncs,
 };
 
-use crate::truth::{Atom, Meaning, Passed, Point, Truth};
+use crate::truth::{Atom, Location, Meaning, Passed, Point, Truth};
 
 /// A function that is being edited. Points keep their meaning, whatever has been put in before them.
 pub struct Edit<'a> {
@@ -18,10 +18,10 @@ pub struct Edit<'a> {
     pub cfg: Cfg,
     /// The blocks that start with the instruction of a point, other than those that always did.
     pieces: BTreeMap<Point, BlockId>,
-    /// An empty block after each call that returns a pointer.
+    /// For each point that has code put in, a block that comes before all of that.
     landings: BTreeMap<Point, BlockId>,
     /// What runs before all else.
-    pub prologue: Vec<Op>,
+        prologue: Vec<Op>,
     room: i16,
     /// The stack words that are shared by all code that is put in.
     parking: Vec<Address>,
@@ -35,7 +35,7 @@ pub struct Edit<'a> {
 impl<'a> Edit<'a> {
     /// Begins with the function as it is.
     pub fn new(truth: &'a Truth<'a>) -> Edit<'a> {
-        let mut edit = Edit {
+        Edit {
             truth,
             cfg: Cfg::clone(&truth.cfg),
             pieces: BTreeMap::new(),
@@ -46,21 +46,7 @@ impl<'a> Edit<'a> {
             stashes: BTreeMap::new(),
             may_hold: may_hold(truth),
             dead_end: None,
-        };
-        let gives_memory =
-            |helper: &Helper| matches!(helper.returns, Returns::Lookup | Returns::Memory);
-        for (block, Block { insns, .. }) in truth.cfg.blocks() {
-            for (index, insn) in insns.iter().enumerate() {
-                if matches!(insn.op, Op::Call { callee, .. } if callee.helper().is_some_and(gives_memory))
-                {
-                    let point = Point { block, index };
-                    edit.split(point.next());
-                    let (landing, _) = edit.split(point.next());
-                    edit.landings.insert(point, landing);
-                }
-            }
         }
-        edit
     }
 
     /// The block that holds a point now, and the index there.
@@ -76,8 +62,23 @@ impl<'a> Edit<'a> {
         self.locate(self.truth.end(block)).0
     }
 
+        fn landing(&mut self, point: Point) -> BlockId {
+        if !self.landings.contains_key(&point) {
+            self.split(point);
+            let (landing, _) = self.split(point);
+            self.landings.insert(point, landing);
+        }
+        self.landings[&point]
+    }
+
+    /// An empty block just before a point, and the block that starts there.
+    pub(crate) fn open(&mut self, point: Point) -> (BlockId, BlockId) {
+        self.landing(point);
+        self.split(point)
+    }
+
     /// The block that ends just before a point, and the one that starts there.
-    pub(crate) fn split(&mut self, point: Point) -> (BlockId, BlockId) {
+    fn split(&mut self, point: Point) -> (BlockId, BlockId) {
         let (head, index) = self.locate(point);
         let rest = self.cfg.split_block(head, index);
         let position = self.cfg.layout.iter().rposition(|&block| block == head).unwrap_or(0);
@@ -108,7 +109,7 @@ impl<'a> Edit<'a> {
         self.parking[index]
     }
 
-    /// A stack word that holds an argument or a helper's result from when it is made.
+    /// A stack word that holds the value of an atom from when it is made.
     pub(crate) fn stash(&mut self, atom: Atom) -> Option<Address> {
         if let Some(&known) = self.stashes.get(&atom) {
             return Some(known);
@@ -129,12 +130,17 @@ impl<'a> Edit<'a> {
                 None,
             ),
             Meaning::Argument(reg) => (reg, None),
-            Meaning::Memory(point) => (Reg::R0, Some(*self.landings.get(&point)?)),
+            Meaning::Made { at: None, location: Location::Reg(reg), .. } => (reg, None),
+            Meaning::Memory(point) => (Reg::R0, Some(point.next())),
+            Meaning::Made { at: Some(point), location: Location::Reg(reg), .. } => (reg, Some(point.next())),
+            Meaning::Joined { block, location: location @ Location::Reg(reg), .. } if block.index() < self.truth.cfg.block_bound() => {
+                (self.truth.start(block)?.get(location)?.as_atom() == Some(atom)).then_some((reg, Some(Point::start(block))))?
+            }
             _ => return None,
         };
         let word = self.word();
         let store = Op::store(Size::B8, word, reg);
-        match landing {
+        match landing.map(|point| self.landing(point)) {
             Some(landing) => self.cfg[landing].insns.push(store.into()),
             None => self.prologue.push(store),
         }

@@ -8,7 +8,7 @@ use ebpf_opt_walk::{
 };
 
 /// The instructions that all walks for one program may process together.
-const FUEL: u64 = 40 * MAX_PROCESSED;
+const FUEL: u64 = 30 * MAX_PROCESSED;
 /// A profile of this many instructions shows where the rest would go.
 const PROFILED: u64 = 400_000;
 

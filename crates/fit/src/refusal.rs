@@ -6,7 +6,7 @@ use ebpf_opt_walk::{Fault, Site};
 use crate::case::Case;
 use crate::remedies::{MAX_CALLBACK_ROUNDS, hot_loops};
 use crate::restate::is_statable;
-use crate::truth::Point;
+use crate::truth::{Point, Sum};
 
 /// A program that does not fit.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -96,6 +96,11 @@ fn bounds(case: &Case) -> Option<String> {
             .into_iter()
             .find(|&it| is_statable(it))
             .map(|range| format!("it can be {range}"));
+    }
+    if let Some((at, _)) = op.access()
+        && let Some((_, offset)) = spot.state.any_pointer(spot.state.reg(at.base)?).filter(|_| spot.state.pointer(spot.state.reg(at.base).unwrap_or(&Sum::default())).is_none())
+    {
+        return is_statable(offset).then(|| format!("the index can be {offset}"));
     }
     let widest = spot
         .truth

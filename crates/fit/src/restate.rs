@@ -108,7 +108,7 @@ impl Writer<'_, '_> {
         detail: Detail,
         is_hidden: bool,
     ) -> Option<()> {
-        let (base, offset) = self.state.pointer(value).filter(|it| is_statable(it.1))?;
+        let (base, offset) = self.state.any_pointer(value).filter(|it| is_statable(it.1))?;
         let least = i32::try_from(offset.min).ok()?;
         if offset.stride == 0 {
             self.base(reg, base)?;
@@ -117,6 +117,9 @@ impl Writer<'_, '_> {
             self.base(start, base)?;
             self.ops(hide(start).into_iter().filter(|_| is_hidden));
             self.ops([Op::alu64(AluOp::Sub, reg, start)]);
+            // The verifier knows nothing of a difference of pointers, but this start may be a number.
+            let may_be_number = self.state.atoms.split(value).is_none();
+            self.ops(hide(reg).into_iter().filter(|_| may_be_number));
             self.ops((least != 0).then(|| Op::alu64(AluOp::Add, reg, -least)));
             self.restate(reg, offset.plus(Range::constant((-least).into())), detail);
             if is_hidden {

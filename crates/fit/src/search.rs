@@ -126,18 +126,22 @@ impl Search<'_> {
         else {
             return outcome;
         };
-        let (mut open, mut solved) = (Vec::new(), None);
+        let (mut open, mut solved, mut suspect) = (Vec::new(), None, None);
         self.propose(&outcome.attempt, trouble, |remedy, _, proposal| {
             let next = self.mend(self.assess(proposal));
             match &next.verdict {
                 Ok(_) => solved = Some(next),
+                // Once a loop is verified for all its rounds, a fault shows that the walk had not come to.
+                Err(new) if new.fault == Fault::OutOfBounds && !trouble.is_complete && matches!(remedy.name, "may-goto" | "callback") => {
+                    suspect.get_or_insert(next);
+                }
                 Err(new) => open.extend(promise(trouble, new, remedy).map(|rank| (rank, next))),
             }
             solved.is_some()
         });
         open.sort_by_key(|it| it.0);
         let mut others = open.into_iter().take(BEAM).map(|it| self.descend(it.1, depth - 1));
-        let mut best = outcome;
+        let mut best = suspect.unwrap_or(outcome);
         solved
             .or_else(|| {
                 others.find_map(|other| match (&other.verdict, &best.verdict) {

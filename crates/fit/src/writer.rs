@@ -53,13 +53,12 @@ impl<'a> Edit<'a> {
     ) -> Option<usize> {
         let (truth, mut reserved) = (self.truth, RegSet::EMPTY);
         let state = truth.at(point).unwrap_or_else(|| truth.unknown_state());
-        let (head, rest) = self.split(point);
+        let (head, rest) = self.open(point);
         if replaces {
             reserved = truth.op(point)?.regs();
             self.drop_first(point, rest);
         }
-        let (line, live, before) =
-            (truth.line(point), truth.live(point), self.cfg[head].insns.len());
+        let (line, live) = (truth.line(point), truth.live(point));
         let mut writer = Writer {
             edit: self,
             state,
@@ -81,7 +80,7 @@ impl<'a> Edit<'a> {
             count += self.cfg[block].insns.len() + usize::from(terminator.taken().is_some());
             block = terminator.fall_through().unwrap_or(rest);
         }
-        Some(count - before)
+        Some(count)
     }
 }
 

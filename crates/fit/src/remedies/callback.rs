@@ -22,7 +22,7 @@ use crate::attempt::{Attempt, Cost, Step};
 use crate::case::Case;
 use crate::edit::{Edit, resource_use};
 use crate::restate::{Detail, is_statable, restate};
-use crate::truth::{Bytes, FrameUse, Location, Meaning, Point, Range, State, Truth};
+use crate::truth::{Bytes, FrameUse, Location, Meaning, Point, Range, State, Sum, Truth};
 
 /// `bpf_loop` refuses more.
 pub(crate) const MAX_ROUNDS: u64 = 1 << 23;
@@ -72,7 +72,7 @@ impl<'a> Conversion<'a> {
             let is_local =
                 state.pointer(value).is_some_and(|it| *state.atoms.meaning(it.0) == Meaning::Frame);
             let can_hide = state.atoms.is_number(value)
-                || state.pointer(value).is_some_and(|it| is_statable(it.1));
+                || moving_offset(state, value).is_some();
             (!is_local && (can_hide || !is_walked_once)).then_some(())?;
         }
         can_move(truth, own, is_walked_once).then_some(())?;
@@ -140,8 +140,8 @@ impl<'a> Conversion<'a> {
             edit.insert(start, |writer| {
                 carried.iter().try_for_each(|&location| {
                     let value = state.get(location)?;
-                    writer.in_register(location, |writer, reg| match state.pointer(value) {
-                        Some((_, offset)) if is_statable(offset) => {
+                    writer.in_register(location, |writer, reg| match moving_offset(state, value) {
+                        Some(_) => {
                             writer.form_again(reg, value, Detail::Bounds, false)
                         }
                         _ => {
@@ -344,6 +344,12 @@ impl<'a> Conversion<'a> {
         }
         (!ways.is_empty()).then_some(())
     }
+}
+
+/// The offset of a pointer that a loop moves within one piece of memory.
+fn moving_offset(state: &State, value: &Sum) -> Option<Range> {
+    let (_, offset) = state.atoms.split_any(value).filter(|it| it.1.as_constant().is_none())?;
+    Some(state.range(&offset)).filter(|&it| is_statable(it))
 }
 
 /// One exit of the loop.

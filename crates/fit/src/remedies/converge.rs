@@ -12,14 +12,14 @@
 
 use std::collections::BTreeMap;
 
-use ebpf_ir::{BlockId, Callee, FuncId, Op, Reg};
+use ebpf_ir::{AluOp, BlockId, Callee, FuncId, Op, Operand, Reg};
 use ebpf_opt_walk::{Fault, Holder, MAX_PROCESSED, Split};
 
 use crate::attempt::{Attempt, Cost, Step};
 use crate::case::Case;
 use crate::edit::Edit;
 use crate::restate::{Detail, is_statable};
-use crate::truth::{Atom, FrameUse, Location, Meaning, Point, State, Sum, Truth};
+use crate::truth::{Atom, FrameUse, Location, Meaning, Point, Range, State, Sum, Truth};
 
 const MAX_WEBS: usize = 12;
 /// While webs are added, walks stop here. A hidden value that was needed mostly shows by then.
@@ -152,7 +152,7 @@ fn apply(case: &Case, plan: &[Web]) -> Option<Attempt> {
                 let (point, state) = (Point::start(block), truth.start(block)?);
                 let added = edit.insert(point, |writer| writer.generalise(location, web.detail))?;
                 let value = state.get(location)?;
-                let what = match state.pointer(value) {
+                let what = match state.any_pointer(value) {
                     Some((_, offset)) => format!(
                         "where paths meet, a pointer's offset is hidden and restated as {offset}"
                     ),
@@ -200,7 +200,8 @@ struct Webs<'a> {
     frame: FrameUse,
     /// Leads from each atom towards the one that stands for its web.
     parents: BTreeMap<Atom, Atom>,
-    places: Vec<(Atom, (BlockId, Location))>,
+        /// Each with whether paths bring different values there, and not just a total of earlier choices.
+    places: Vec<(Atom, bool, (BlockId, Location))>,
     paths: BTreeMap<Atom, u64>,
 }
 
@@ -213,29 +214,34 @@ impl<'a> Webs<'a> {
             places: Vec::new(),
             paths: BTreeMap::new(),
         };
+        truth.visit(|point, op, state| {
+            let Some(&Op::Alu { op: AluOp::Add | AluOp::Sub | AluOp::Or, dst, src: Operand::Reg(src), .. }) = op else { return };
+            let collapsed = truth.atoms.get(Meaning::collapsed(point, true));
+            let operands = [dst, src].into_iter().filter_map(|reg| state.reg(reg));
+            Vec::from_iter(operands.flat_map(|it| webs.joined_in(it))).into_iter().for_each(|atom| webs.unite(collapsed, atom));
+        });
         for &block in truth.order.blocks() {
-            let Some(state) = truth.start(block).filter(|_| truth.edges_to(block).count() > 1)
-            else {
-                continue;
-            };
+            let Some(state) = truth.start(block).filter(|_| truth.edges_to(block).count() > 1) else { continue };
             for (location, value) in state.values() {
-                let is_own = |&atom: &Atom| matches!(*truth.atoms.meaning(atom), Meaning::Joined { block: own, .. } if own == block);
-                let Some(atom) = value.atoms().find(is_own).filter(|&atom| !truth.is_counter(atom))
-                else {
-                    continue;
-                };
-                if webs.can_hide(block, location, state) {
-                    webs.places.push((atom, (block, location)));
+                let atoms = webs.joined_in(value);
+                let is_own = |atom: &Atom| matches!(*truth.atoms.meaning(*atom), Meaning::Joined { block: own, .. } if own == block);
+                let own = value.atoms().find(|atom| is_own(atom) && atoms.contains(atom));
+                let is_total = atoms.len() > 1 || atoms.iter().any(|&it| matches!(*truth.atoms.meaning(it), Meaning::Made { .. }));
+                if let Some(atom) = own.or(atoms.first().copied().filter(|_| is_total)).filter(|_| webs.can_hide(block, location, state)) {
+                    webs.places.push((atom, own.is_some(), (block, location)));
                 }
-                for input in truth.edges_to(block).filter_map(|edge| edge.1.get(location)) {
-                    for earlier in webs.joined_in(input) {
-                        let (earlier, own) = (webs.web(earlier), webs.web(atom));
-                        webs.parents.extend((earlier != own).then_some((own, earlier)));
-                    }
+                let inputs = truth.edges_to(block).filter_map(|edge| Some((own?, edge.1.get(location)?)));
+                for (own, input) in inputs {
+                    webs.joined_in(input).into_iter().for_each(|earlier| webs.unite(own, earlier));
                 }
             }
         }
         webs
+    }
+
+    fn unite(&mut self, one: Atom, other: Atom) {
+        let (one, other) = (self.web(one), self.web(other));
+        self.parents.extend((one != other).then_some((one.max(other), one.min(other))));
     }
 
     fn can_hide(&self, block: BlockId, location: Location, state: &State) -> bool {
@@ -245,17 +251,20 @@ impl<'a> Webs<'a> {
             }
             Location::Stack(offset, _) => self.frame.live(block).contains(offset),
         };
-        let is_bounded =
-            |(base, offset)| is_statable(offset) && *state.atoms.meaning(base) != Meaning::Context;
+        let is_bounded = |(base, offset): (Atom, Range)| match *state.atoms.meaning(base) {
+            Meaning::Context => false,
+            Meaning::Packet => is_statable(offset),
+            _ => is_statable(offset) && offset.stride > 0,
+        };
         is_live
             && state.get(location).is_some_and(|it| {
-                state.atoms.is_number(it) || state.pointer(it).is_some_and(is_bounded)
+                state.atoms.is_number(it) || state.any_pointer(it).is_some_and(is_bounded)
             })
     }
 
     fn joined_in(&self, value: &Sum) -> Vec<Atom> {
         let is_joined = |&atom: &Atom| {
-            matches!(*self.truth.atoms.meaning(atom), Meaning::Joined { .. })
+            matches!(*self.truth.atoms.meaning(atom), Meaning::Joined { is_number: true, .. } | Meaning::Made { location: Location::Stack(0, _), .. })
                 && !self.truth.is_counter(atom)
         };
         self.truth.atoms.roots(value).into_iter().filter(is_joined).collect()
@@ -301,7 +310,7 @@ impl<'a> Webs<'a> {
                 && !truth.order.in_loop(point.block);
             if atoms.is_empty() && is_join && self.can_hide(point.block, location, &state) {
                 atoms.extend(value.atoms().last());
-                self.places.extend(atoms.iter().map(|&atom| (atom, (point.block, location))));
+                self.places.extend(atoms.iter().map(|&atom| (atom, true, (point.block, location))));
             }
             let mut webs = Vec::from_iter(atoms.into_iter().map(|atom| self.web(atom)));
             webs.dedup();
@@ -310,9 +319,9 @@ impl<'a> Webs<'a> {
     }
 
     fn finish(self) -> Vec<Web> {
-        let web = |(&atom, &paths): (&Atom, &u64)| {
+        let web = |(atom, paths, is_choice): (Atom, u64, bool)| {
             let mut places = Vec::from_iter(
-                self.places.iter().filter(|it| self.web(it.0) == atom).map(|it| it.1),
+                self.places.iter().filter(|it| it.1 == is_choice && self.web(it.0) == atom).map(|it| it.2),
             );
             places.sort_unstable_by_key(|&(block, location)| {
                 (self.truth.order.position(block), location)
@@ -325,6 +334,8 @@ impl<'a> Webs<'a> {
                 paths,
             })
         };
-        self.paths.iter().filter_map(web).collect()
+        // Totals come first, since it can be enough to hide one now and then.
+        let both = self.paths.iter().flat_map(|(&atom, &paths)| [(atom, paths, false), (atom, paths, true)]);
+        both.filter_map(web).collect()
     }
 }

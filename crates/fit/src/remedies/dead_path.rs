@@ -1,4 +1,4 @@
-//! Cuts the edges that no run can take, where the verifier fails on a path along one.
+//! Cuts off code that no run can reach, where the verifier goes there and fails.
 //!
 //! ```text
 //! if r1 > r2 goto out          if r1 > r2 goto out
@@ -6,7 +6,7 @@
 //! if r1 > 9 goto bad
 //! ```
 
-use ebpf_ir::Terminator;
+use ebpf_ir::{Entity, Terminator};
 use ebpf_opt_walk::Fault::{self, *};
 
 use crate::attempt::{Attempt, Cost, Step};
@@ -31,18 +31,22 @@ pub(super) fn propose(case: &Case) -> Vec<Attempt> {
 
 fn cut(case: &Case) -> Option<Attempt> {
     let truth = case.truth(case.trouble.site.function)?;
+    let (predecessors, stuck) = (truth.order.predecessors(&truth.cfg), truth.point(case.trouble.site.slot)?.block);
     let (mut edit, mut steps) = (Edit::new(truth), Vec::new());
-    for (block, own) in truth.cfg.blocks() {
-        let Terminator::Branch { taken, next, .. } = own.terminator else { continue };
-        let is_open = |to| truth.edges_to(to).any(|edge| edge.0 == block);
-        if is_open(taken) != is_open(next) {
-            let last = edit.last(block);
-            edit.cfg[last].terminator = Terminator::Jump(if is_open(taken) { taken } else { next });
-            steps.push(Step::new(
-                own.terminator_line,
-                "a test goes that is proven always to come out the same",
-                Cost::Instructions(0),
-            ));
+    let (mut dead, mut next) = (Vec::from_iter(truth.start(stuck).is_none().then_some(stuck)), 0);
+    while let Some(&block) = dead.get(next) {
+        next += 1;
+        for &from in &predecessors[block.index()] {
+            let terminator = truth.cfg[from].terminator;
+            match terminator.successors().find(|&to| truth.edges_to(to).any(|edge| edge.0 == from)) {
+                Some(open) => {
+                    edit.cfg[from].terminator = Terminator::Jump(open);
+                    let what = "a test goes that is proven always to come out the same";
+                    steps.push(Step::new(truth.cfg[from].terminator_line, what, Cost::Instructions(0)));
+                }
+                None if !dead.contains(&from) => dead.push(from),
+                None => {}
+            }
         }
     }
     (!steps.is_empty()).then_some(())?;

@@ -55,7 +55,8 @@ pub(super) fn propose(case: &Case) -> Vec<Attempt> {
                 .collect()
         }
         Fault::TooMuchWork | Fault::TooManyBranches => {
-            let homes = Vec::from_iter(hot(case).iter().map(|it| it.0.id));
+            let mut homes = Vec::from_iter(hot(case).iter().map(|it| it.0.id));
+            homes.extend(case.profile().splits.iter().take(20).flat_map(|it| [Some(it.site), it.set_at]).flatten().map(|it| it.function));
             Vec::from_iter(with(false, &|call| homes.contains(&call.callee)))
         }
         _ => Vec::from_iter(with(false, &|call| call.callee == stuck || call.caller == stuck)),

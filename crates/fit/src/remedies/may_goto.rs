@@ -47,7 +47,7 @@ fn convert(case: &Case, truth: &Truth, own: &Loop) -> Option<Attempt> {
         for location in carried(truth, &FrameUse::new(truth), own.header) {
             let value = state.get(location)?;
             if state.atoms.is_number(value)
-                || state.pointer(value).is_some_and(|it| is_statable(it.1))
+                || state.any_pointer(value).is_some_and(|it| it.1.stride > 0 && is_statable(it.1))
             {
                 writer.generalise(location, Detail::Bounds)?;
             }

@@ -16,7 +16,7 @@ use ebpf_opt_walk::Fault;
 use crate::attempt::Attempt;
 use crate::case::{Case, Spot};
 use crate::restate::{Detail, is_statable};
-use crate::truth::{Location, Point};
+use crate::truth::{Location, Point, State, Sum};
 
 pub(super) fn propose(case: &Case) -> Vec<Attempt> {
     let Some(spot) = case.spot() else { return Vec::new() };
@@ -63,7 +63,7 @@ pub(super) fn propose(case: &Case) -> Vec<Attempt> {
 
 /// The instruction of the same block that added an index to the memory that `reg` points into.
 fn last_sum(spot: &Spot, reg: Reg) -> Option<Point> {
-    let base = |state: &crate::truth::State, reg| Some(state.atoms.split(state.reg(reg)?)?.0);
+    let base = |state: &State, reg| Some(state.atoms.split_any(state.reg(reg)?)?.0);
     let wanted = base(&spot.state, reg)?;
     (0..spot.point.index).rev().map(|index| Point { index, ..spot.point }).find(|&point| {
         matches!(spot.truth.op(point), Some(Op::Alu { op: AluOp::Add, dst, src: Operand::Reg(_), .. })
@@ -85,8 +85,8 @@ fn restating(
         Some((reg, state.range(state.reg(reg).filter(|it| state.atoms.split(it).is_none())?)))
     };
     let pointer = |reg| {
-        Some((reg, state.pointer(state.reg(reg)?)?.1))
-            .filter(|it| reg != Reg::R10 && (it.1.stride > 0 || is_hidden))
+        Some((reg, state.any_pointer(state.reg(reg)?)?.1))
+            .filter(|it| reg != Reg::R10 && (it.1.stride > 0 || is_hidden && state.reg(reg).and_then(Sum::as_atom).is_none()))
     };
     let numbers = Vec::from_iter(numbers.iter().filter_map(number).filter(|it| is_statable(it.1)));
     let pointers =

@@ -35,7 +35,7 @@ pub(super) fn propose(case: &Case) -> Vec<Attempt> {
 
 fn move_buffer(case: &Case, id: FuncId) -> Option<Attempt> {
     let truth = case.truth(id)?;
-    let objects = Objects::new(truth)?;
+    let objects = Objects::new(truth, 1)?;
     let (object, words) = objects
         .words
         .iter()

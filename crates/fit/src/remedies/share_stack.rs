@@ -27,8 +27,8 @@ pub(super) fn propose(case: &Case) -> Vec<Attempt> {
     Vec::from_iter((attempt.steps.len() > case.attempt.steps.len()).then_some(attempt))
 }
 
-pub(super) fn pack(truth: &Truth, attempt: &mut Attempt) -> Option<()> {
-    let objects = Objects::new(truth)?;
+/// How many stack words the objects take once they are packed, and how far each moves up.
+fn place(truth: &Truth, objects: &Objects) -> Option<(usize, Vec<i16>)> {
     let depth = objects.words.iter().flatten().max()? + 1;
     let clashes = clashes(truth, &objects.frame, depth);
     let mut order = Vec::from_iter(0..objects.words.len());
@@ -48,7 +48,15 @@ pub(super) fn pack(truth: &Truth, attempt: &mut Attempt) -> Option<()> {
         words.iter().for_each(|&word| tenants[top + word - words[0]].push(word));
         moves[object] = 8 * (words[0] as i16 - top as i16);
     }
-    let packed = tenants.iter().rposition(|it| !it.is_empty())? + 1;
+    Some((tenants.iter().rposition(|it| !it.is_empty())? + 1, moves))
+}
+
+pub(super) fn pack(truth: &Truth, attempt: &mut Attempt) -> Option<()> {
+    // Neighbours in one stack word can stay together, or be free to move apart.
+    let divisions = [8, 1].into_iter().filter_map(|grain| Objects::new(truth, grain));
+    let layouts = divisions.filter_map(|objects| Some((place(truth, &objects)?, objects)));
+    let ((packed, moves), objects) = layouts.min_by_key(|it| it.0.0)?;
+    let depth = objects.words.iter().flatten().max()? + 1;
     (packed < depth).then_some(())?;
     let (mut cfg, mut added) = (ebpf_ir::Cfg::clone(&truth.cfg), 0);
     for (&Point { block, index }, object) in objects.users.iter().rev() {

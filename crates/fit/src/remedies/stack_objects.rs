@@ -1,6 +1,6 @@
 //! Divides a frame into objects that can move, each on its own.
 //!
-//! Stack words belong together if one pointer reaches them, or one access, or two pointers that are
+//! Bytes belong together if one pointer reaches them, or one access, or two pointers that are
 //! compared. An object moves by changing the accesses through `r10` and the pointers formed from it.
 
 use std::collections::BTreeMap;
@@ -19,7 +19,8 @@ pub(super) struct Objects {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Node {
-    Word(usize),
+    /// A byte of the frame, or a stack word, counted from the top.
+    Grain(usize),
     /// An instruction that names `r10`.
     User(Point),
     /// The pointer in a location, as a block starts.
@@ -46,8 +47,8 @@ impl Groups {
 }
 
 impl Objects {
-    /// Fails if a pointer into the frame is lost from sight.
-    pub fn new(truth: &Truth) -> Option<Objects> {
+    /// Fails if a pointer into the frame is lost from sight. No `grain` of bytes is divided between objects.
+    pub fn new(truth: &Truth, grain: usize) -> Option<Objects> {
         let frame = FrameUse::new(truth);
         let is_frozen = truth.cfg.insns().any(|insn| insn.frozen);
         (!is_frozen && !truth.has_escapes() && frame.all().all(|access| access.reg.is_some()))
@@ -96,7 +97,7 @@ impl Objects {
             for access in frame.of(point.block).iter().filter(|it| it.point == point) {
                 let Some(pointer) = access.reg.and_then(node) else { return is_clear = false };
                 (access.bytes.0..access.bytes.1)
-                    .for_each(|offset| groups.unite(pointer, Node::Word(!offset as usize / 8)));
+                    .for_each(|offset| groups.unite(pointer, Node::Grain(!offset as usize / grain)));
             }
             let place = |at| Some(Location::Stack(state.frame_offset(at)?, ebpf_ir::Size::B8));
             let (result, source) = match *op {
@@ -127,14 +128,15 @@ impl Objects {
         });
         let (mut words, mut numbers) = (Vec::<Vec<usize>>::new(), BTreeMap::new());
         let mut touched = Vec::from_iter(
-            frame.all().flat_map(|it| it.bytes.0..it.bytes.1).map(|offset| !offset as usize / 8),
+            frame.all().flat_map(|it| it.bytes.0..it.bytes.1).map(|offset| !offset as usize / grain),
         );
         touched.sort_unstable();
         touched.dedup();
-        for word in touched {
-            let number = *numbers.entry(groups.root(Node::Word(word))).or_insert(words.len());
+        for position in touched {
+            let number = *numbers.entry(groups.root(Node::Grain(position))).or_insert(words.len());
             words.resize(words.len().max(number + 1), Vec::new());
-            words[number].push(word);
+            words[number].push(position * grain / 8);
+            words[number].dedup();
         }
         let mut users = BTreeMap::new();
         for (block, own) in truth.cfg.blocks() {

@@ -24,11 +24,16 @@ impl State {
                 return of.plus(wraps);
             }
         }
-        // Where the highest bit is clear, both readings agree.
-        let twin =
-            Sum::from(self.atoms.get(Meaning::Low { of: of.clone(), bits, is_signed: !is_signed }));
-        if fits(self, &twin) {
-            return twin;
+                // The same bits, give or take a constant, may have been tested.
+        let shifted = |&atom: &Atom| match &*self.atoms.meaning(atom) {
+            Meaning::Low { of: other, bits: own, .. } if *own == bits && other.terms() == of.terms() => {
+                let distance = of.constant.wrapping_sub(other.constant) << (64 - bits) >> (64 - bits);
+                Some(Sum::from(atom).plus(distance)).filter(|sum| fits(self, sum))
+            }
+            _ => None,
+        };
+        if let Some(known) = self.ranges.keys().filter_map(shifted).min_by_key(|it| self.range(it).max.abs_diff(self.range(it).min)) {
+            return known;
         }
         self.has_escaped |= self.atoms.is_local(&of);
         let range = range.meet(self.range(&of).truncated(bits, is_signed)).unwrap_or(range);
@@ -46,7 +51,11 @@ impl State {
 
     /// The result of an operation.
     pub(super) fn compute(&mut self, op: AluOp, width: Width, left: &Sum, right: &Sum) -> Sum {
-        let result = self.compute_wide(op, width, left, right);
+        let [left, right] = [left, right].map(|operand| match operand.as_constant() {
+            None if self.atoms.is_number(operand) => self.low(operand, width.bits(), false),
+            _ => operand.clone(),
+        });
+        let result = self.compute_wide(op, width, &left, &right);
         self.low(&result, width.bits(), false)
     }
 
@@ -123,8 +132,10 @@ impl State {
         let (left, right) = (self.reg(left)?.clone(), self.operand(right)?);
         if let (Some((base, left)), Some((other, right))) =
             (self.atoms.split(&left), self.atoms.split(&right))
-            && (base, width) == (other, Width::W64)
+            && base == other
+            && (width == Width::W64 || matches!(relation, Relation::Eq | Relation::Ne))
         {
+            let [left, right] = [left, right].map(|offset| self.low(&offset, width.bits(), false));
             // What may be null has no room below it.
             let lowest = if matches!(*self.atoms.meaning(base), Meaning::Frame | Meaning::Packet) {
                 SANE_OFFSETS.0
@@ -139,7 +150,8 @@ impl State {
                 _ => Some((left, right, signed(relation))),
             };
         }
-        let has_escaped = self.has_escaped;
+                let has_escaped = self.has_escaped;
+
         let [left, right] =
             [left, right].map(|side| self.low(&side, width.bits(), relation.is_signed()));
         self.has_escaped = has_escaped;

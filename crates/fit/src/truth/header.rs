@@ -283,7 +283,7 @@ fn shape_of(state: &State, location: Location) -> Shape {
         None if matches!(location, Location::Stack(..)) => Shape::Gone,
         Some(value) if state.atoms.is_number(value) => Shape::Number,
         Some(value)
-            if let Some((base, offset)) = state.atoms.split(value)
+            if let Some((base, offset)) = state.atoms.split_any(value)
                 && state.atoms.is_number(&offset) =>
         {
             Shape::Pointer(base)

@@ -49,7 +49,7 @@ pub(super) fn join(block: BlockId, states: &[&State], live: RegSet, anchors: &[A
         if matches!(location, Location::Reg(reg) if !live.contains(reg)) {
             continue;
         }
-        let base = |value: &Sum| atoms.split(value).map(|it| it.0);
+        let base = |value: &Sum| atoms.split_any(value).map(|it| it.0);
         let base = base(values[0]).filter(|&first| {
             is_everywhere && values.iter().all(|value| base(value) == Some(first))
         });

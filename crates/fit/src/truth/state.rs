@@ -204,6 +204,11 @@ impl State {
         self.atoms.split(sum).map(|(base, offset)| (base, self.range(&offset)))
     }
 
+        /// Like [`State::pointer`], but the offset may also count from a pointer of which nothing is known.
+    pub fn any_pointer(&self, sum: &Sum) -> Option<(Atom, Range)> {
+        self.atoms.split_any(sum).map(|(start, offset)| (start, self.range(&offset)))
+    }
+
     /// How many bytes of the packet are sure to lie at a pointer into it. This may be negative.
     pub fn bytes_left(&self, pointer: &Sum) -> i64 {
         self.range(&self.packet_end().minus(pointer)).min

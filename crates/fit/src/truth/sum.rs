@@ -76,6 +76,11 @@ pub enum Meaning {
 }
 
 impl Meaning {
+    /// What stands for a sum that has grown too long at an instruction. No real value lies in its location.
+    pub fn collapsed(at: Point, is_number: bool) -> Meaning {
+        Meaning::Made { at: Some(at), location: Location::Stack(0, Size::B8), is_number }
+    }
+
     /// The sums that it is made from.
     fn operands(&self) -> impl Iterator<Item = &Sum> {
         match self {
@@ -258,6 +263,15 @@ impl Atoms {
         let mut bases = sum.terms.iter().filter(|term| self.is_base(term.0));
         let (Some(&(base, 1)), None) = (bases.next(), bases.next()) else { return None };
         Some((base, sum.minus(base)))
+    }
+
+        /// Like [`Atoms::split`], but any one atom that is not known to be a number may be the start.
+    pub fn split_any(&self, sum: &Sum) -> Option<(Atom, Sum)> {
+        self.split(sum).or_else(|| {
+            let mut others = sum.terms.iter().filter(|term| !self.is_number(&term.0.into()));
+            let (Some(&(start, 1)), None) = (others.next(), others.next()) else { return None };
+            Some((start, sum.minus(start)))
+        })
     }
 
     /// Whether a sum is sure to be no pointer.
