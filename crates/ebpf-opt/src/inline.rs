@@ -18,7 +18,7 @@ use serde::Serialize;
 
 pub use crate::fuse::inputs::Slot;
 use crate::fuse::{Choices, Files, Member, Merge, check_placeholders, convert, renamed, whole};
-use crate::rewrite::{self, Memory, Origins, Rewrite};
+use crate::rewrite::{Memory, Origins, Rewrite};
 use crate::{Options, Output, Result};
 
 /// An object whose tail calls are to be inlined.
@@ -164,7 +164,7 @@ fn attempt(
     options: &Options,
     memory: &Memory,
 ) -> Result<Attempt> {
-    let Inlined { object, tail_calls, merge, made_of, warnings } =
+    let Inlined { object, tail_calls, merge, made_of, mut warnings } =
         ebpf_opt_fuse::inline(&files.inputs(), settings).map_err(convert)?;
     check_placeholders(&object, options)?;
     let mut sizes: BTreeMap<String, Size> = (tail_calls.inlined.iter())
@@ -184,11 +184,23 @@ fn attempt(
     }
     let mut joined = made_of.clone();
     joined.retain(|(name, _)| sizes.values().any(|size| size.runs_in.contains(name)));
-    let origins = Origins::Derived { inputs: files.contents(), made_of };
-    let finished =
-        rewrite::finish_attempt(Rewrite { object, origins }, &renamed(options, &merge), memory);
-    let finished = finished.and_then(|output| {
-        whole::check(files, &joined, &output, whole::Settings::Any, options).map(|()| output)
+    let rewrite = || Rewrite {
+        object: object.clone(),
+        origins: Origins::Derived { inputs: files.contents(), made_of: made_of.clone() },
+    };
+    // A tail call that stays costs less than a call in each round of a loop. Only the whole is worth a search.
+    let is_cheap: whole::Price = |change| change.cost.calls == 0;
+    let mending = settings.target_limits.is_empty().then_some(is_cheap);
+    let finished = whole::finish(
+        (files, &joined),
+        rewrite,
+        (whole::Settings::Any, mending),
+        &renamed(options, &merge),
+        memory,
+    );
+    let finished = finished.map(|(output, fitted)| {
+        warnings.extend(fitted);
+        output
     });
     let report = |optimization| Report { tail_calls, merge, warnings, optimization };
     Ok((

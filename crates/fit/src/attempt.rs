@@ -16,8 +16,8 @@ pub enum Cost {
     EachRound(usize),
     /// A call, and about this many more instructions, in each round.
     CallEachRound(usize),
-    /// A lookup in a map in each call of the function, and about this many more instructions in all.
-    Lookup(usize),
+    /// So many calls, and about so many more instructions, in each call of the function.
+    Calls(usize, usize),
 }
 
 /// One rewrite.

@@ -69,6 +69,18 @@ impl<'a> Case<'a> {
             .get_or_init(|| self.judge.profile(&self.attempt.object, self.trouble.conditions))
     }
 
+    /// The functions whose frames may count against a limit of the stack, from the deepest of the deepest chain.
+    pub fn frames(&self) -> Vec<FuncId> {
+        let (object, stuck) = (&self.attempt.object, self.trouble.site.function);
+        let mut frames = Vec::from_iter(self.trouble.deepest_chain.iter().rev().map(|it| it.0));
+        for id in object.reachable_functions(self.judge.program).into_iter().rev() {
+            if !frames.contains(&id) && object.reachable_functions(id).contains(&stuck) {
+                frames.push(id);
+            }
+        }
+        frames
+    }
+
     /// There is none if no run gets there.
     pub fn spot(&self) -> Option<Spot<'_>> {
         let truth = self.truth(self.trouble.site.function)?;

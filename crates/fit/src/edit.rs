@@ -14,14 +14,14 @@ use crate::truth::{Atom, Location, Meaning, Passed, Point, Truth};
 pub struct Edit<'a> {
     /// What is true of the function as it was.
     pub truth: &'a Truth<'a>,
-    /// The function as it is now. New stack words lie at and above `r10` until it is finished.
+    /// The function as it is now. Until it is finished, new stack words may lie at and above `r10`.
     pub cfg: Cfg,
     /// The blocks that start with the instruction of a point, other than those that always did.
     pieces: BTreeMap<Point, BlockId>,
     /// For each point that has code put in, a block that comes before all of that.
     landings: BTreeMap<Point, BlockId>,
     /// What runs before all else.
-        prologue: Vec<Op>,
+    prologue: Vec<Op>,
     room: i16,
     /// The stack words that are shared by all code that is put in.
     parking: Vec<Address>,
@@ -62,7 +62,7 @@ impl<'a> Edit<'a> {
         self.locate(self.truth.end(block)).0
     }
 
-        fn landing(&mut self, point: Point) -> BlockId {
+    fn landing(&mut self, point: Point) -> BlockId {
         if !self.landings.contains_key(&point) {
             self.split(point);
             let (landing, _) = self.split(point);
@@ -94,10 +94,13 @@ impl<'a> Edit<'a> {
         self.pieces.insert(point.next(), rest);
     }
 
-    /// A new stack word.
+    /// A new stack word. It lies below all others, or if that place is not known, above them.
     pub fn word(&mut self) -> Address {
         self.room += 8;
-        Address::new(Reg::R10, self.room - 8)
+        Address::new(
+            Reg::R10,
+            self.truth.extent().depth.map_or(self.room - 8, |depth| -depth - self.room),
+        )
     }
 
     /// One of the stack words that hold a register for a few instructions.
@@ -132,9 +135,14 @@ impl<'a> Edit<'a> {
             Meaning::Argument(reg) => (reg, None),
             Meaning::Made { at: None, location: Location::Reg(reg), .. } => (reg, None),
             Meaning::Memory(point) => (Reg::R0, Some(point.next())),
-            Meaning::Made { at: Some(point), location: Location::Reg(reg), .. } => (reg, Some(point.next())),
-            Meaning::Joined { block, location: location @ Location::Reg(reg), .. } if block.index() < self.truth.cfg.block_bound() => {
-                (self.truth.start(block)?.get(location)?.as_atom() == Some(atom)).then_some((reg, Some(Point::start(block))))?
+            Meaning::Made { at: Some(point), location: Location::Reg(reg), .. } => {
+                (reg, Some(point.next()))
+            }
+            Meaning::Joined { block, location: location @ Location::Reg(reg), .. }
+                if block.index() < self.truth.cfg.block_bound() =>
+            {
+                (self.truth.start(block)?.get(location)?.as_atom() == Some(atom))
+                    .then_some((reg, Some(Point::start(block))))?
             }
             _ => return None,
         };
@@ -192,8 +200,8 @@ impl<'a> Edit<'a> {
             self.cfg.layout.insert(0, entry);
         }
         self.cfg.remove_unreachable();
-        if self.room > 0 {
-            self.cfg.move_frame(self.room)?;
+        if self.room > 0 && self.truth.extent().depth.is_none() {
+            self.cfg.move_frame(self.room).filter(|()| !self.truth.extent().may_overflow)?;
         }
         self.cfg.lower().ok()
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ebpf_ir::features::{self, Need};
+use ebpf_ir::features::{self, FeatureKind, Need};
 use ebpf_ir::{Code, FuncId, Object, Opaque};
 use ebpf_opt_walk::{Conditions, Fault, MAX_PROCESSED, Site};
 
@@ -175,22 +175,31 @@ impl Fitter {
         }
         standing.processed_after = outcome.verdict.as_ref().ok().copied();
         match outcome {
-            Outcome { attempt, verdict: Ok(_) } => self.adopt(attempt, program),
+            Outcome { attempt, verdict: Ok(_), .. } => self.adopt(attempt, program),
             Outcome { verdict: Err(_), .. } if is_doubtful => self.adopt(unsearched, program),
-            Outcome { attempt, verdict: Err(trouble) } => {
-                return Err(self.refusal(&attempt, &trouble, &judge));
+            Outcome { attempt, verdict: Err(trouble), behind } => {
+                return Err(self.refusal(&attempt, &trouble, behind, &judge));
             }
         }
         self.settled.insert(program, self.code(program));
         Ok(())
     }
 
-    fn refusal(&self, attempt: &Attempt, trouble: &Trouble, judge: &Judge) -> Refusal {
+    fn refusal(
+        &self,
+        attempt: &Attempt,
+        trouble: &Trouble,
+        behind: Option<Fault>,
+        judge: &Judge,
+    ) -> Refusal {
         let analysis = Analysis::new(&attempt.object, judge.program, &attempt.private);
         let (line, reason, advice, way_out) =
             explain(&Case::new(attempt, trouble, &self.settings, judge, &analysis));
         let loader = if trouble.conditions.privileged { "" } else { " without CAP_PERFMON" };
-        let reason = format!("on Linux {}{loader}, {reason}", trouble.conditions.kernel);
+        let first = behind
+            .map(|limit| format!("{limit}. With the loop verified once for all its rounds, "))
+            .unwrap_or_default();
+        let reason = format!("on Linux {}{loader}, {first}{reason}", trouble.conditions.kernel);
         Refusal { program: judge.program, site: self.origins.site(line), reason, advice, way_out }
     }
 
@@ -232,7 +241,12 @@ impl Fitter {
                         "Linux {kernel} lacks {}, which came with {}",
                         lack.feature.name, lack.feature.since
                     ),
-                    advice: "do without that, or aim at a newer kernel".to_owned(),
+                    advice: match lack.feature.kind {
+                        FeatureKind::Instruction => {
+                            "compile with an older `-mcpu`, or aim at a newer kernel".to_owned()
+                        }
+                        _ => "do without that, or aim at a newer kernel".to_owned(),
+                    },
                     way_out: None,
                 });
             }

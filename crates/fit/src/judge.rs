@@ -7,8 +7,12 @@ use ebpf_opt_walk::{
     Conditions, Fault, MAX_PROCESSED, Profile, Program, Site, Surroundings, Walk, kernels,
 };
 
+use crate::truth::Analysis;
+
 /// The instructions that all walks for one program may process together.
 const FUEL: u64 = 30 * MAX_PROCESSED;
+/// Analysing an instruction takes about as long as walking this many.
+const ANALYSIS_COST: u64 = 8;
 /// A profile of this many instructions shows where the rest would go.
 const PROFILED: u64 = 400_000;
 
@@ -69,14 +73,34 @@ impl Judge {
         Judge { program, target, budget, is_strict: false, fuel: Cell::new(FUEL) }
     }
 
+    /// A judge for another target, with what is left of the fuel.
+    pub fn for_target(&self, target: Target) -> Judge {
+        Judge { target, fuel: self.fuel.clone(), ..*self }
+    }
+
+    /// Takes over what that one has left.
+    pub fn settle_with(&self, other: &Judge) {
+        self.fuel.set(other.fuel.get());
+    }
+
     pub fn has_fuel(&self) -> bool {
         self.fuel.get() > 0
     }
 
+    /// Takes the time of an analysis from the fuel too.
+    pub fn charge(&self, analysis: &Analysis) {
+        self.fuel.set(self.fuel.get().saturating_sub(ANALYSIS_COST * analysis.take_steps()));
+    }
+
     fn walk(&self, program: &Program, conditions: Conditions) -> Walk {
         let walk = program.walk(conditions);
-        // Getting ready for a walk takes time too.
-        self.fuel.set(self.fuel.get().saturating_sub(walk.processed + 20 * walk.reached));
+        // Getting ready for a walk takes time too, and so does each stack word of a state.
+        let stack: u64 = walk.deepest_chain.iter().map(|it| u64::from(it.1)).sum();
+        self.fuel.set(
+            self.fuel
+                .get()
+                .saturating_sub((walk.processed + 20 * walk.reached) * (256 + stack) / 256),
+        );
         walk
     }
 

@@ -55,8 +55,15 @@ pub(crate) fn explain(case: &Case) -> Explanation {
                 String::new()
             };
             let advice = "too much of it is in use at once; make a buffer smaller, or keep it in a per-CPU map".to_owned();
+            let largest = trouble
+                .deepest_chain
+                .iter()
+                .max_by_key(|it| it.1)
+                .filter(|_| trouble.is_complete && trouble.site.slot == 0);
+            let line = largest
+                .map_or(trouble.line(object), |it| object.functions[it.0].code.slots[0].line);
             (
-                trouble.line(object),
+                line,
                 format!("{fault}{chain}"),
                 advice,
                 (!case.settings.scratch_map).then_some(WayOut::ScratchMap),
@@ -80,6 +87,14 @@ pub(crate) fn explain(case: &Case) -> Explanation {
             "what is used as a pointer may truly be NULL, a number, or a pointer that is no longer valid",
             "test it for NULL, or get it anew, before this line",
         ),
+        Fault::EmptyBuffer => says(
+            &format!("{fault}, and it may truly be so"),
+            "test the size for zero before this line",
+        ),
+        Fault::EscapingStack => says(
+            &fault,
+            "let the function that owns the memory keep the pointer, or pass an offset",
+        ),
         Fault::CallsTooDeep => says(&fault, "mark some of the functions `__always_inline`"),
         _ => says(&fault, "no exact rewrite is known for this; change the line"),
     }
@@ -98,7 +113,9 @@ fn bounds(case: &Case) -> Option<String> {
             .map(|range| format!("it can be {range}"));
     }
     if let Some((at, _)) = op.access()
-        && let Some((_, offset)) = spot.state.any_pointer(spot.state.reg(at.base)?).filter(|_| spot.state.pointer(spot.state.reg(at.base).unwrap_or(&Sum::default())).is_none())
+        && let Some((_, offset)) = spot.state.any_pointer(spot.state.reg(at.base)?).filter(|_| {
+            spot.state.pointer(spot.state.reg(at.base).unwrap_or(&Sum::default())).is_none()
+        })
     {
         return is_statable(offset).then(|| format!("the index can be {offset}"));
     }
@@ -152,7 +169,7 @@ fn explain_work(case: &Case) -> Explanation {
         case.attempt.object.functions[site.function].code.slots.get(site.slot)?.line
     });
     match loops.first() {
-        Some(own) => (line(own), reason, "most of it is in this loop; write its body as a `bpf_loop` callback".to_owned(), None),
+        Some(own) => (line(own), reason, "most of it is in this loop, which cannot be verified once as it stands; give it fewer rounds, or less to carry from one to the next".to_owned(), None),
         None => (busiest, reason, "this line is walked most often; move the code around it into a global function, or behind a tail call".to_owned(), None),
     }
 }

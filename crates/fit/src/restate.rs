@@ -8,10 +8,10 @@
 //! ```
 
 use ebpf_ir::{
-    AluOp, Block, BlockId, Builder, Insn, Op, Reg, Relation, Size, SwapOrder, Terminator,
+    AluOp, Block, BlockId, Builder, Insn, Op, Reg, Relation, Size, SwapOrder, Terminator, Width,
 };
 
-use crate::truth::{Atom, Location, Meaning, Range, Sum};
+use crate::truth::{Atom, Location, Meaning, Range, State, Sum};
 use crate::writer::Writer;
 
 /// The verifier learns nothing from a test of a pointer that may lie further into the packet.
@@ -40,14 +40,52 @@ pub fn is_statable(range: Range) -> bool {
             && range.min.abs_diff(range.max) <= u32::MAX.into()
 }
 
-/// Tells the verifier that the number in `reg` lies in `range`, which it must.
+/// What is proven of a number.
+#[derive(Clone, Copy, Debug)]
+pub struct Proven {
+    /// Its bounds.
+    pub range: Range,
+    /// At 32 bits, the number is only the low half of one within those bounds.
+    pub width: Width,
+}
+
+impl From<Range> for Proven {
+    fn from(range: Range) -> Proven {
+        Proven { range, width: Width::W64 }
+    }
+}
+
+impl Proven {
+    /// What holds for each of some values, each in its own state.
+    pub fn of(values: &[(&State, &Sum)]) -> Proven {
+        let range = values
+            .iter()
+            .map(|(state, value)| state.range(value))
+            .reduce(Range::hull)
+            .unwrap_or(Range::ANY);
+        let signed = values
+            .iter()
+            .map(|(state, value)| Some(state.range(&state.unwrapped(value)?)))
+            .reduce(|a, b| Some(a?.hull(b?)));
+        match signed
+            .flatten()
+            .filter(|it| it.min < 0 && it.stride > 0 && it.is_within(-1 << 30, 1 << 30))
+        {
+            Some(range) => Proven { range, width: Width::W32 },
+            None => range.into(),
+        }
+    }
+}
+
+/// Tells the verifier what is proven of the number in `reg`.
 pub fn restate(
     code: &mut Builder,
     reg: Reg,
-    range: Range,
+    proven: impl Into<Proven>,
     detail: Detail,
     dead_end: Option<BlockId>,
 ) {
+    let Proven { range, width } = proven.into();
     if let Some(value) = range.as_constant() {
         return code.ops([Op::constant(reg, value as u64)]);
     }
@@ -57,7 +95,8 @@ pub fn restate(
     let shift =
         i32::try_from(range.min).ok().filter(|&min| min < 0 || min > 0 && detail == Detail::Bounds);
     let rest = range.plus(Range::constant(shift.map_or(0, |shift| (-shift).into())));
-    code.ops(shift.map(|shift| Op::alu64(AluOp::Add, reg, -shift)));
+    let add = |addend: i32| Op::Alu { op: AluOp::Add, width, dst: reg, src: addend.into() };
+    code.ops(shift.map(|shift| add(-shift)));
     let mask = rest.possible_ones();
     code.ops([i32::try_from(mask)
         .map_or(Op::alu32(AluOp::Mov, reg, reg), |mask| Op::alu64(AluOp::And, reg, mask))]);
@@ -72,17 +111,17 @@ pub fn restate(
                 Block::new(vec![Insn::new(Op::mov(reg, max), line)], Terminator::Jump(code.block));
         }
     }
-    code.ops(shift.map(|shift| Op::alu64(AluOp::Add, reg, shift)));
+    code.ops(shift.map(add));
 }
 
 impl Writer<'_, '_> {
     /// See [`restate`].
-    pub fn restate(&mut self, reg: Reg, range: Range, detail: Detail) {
+    pub fn restate(&mut self, reg: Reg, proven: impl Into<Proven>, detail: Detail) {
         // A subprogram's dead end would lead on into its callers.
         let (object, id) = (self.edit.truth.surroundings().0, self.edit.truth.id);
         let is_last = object.is_program(id) || object.is_verified_alone(id);
         let dead_end = if detail == Detail::Bounds && is_last { self.dead_end() } else { None };
-        self.code(|code| restate(code, reg, range, detail, dead_end));
+        self.code(|code| restate(code, reg, proven, detail, dead_end));
     }
 
     /// Makes the verifier forget all but the bounds of a number, or of the offset of a pointer.
@@ -90,9 +129,9 @@ impl Writer<'_, '_> {
         let value = self.state.get(location)?.clone();
         self.in_register(location, |writer, reg| {
             if writer.state.atoms.is_number(&value) {
-                let range = writer.state.range(&value);
-                writer.ops(hide(reg).into_iter().filter(|_| range.stride > 0));
-                writer.restate(reg, range, detail);
+                let proven = Proven::of(&[(&writer.state, &value)]);
+                writer.ops(hide(reg).into_iter().filter(|_| proven.range.stride > 0));
+                writer.restate(reg, proven, detail);
                 return Some(());
             }
             writer.form_again(reg, &value, detail, false)

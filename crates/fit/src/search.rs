@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use ebpf_ir::series::Ability;
+use ebpf_ir::{KernelVersion, Target};
 use ebpf_opt_walk::Fault;
 
 use crate::attempt::Attempt;
@@ -18,12 +20,15 @@ const MAX_MENDS: usize = 1000;
 /// How many remedies against work or stack are built upon each other, and how many are followed at each step.
 const MAX_DEPTH: usize = 16;
 const BEAM: usize = 2;
+const WITH_MAY_GOTO: KernelVersion = KernelVersion::new(6, 12);
 
 /// How far an attempt has got.
 pub(crate) struct Outcome {
     pub attempt: Attempt,
     /// The verifier's work, or what stands in the way.
     pub verdict: Result<u64, Trouble>,
+    /// The limit that the walk ran into first, if this trouble showed only once that was out of the way.
+    pub behind: Option<Fault>,
 }
 
 pub(crate) struct Search<'a> {
@@ -51,7 +56,7 @@ impl Search<'_> {
     }
 
     pub fn assess(&self, attempt: Attempt) -> Outcome {
-        Outcome { verdict: self.judge.assess(&attempt.object), attempt }
+        Outcome { verdict: self.judge.assess(&attempt.object), attempt, behind: None }
     }
 
     /// Shows `take` each rewrite that is proposed against a trouble, until it has had enough.
@@ -59,17 +64,28 @@ impl Search<'_> {
         &self,
         attempt: &Attempt,
         trouble: &Trouble,
+        take: impl FnMut(&Remedy, usize, Attempt) -> bool,
+    ) {
+        self.propose_by(|_| true, attempt, trouble, take);
+    }
+
+    fn propose_by(
+        &self,
+        is_wanted: fn(&Remedy) -> bool,
+        attempt: &Attempt,
+        trouble: &Trouble,
         mut take: impl FnMut(&Remedy, usize, Attempt) -> bool,
     ) {
         let analysis = Analysis::new(&attempt.object, self.judge.program, &attempt.private);
         let case = Case::new(attempt, trouble, self.settings, self.judge, &analysis);
-        for remedy in REMEDIES {
+        for remedy in REMEDIES.iter().filter(|it| is_wanted(it)) {
             let Body::Against(faults, propose) = remedy.body else { continue };
             let proposals = if faults.contains(&trouble.fault) && self.judge.has_fuel() {
                 propose(&case)
             } else {
                 Vec::new()
             };
+            self.judge.charge(&analysis);
             for (number, proposal) in proposals.into_iter().enumerate() {
                 if take(remedy, number, credited(proposal, attempt, remedy))
                     || !self.judge.has_fuel()
@@ -82,7 +98,7 @@ impl Search<'_> {
 
     /// Mends faults of single instructions, until none is left or one cannot be mended.
     fn mend(&self, mut outcome: Outcome) -> Outcome {
-        let mut tried = BTreeSet::<(Identity, Fault, &str, usize)>::new();
+        let (mut tried, mut unbounded) = (BTreeSet::<(Identity, Fault, &str, usize)>::new(), None);
         for _ in 0..MAX_MENDS {
             let Some(trouble) = outcome.verdict.as_ref().err().filter(|it| it.is_local()) else {
                 break;
@@ -111,9 +127,53 @@ impl Search<'_> {
             });
             let Some((_, key, next)) = best else { break };
             tried.insert(key);
-            outcome = next;
+            let before = std::mem::replace(&mut outcome, next);
+            if (key.1, key.2) == (Fault::UnboundedIndex, "pointer-bits") {
+                unbounded = Some(before);
+            }
         }
-        outcome
+        // A pointer that was made a number for an index's sake, to no avail, is not what is wrong.
+        unbounded
+            .filter(|_| outcome.verdict.as_ref().is_err_and(|it| it.fault == Fault::NotAPointer))
+            .unwrap_or(outcome)
+    }
+
+    /// Less can be proven within a callback than within the loop that it was. So this hides what a loop
+    /// carries, mends what that brings to light as for a kernel with `may_goto`, and only then moves the loop.
+    fn mended_in_place(&self, attempt: &Attempt, trouble: &Trouble) -> Option<Outcome> {
+        let settings = Settings {
+            target: Target { kernel: WITH_MAY_GOTO, ..self.settings.target },
+            ..self.settings.clone()
+        };
+        let judge = self.judge.for_target(settings.target);
+        let (search, mut mended) = (Search { judge: &judge, settings: &settings }, None);
+        search.propose_by(
+            |remedy| remedy.name == "may-goto",
+            attempt,
+            trouble,
+            |_, _, proposal| {
+                mended = Some(search.mend(search.assess(proposal)))
+                    .filter(|it| it.verdict.as_ref().err().is_none_or(|it| !it.is_local()));
+                mended.is_some()
+            },
+        );
+        self.judge.settle_with(&judge);
+        let mut mended = mended?.attempt;
+        mended.steps.remove(attempt.steps.len());
+        let steps = mended.steps.clone();
+        let plain = self.assess(Attempt { steps, ..self.upfront(mended) });
+        let (trouble, mut moved) = (plain.verdict.as_ref().err()?, None);
+        self.propose_by(
+            |remedy| remedy.name == "callback",
+            &plain.attempt,
+            trouble,
+            |_, _, proposal| {
+                moved = Some(self.mend(self.assess(proposal)))
+                    .filter(|it| it.verdict.as_ref().err().is_none_or(|it| !it.is_local()));
+                moved.is_some()
+            },
+        );
+        moved
     }
 
     /// The attempt that fits, or else the one that shows best what stands in the way.
@@ -132,13 +192,28 @@ impl Search<'_> {
             match &next.verdict {
                 Ok(_) => solved = Some(next),
                 // Once a loop is verified for all its rounds, a fault shows that the walk had not come to.
-                Err(new) if new.fault == Fault::OutOfBounds && !trouble.is_complete && matches!(remedy.name, "may-goto" | "callback") => {
-                    suspect.get_or_insert(next);
+                Err(new)
+                    if is_unsafe(new.fault)
+                        && !trouble.is_complete
+                        && matches!(remedy.name, "may-goto" | "callback") =>
+                {
+                    suspect.get_or_insert(Outcome { behind: Some(trouble.fault), ..next });
                 }
-                Err(new) => open.extend(promise(trouble, new, remedy).map(|rank| (rank, next))),
+                Err(new) => {
+                    // Against the stack, each change must be worth a stack word.
+                    let steps = 8 * (next.attempt.steps.len() - outcome.attempt.steps.len()) as u64;
+                    let steps = if new.fault.ends_walk() { 0 } else { steps };
+                    open.extend(
+                        promise(trouble, new, remedy)
+                            .map(|(class, left)| ((class, left + steps), next)),
+                    );
+                }
             }
             solved.is_some()
         });
+        if solved.is_none() && suspect.is_some() && !self.settings.target.has(Ability::MayGoto) {
+            open.extend(self.mended_in_place(&outcome.attempt, trouble).map(|next| ((0, 0), next)));
+        }
         open.sort_by_key(|it| it.0);
         let mut others = open.into_iter().take(BEAM).map(|it| self.descend(it.1, depth - 1));
         let mut best = suspect.unwrap_or(outcome);
@@ -147,10 +222,10 @@ impl Search<'_> {
                 others.find_map(|other| match (&other.verdict, &best.verdict) {
                     (Ok(_), _) => Some(other),
                     (Err(new), Err(old)) => {
-                        if new.is_complete
+                        let is_less = new.is_complete
                             && new.fault == Fault::TooMuchWork
-                            && (!old.is_complete || new.processed < old.processed)
-                        {
+                            && (!old.is_complete || new.processed < old.processed);
+                        if best.behind.is_none() && (is_less || other.behind.is_some()) {
                             best = other;
                         }
                         None
@@ -160,6 +235,19 @@ impl Search<'_> {
             })
             .unwrap_or(best)
     }
+}
+
+fn is_unsafe(fault: Fault) -> bool {
+    use Fault::*;
+    matches!(
+        fault,
+        OutOfBounds
+            | UnboundedIndex
+            | UnboundedSize
+            | UncheckedNull
+            | NotAPointer
+            | UncheckedPacket
+    )
 }
 
 /// Ranks an attempt that does not fit yet, from the best, unless it has brought nothing.
@@ -175,15 +263,20 @@ fn promise(old: &Trouble, new: &Trouble, remedy: &Remedy) -> Option<(u8, u64)> {
             || new.processed < old.processed - old.processed / 16)
             .then_some((0, new.processed)),
         (true, true) if old.is_complete => None,
+        // Paths that meet do not shorten the line of branches that wait.
+        _ if remedy.name == "converge" && [old.fault, new.fault] == [Fault::TooManyBranches; 2] => {
+            None
+        }
         // Nothing shows how far the limit is. A loop that is verified once is the likelier step.
         (true, true) => Some((if matches!(remedy.name, "converge" | "inline") { 3 } else { 2 }, 0)),
         (true, false) => Some((1, bytes(new))),
         (false, true) => Some((1, 0)),
         // A walk stops at the first access below a frame's limit, and has not seen the rest by then.
         (false, false) => (bytes(new) < bytes(old)
+            || remedy.name == "scratch-map"
             || new.fault != old.fault
             || new.site.function != old.site.function
-            || new.processed > old.processed)
+            || new.site.slot > 0 && new.processed > old.processed)
             .then_some((0, bytes(new))),
     }
 }

@@ -102,6 +102,8 @@ pub struct Settings {
     pub target_limits: std::collections::BTreeMap<String, usize>,
     /// Whether only the report is wanted, so that nothing is [`Unsettled`].
     pub is_outline: bool,
+    /// Whether a chain may need more stack or nested calls than kernels allow, for the caller to mend.
+    pub defers_frames: bool,
 }
 
 impl Inputs<'_> {

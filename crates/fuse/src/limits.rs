@@ -13,6 +13,9 @@ pub(crate) struct Need {
     pub limit: usize,
 }
 
+/// So many of the first [`needs`] are those of frames.
+pub(crate) const FRAME_NEEDS: usize = 3;
+
 pub(crate) fn needs(stacks: &mut Stacks, object: &Object, id: FuncId) -> [Need; 6] {
     let stack = stacks.of(object, id);
     let functions = object.reachable_functions(id);

@@ -22,7 +22,9 @@ pub enum ReadError {
     Text { line: usize, problem: String },
     #[error("the first line announces {announced} instructions, but {found} follow")]
     Count { announced: u32, found: usize },
-    #[error("{0} instructions; the kernel takes at most {FILTER_INSTRUCTIONS} in a filter")]
+    #[error(
+        "{0} instructions; the kernel takes at most {FILTER_INSTRUCTIONS} in a filter, and {STACK_INSTRUCTIONS} in all"
+    )]
     TooLong(usize),
     #[error("the kernel would reject instruction {index}: {fault}")]
     Rejected { index: usize, fault: Fault },

@@ -3,7 +3,7 @@
 use crate::call::{Call, Word};
 use crate::error::{Error, Fault, ReadError};
 use crate::insn::{Insn, Operand, Operation, Raw, Register, Source};
-use crate::limits::{FILTER_INSTRUCTIONS, SCRATCH_WORDS, STACK_INSTRUCTIONS};
+use crate::limits::{SCRATCH_WORDS, STACK_INSTRUCTIONS};
 use crate::verdict::{ALLOW, KILL_THREAD, Verdict};
 
 /// A filter that has passed the kernel's checks: its jumps stay inside it, every path returns, and
@@ -14,10 +14,10 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Checks `code` as the kernel does.
+    /// Checks `code` as the kernel does, but lets it be as long as a stack, since fusing may shorten it enough.
     pub fn new(code: &[Raw]) -> Result<Filter, ReadError> {
         let last = code.len().checked_sub(1).ok_or(ReadError::Empty)?;
-        if code.len() > FILTER_INSTRUCTIONS {
+        if code.len() > STACK_INSTRUCTIONS {
             return Err(ReadError::TooLong(code.len()));
         }
         let decode = |(index, &raw)| {

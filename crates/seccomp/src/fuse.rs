@@ -180,7 +180,9 @@ impl<'a> Lifted<'a> {
     fn emit(&mut self) -> Result<(Vec<Insn>, Method), Error> {
         self.model.begin_stage();
         let search = emit::exact(&mut self.model, self.whole).map(|insns| Filter { insns });
-        if let [only] = self.stack {
+        if let [only] = self.stack
+            && only.size() <= FILTER_INSTRUCTIONS
+        {
             let is_better = |new: &Filter| {
                 let (sizes, paths) =
                     ((new.size(), only.size()), (new.longest_path(), only.longest_path()));

@@ -57,6 +57,10 @@ pub enum ProcessError {
     Refused(u32, io::Error),
     #[error("it gives execve {0}, so no command can start under it")]
     DeniesExec(Verdict),
+    #[error(
+        "{0} instructions; the kernel takes at most {FILTER_INSTRUCTIONS} in a filter, so fuse it first"
+    )]
+    TooLong(usize),
 }
 
 /// Reads the filters of the thread `pid`, which stops for as long as that takes.
@@ -180,6 +184,9 @@ impl Drop for Stopped {
 /// Like systemd, this sets `no_new_privs` only where the kernel demands it, which is without
 /// `CAP_SYS_ADMIN`.
 pub fn confine(command: &mut Command, filter: &Filter, logs: bool) -> Result<(), ProcessError> {
+    if filter.size() > FILTER_INSTRUCTIONS {
+        return Err(ProcessError::TooLong(filter.size()));
+    }
     let execve = Abi::native().and_then(|abi| Call::named(abi, "execve"));
     let verdict = execve.map(|call| filter.run(&Call { args: [Call::SOME_ADDRESS; 6], ..call }).0);
     if let Some(verdict) = verdict.filter(|verdict| !verdict.may_proceed()) {

@@ -11,6 +11,8 @@ pub enum Fault {
     UnboundedIndex,
     #[error("the size of a buffer has no bound")]
     UnboundedSize,
+    #[error("the size of a buffer may be zero, which the helper does not take")]
+    EmptyBuffer,
     #[error("an access may lie outside its memory")]
     OutOfBounds,
     #[error("an access to the packet has no check of its length")]
@@ -25,6 +27,8 @@ pub enum Fault {
     MovedContext,
     #[error("part of a pointer is spilled or filled")]
     PartialPointer,
+    #[error("a pointer to the stack is returned, or stored in a caller's frame")]
+    EscapingStack,
     #[error("an access to the stack is not aligned")]
     MisalignedStack,
     #[error("a byte of the stack is read before it is written")]

@@ -6,6 +6,7 @@ mod check;
 mod compare;
 mod dump;
 mod faults;
+mod fit;
 mod fuse;
 mod guard;
 mod inputs;

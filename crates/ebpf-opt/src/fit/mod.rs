@@ -118,6 +118,16 @@ impl<'a> Fit<'a> {
         let prove = |patience| proving::compare(&input, &fitter.object(), patience, options);
         let proof = options.proof_time.map(prove).transpose()?;
         let mut report = Report { verification, proof, ..Report::of(&input, &fitter) };
+        for lack in ebpf_ir::features::missing(&fitter.object(), options.target().kernel) {
+            if lack.need == ebpf_ir::features::Need::Conditional && report.verification.is_empty() {
+                let message = format!(
+                    "Linux {} lacks {}, so the object loads only if the verifier finds no way there",
+                    options.target().kernel,
+                    lack.feature.name
+                );
+                report.warnings.push(crate::WarningKind::MayNotFit.saying(message));
+            }
+        }
         if let Some(Output { report: optimization, .. }) = optimized {
             report.changed |= optimization.changed;
             report.dropped_dwarf |= optimization.dropped_dwarf;

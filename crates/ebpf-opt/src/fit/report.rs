@@ -81,7 +81,11 @@ impl fmt::Display for Cost {
             1 => f.write_str("1 instruction")?,
             count => write!(f, "{count} instructions")?,
         }
-        f.write_str(if self.calls > 0 { " and a call" } else { "" })?;
+        match self.calls {
+            0 => {}
+            1 => f.write_str(" and a call")?,
+            calls => write!(f, " and {calls} calls")?,
+        }
         f.write_str(if self.each_round { " a round" } else { "" })
     }
 }
@@ -93,7 +97,7 @@ impl Cost {
             Instructions(count) => (count, 0, false),
             EachRound(count) => (count, 0, true),
             CallEachRound(count) => (count, 1, true),
-            Lookup(count) => (count, 1, false),
+            Calls(calls, count) => (count, calls, false),
         };
         Cost { instructions, calls, each_round }
     }

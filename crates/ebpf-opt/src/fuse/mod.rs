@@ -24,7 +24,7 @@ use serde::Serialize;
 pub use self::inputs::Member;
 use self::inputs::Slot;
 pub(crate) use self::inputs::{Choices, Files, check_placeholders, convert};
-use crate::rewrite::{self, MemberWork, Memory, Origins, Rewrite};
+use crate::rewrite::{MemberWork, Memory, Origins, Rewrite};
 use crate::{Error, ErrorKind, Level, Options, Output, Remedy, Result, Warning, WarningKind};
 
 /// Programs that run one after another at one hook.
@@ -168,6 +168,20 @@ impl<'a> Chain<'a> {
         let settings = files.settings(&self.choices, options);
         let memory = Memory::default();
         let mut attempt = self.attempt(&files, &settings, (options, options), &memory);
+        if attempt.as_ref().is_err_and(|error| {
+            matches!(error.cause().downcast_ref(), Some(ebpf_opt_fuse::Error::Limit { .. }))
+        }) {
+            // Frames may yet be packed, or laid over each other.
+            let settings = Settings { defers_frames: true, ..settings.clone() };
+            let is_fitted = |output: &Output<Report>| {
+                output.report.warnings.iter().any(|it| it.kind == WarningKind::Fitted)
+            };
+            attempt = self
+                .attempt(&files, &settings, (options, options), &memory)
+                .ok()
+                .filter(is_fitted)
+                .map_or(attempt, Ok);
+        }
         let is_rejected = |error: &Error| !error.rejected_programs().is_empty();
         if attempt.as_ref().is_err_and(is_rejected)
             && self.options.inline_tail_calls
@@ -223,7 +237,7 @@ impl<'a> Chain<'a> {
             merge,
             tail_calls,
             made_of,
-            warnings,
+            mut warnings,
             ..
         } = ebpf_opt_fuse::fuse(
             &files.inputs(),
@@ -236,12 +250,21 @@ impl<'a> Chain<'a> {
         check_placeholders(&object, options)?;
         let mut joined = made_of.clone();
         joined.retain(|(name, parts)| *name == program || parts.len() > 1);
-        let origins = Origins::Derived { inputs: files.contents(), made_of };
+        let rewrite = || Rewrite {
+            object: object.clone(),
+            origins: Origins::Derived { inputs: files.contents(), made_of: made_of.clone() },
+        };
         let (work, mut rest) = (work?, renamed(options, &merge));
         rest.fuel = rest.fuel.map(|fuel| fuel - work.rewrites());
-        let output = rewrite::finish_attempt(Rewrite { object, origins }, &rest, memory)?;
         // A refusal has no way out, so it rests on the settings that the objects have.
-        whole::check(files, &joined, &output, whole::Settings::AsInObject, options)?;
+        let (output, fitted) = whole::finish(
+            (files, &joined),
+            rewrite,
+            (whole::Settings::AsInObject, Some(|_| true)),
+            &rest,
+            memory,
+        )?;
+        warnings.extend(fitted);
         let Output { bytes, report: mut optimization } = output;
         work.add_to(&mut optimization, &program);
         let rule = rule.to_owned();

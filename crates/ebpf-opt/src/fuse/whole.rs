@@ -1,15 +1,22 @@
 //! Walks programs that were made of several, since their parts now share the verifier's limits.
 
+use std::collections::BTreeSet;
+
 use ebpf_ir::series::Series;
 use ebpf_ir::{KernelVersion, Object};
 use ebpf_opt_walk::{Conditions, Excess, Program, Surroundings, excess};
 
 use super::Files;
+use crate::fit::{Change, Fit};
+use crate::rewrite::{Memory, Rewrite, finish_attempt};
 use crate::verify::{Verdict, Verification};
-use crate::{Error, ErrorKind, Options, Output, Result};
+use crate::{Error, ErrorKind, Options, Output, Result, Warning, WarningKind};
 
 /// A program of the output, with its parts as an input's position and a program there.
 pub(crate) type MadeOf = (String, Vec<(usize, String)>);
+
+/// Says whether a change is worth its cost at run time.
+pub(crate) type Price = fn(&Change) -> bool;
 
 /// Whether to fail for what only some values of the read-only variables would lead to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,8 +25,57 @@ pub(crate) enum Settings {
     Any,
 }
 
+/// Optimizes, writes and verifies. Where that ends in a rejection of one of `joined`, the result is made to
+/// fit if it can be, and if there is an `is_cheap` that takes each of the changes.
+pub(crate) fn finish<'a>(
+    (files, joined): (&Files, &[MadeOf]),
+    rewrite: impl Fn() -> Rewrite<'a>,
+    (settings, is_cheap): (Settings, Option<Price>),
+    options: &Options,
+    memory: &Memory,
+) -> Result<(Output, Option<Warning>)> {
+    let (unfit, error) = match finish_attempt(rewrite(), options, memory) {
+        Ok(output) => match check(files, joined, &output, settings, options) {
+            Ok(()) => return Ok((output, None)),
+            Err(error) => (Some(output), error),
+        },
+        Err(error) => (None, error),
+    };
+    let programs = error.rejected_programs();
+    let fitted = || {
+        let (_, is_cheap) = programs.first().zip(is_cheap)?;
+        let unverified = Options { verifier: None, ..options.clone() };
+        let mut output = unfit.or_else(|| finish_attempt(rewrite(), &unverified, memory).ok())?;
+        let Output { bytes, report } =
+            programs.iter().fold(Fit::new(&output.bytes), Fit::program).fit(options).ok()?;
+        (report.changed && report.changes.iter().all(is_cheap)).then_some(())?;
+        (output.bytes, output.report.verification) = (bytes, report.verification);
+        check(files, joined, &output, settings, options).ok()?;
+        let object = Object::read(&output.bytes).ok()?;
+        output.report.slots_after = object.slots();
+        for program in &mut output.report.programs {
+            let functions =
+                object.function_named(&program.name).map(|id| object.reachable_functions(id));
+            program.slots_after = functions
+                .into_iter()
+                .flatten()
+                .map(|id| object.functions[id].code.slots.len())
+                .sum();
+        }
+        let remedies = BTreeSet::from_iter(report.changes.iter().map(|change| change.remedy));
+        let message = format!(
+            "{} passed a limit of the verifier's, and was made to fit at {} places: {}",
+            programs.join(", "),
+            report.changes.len(),
+            Vec::from_iter(remedies).join(", ")
+        );
+        Some((output, Some(WarningKind::Fitted.saying(message))))
+    };
+    fitted().ok_or(error)
+}
+
 /// Fails if a verifier would reject one of `joined`, and take each of its parts.
-pub(crate) fn check(
+fn check(
     files: &Files,
     joined: &[MadeOf],
     output: &Output,

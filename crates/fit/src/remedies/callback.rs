@@ -10,22 +10,24 @@
 
 use ebpf_ir::analysis::STACK_BYTES;
 use ebpf_ir::dataflow::LiveRegisters;
-use ebpf_ir::helpers::{self, Effect};
+use ebpf_ir::helpers;
 use ebpf_ir::series::Ability;
 use ebpf_ir::{
-    Address, AluOp, AtomicOp, Block, BlockId, Builder, Callee, Cfg, FuncId, Insn, Loop, Op,
-    Operand, Order, Reg, RegSet, Relation, Size, Terminator, Wide,
+    Address, AluOp, AtomicOp, Block, BlockId, Builder, Callee, FuncId, Insn, Loop, Op, Order, Reg,
+    RegSet, Relation, Size, Terminator, Wide,
 };
 
 use super::loops::{carried, exits, hot};
+use super::outline::{can_move, outline};
 use crate::attempt::{Attempt, Cost, Step};
 use crate::case::Case;
-use crate::edit::{Edit, resource_use};
-use crate::restate::{Detail, is_statable, restate};
-use crate::truth::{Bytes, FrameUse, Location, Meaning, Point, Range, State, Sum, Truth};
+use crate::edit::Edit;
+use crate::restate::{Detail, Proven, hide, is_statable, restate};
+use crate::truth::{Bytes, FrameUse, Location, Meaning, Point, Range, State, Sum, Truth, Usage};
 
 /// `bpf_loop` refuses more.
 pub(crate) const MAX_ROUNDS: u64 = 1 << 23;
+const DYNPTR_BYTES: i16 = 16;
 
 pub(super) fn propose(case: &Case) -> Vec<Attempt> {
     if helpers::Helper::first_kernel(helpers::LOOP) > Some(case.settings.target.kernel) {
@@ -52,6 +54,8 @@ struct Conversion<'a> {
     homes: [Option<Address>; Reg::COUNT],
     /// Holds the number of the exit, from 1, once the loop has ended.
     exit_word: Address,
+    /// Whether some kernel that it must load on verifies one round only.
+    is_walked_once: bool,
 }
 
 impl<'a> Conversion<'a> {
@@ -63,19 +67,25 @@ impl<'a> Conversion<'a> {
         for access in
             own.blocks.iter().flat_map(|&block| frame.of(block)).filter(|it| it.usage.writes())
         {
-            match access.reg.is_some() && -access.bytes.0 <= STACK_BYTES as i16 {
-                true => written.set(access.bytes, true),
-                false => (!is_walked_once).then_some(())?,
+            match access.usage {
+                // A dynptr is the verifier's own, and stays what it is.
+                Usage::Lent if access.bytes.1 - access.bytes.0 == DYNPTR_BYTES => {}
+                usage
+                    if usage != Usage::Lent
+                        && access.reg.is_some()
+                        && -access.bytes.0 <= STACK_BYTES as i16 =>
+                {
+                    written.set(access.bytes, true)
+                }
+                _ => (!is_walked_once).then_some(())?,
             }
         }
         for value in carried.iter().filter_map(|&location| state.get(location)) {
             let is_local =
                 state.pointer(value).is_some_and(|it| *state.atoms.meaning(it.0) == Meaning::Frame);
-            let can_hide = state.atoms.is_number(value)
-                || moving_offset(state, value).is_some();
-            (!is_local && (can_hide || !is_walked_once)).then_some(())?;
+            (!is_local).then_some(())?;
         }
-        can_move(truth, own, is_walked_once).then_some(())?;
+        can_move(truth, own, &frame, is_walked_once).then_some(())?;
         let (mut edit, changed) = (
             Edit::new(truth),
             own.ops(&truth.cfg).fold(RegSet::EMPTY, |regs, op| regs | op.defs()),
@@ -92,6 +102,7 @@ impl<'a> Conversion<'a> {
             changed,
             homes: [None; Reg::COUNT],
             exit_word,
+            is_walked_once,
         })
     }
 
@@ -141,12 +152,16 @@ impl<'a> Conversion<'a> {
                 carried.iter().try_for_each(|&location| {
                     let value = state.get(location)?;
                     writer.in_register(location, |writer, reg| match moving_offset(state, value) {
-                        Some(_) => {
-                            writer.form_again(reg, value, Detail::Bounds, false)
-                        }
+                        Some(_) => writer.form_again(reg, value, Detail::Bounds, false),
                         _ => {
                             writer.code(|code| {
-                                restate(code, reg, state.range(value), Detail::Bounds, Some(stop))
+                                restate(
+                                    code,
+                                    reg,
+                                    Proven::of(&[(state, value)]),
+                                    Detail::Bounds,
+                                    Some(stop),
+                                )
                             });
                             Some(())
                         }
@@ -243,11 +258,11 @@ impl<'a> Conversion<'a> {
         fills.extend((results - formed).iter().map(|reg| Op::load(Size::B8, reg, self.home(reg))));
         // Newer verifiers forget the numbers that a round has changed.
         let range = |location| {
-            let ranges = states.iter().map(|state| {
-                state.get(location).filter(|it| state.atoms.is_number(it)).map(|it| state.range(it))
+            let values = states.iter().map(|&state| {
+                Some((state, state.get(location).filter(|it| state.atoms.is_number(it))?))
             });
-            Some((location, ranges.reduce(|a, b| Some(a?.hull(b?)))??))
-                .filter(|it| is_statable(it.1))
+            Some((location, Proven::of(&values.collect::<Option<Vec<_>>>()?)))
+                .filter(|it| is_statable(it.1.range))
         };
         let is_result = |&location: &Location| match location {
             Location::Reg(reg) => results.contains(reg),
@@ -265,7 +280,10 @@ impl<'a> Conversion<'a> {
         let mut bytes = self.written.and(self.frame.live(self.own.header));
         let mut places = Vec::new();
         for (location, value) in self.state.values() {
-            let is_hidden = self.carried.contains(&location) && self.state.atoms.is_number(value);
+            // What may be a pointer is hidden only if it must be. The walk then shows whether it was one.
+            let is_plain = self.state.atoms.is_number(value)
+                || self.is_walked_once && moving_offset(self.state, value).is_none();
+            let is_hidden = self.carried.contains(&location) && is_plain;
             match location {
                 Location::Reg(reg) if is_hidden => places.push((self.home(reg), Size::B8)),
                 Location::Reg(_) => {}
@@ -291,6 +309,10 @@ impl<'a> Conversion<'a> {
     /// Puts the call of `bpf_loop` where the loop began.
     fn call(&mut self, callback: FuncId, waiting: RegSet, ways: &[Way]) -> Option<()> {
         let (header, word) = (self.own.header, self.exit_word);
+        // Without `CAP_PERFMON`, the verifier also follows each exit from where another was named.
+        let unwritten = Vec::from_iter(
+            (RegSet::WRITABLE - waiting).iter().filter_map(|reg| self.homes[reg.index()]),
+        );
         let (spills, unsettled) = (self.spills(waiting), self.unsettled());
         let (rounds, dead_end) =
             (self.truth.rounds(header)? as i32, self.edit.dead_end(Point::start(header)));
@@ -298,7 +320,10 @@ impl<'a> Conversion<'a> {
         code.line = self.truth.line(Point::start(header));
         code.current().insns.clear();
         code.ops(spills);
-        code.ops([Op::mov(Reg::R4, 0), Op::store(Size::B8, word, Reg::R4)]);
+        code.ops([Op::mov(Reg::R4, 0)]);
+        code.ops(
+            unwritten.into_iter().chain([word]).map(|word| Op::store(Size::B8, word, Reg::R4)),
+        );
         if !unsettled.is_empty() {
             code.ops([
                 Op::Atomic { op: AtomicOp::Add, size: Size::B8, at: word, src: Reg::R4 },
@@ -306,11 +331,9 @@ impl<'a> Conversion<'a> {
                 Op::store(Size::B8, word, Reg::R4),
             ]);
             for (at, size) in unsettled {
-                code.ops([
-                    Op::load(size, Reg::R1, at),
-                    Op::alu64(AluOp::Xor, Reg::R1, Reg::R2),
-                    Op::store(size, at, Reg::R1),
-                ]);
+                code.ops([Op::load(size, Reg::R1, at)]);
+                code.ops(hide(Reg::R1).into_iter().filter(|_| size == Size::B8));
+                code.ops([Op::alu64(AluOp::Xor, Reg::R1, Reg::R2), Op::store(size, at, Reg::R1)]);
             }
         }
         code.ops([
@@ -359,126 +382,5 @@ struct Way {
     leaving: BlockId,
     /// What the caller does then.
     fills: Vec<Op>,
-    ranges: Vec<(Location, Range)>,
-}
-
-/// Whether a loop does the same in a function of its own, and the verifier follows it there.
-fn can_move(truth: &Truth, own: &Loop, is_walked_once: bool) -> bool {
-    let object = truth.surroundings().0;
-    let is_subprogram = !object.is_program(truth.id) && !object.is_verified_alone(truth.id);
-    let (mut can, mut resources) = (true, (false, false));
-    truth.visit(|point, op, state| {
-        let Some(op) = op.filter(|_| own.contains(point.block)) else { return };
-        let (takes, releases) = resource_use(truth, op);
-        resources = (resources.0 | takes, resources.1 | releases);
-        let meaning =
-            |touch: &crate::truth::Touch| touch.base.map(|base| state.atoms.meaning(base));
-        for touch in truth.touches(op, state).iter().filter(|it| it.usage.writes()) {
-            // What lies in a caller's frame cannot be hidden.
-            can &= !(is_walked_once
-                && is_subprogram
-                && matches!(meaning(touch).as_deref(), None | Some(Meaning::Argument(_))));
-        }
-        can &= match *op {
-            Op::PacketLoad { .. } => false,
-            Op::Store { src: Operand::Reg(src), .. } => !state
-                .reg(src)
-                .and_then(|it| state.pointer(it))
-                .is_some_and(|it| *state.atoms.meaning(it.0) == Meaning::Frame),
-            Op::Call { callee, .. } => {
-                !(truth.moves_packet(op) && is_walked_once) && !is_bound_to_frame(object, callee)
-            }
-            _ => true,
-        };
-    });
-    let has_may_goto = own
-        .blocks
-        .iter()
-        .any(|&block| matches!(truth.cfg[block].terminator, Terminator::MayGoto { .. }));
-    let locks = object.functions[truth.id].code.calls_helper(helpers::SPIN_UNLOCK)
-        && !own.ops(&truth.cfg).any(|op| op.encode().0.raw.calls_helper(helpers::SPIN_UNLOCK));
-    can && !has_may_goto && !locks && resources.0 == resources.1
-}
-
-/// Whether a call makes a tail call or records the stack, which a new frame would change.
-fn is_bound_to_frame(object: &ebpf_ir::Object, callee: Callee) -> bool {
-    let is_bound = |number| {
-        number == helpers::TAIL_CALL
-            || helpers::Helper::get(number).is_some_and(|it| it.has(Effect::TracesStack))
-    };
-    match callee {
-        Callee::Helper(number) => is_bound(number),
-        Callee::Function(id) => {
-            let mut slots = object
-                .reachable_functions(id)
-                .into_iter()
-                .flat_map(|id| &object.functions[id].code.slots);
-            slots.any(|slot| slot.raw.calls_helper(slot.raw.imm) && is_bound(slot.raw.imm))
-        }
-        _ => false,
-    }
-}
-
-/// Makes a function of one round. Where `body` names `r10`, it gets its caller's, which comes in `r2`.
-fn outline(
-    mut body: Cfg,
-    fills: Vec<Op>,
-    exit_word: Address,
-    stop: BlockId,
-    line: Option<ebpf_ir::LineId>,
-) -> Option<Cfg> {
-    let (header, entry) = (body.entry(), body.add_block(Block::new(Vec::new(), Terminator::Exit)));
-    body.layout.retain(|&block| block != stop);
-    body.layout.insert(0, entry);
-    body.layout.push(stop);
-    let mut code = Builder::at(&mut body, entry);
-    code.line = line;
-    // Newer verifiers go on to further rounds whatever a callback returns.
-    code.ops([Op::load(Size::B8, Reg::R0, exit_word)]);
-    code.branch(Reg::R0, Relation::Ne, 0, stop);
-    code.ops(fills);
-    code.end(Terminator::Jump(header));
-    let named = body.insns().fold(RegSet::EMPTY, |regs, insn| regs | insn.op.regs());
-    let named = body.blocks().fold(named, |regs, it| regs | it.1.terminator.uses());
-    let (holder, live) = (
-        (RegSet::CALLEE_SAVED - named).iter().next(),
-        LiveRegisters::new(&body, &Order::new(&body)),
-    );
-    let (kept, parking) = (Address::new(Reg::R10, -8), Address::new(Reg::R10, -16));
-    let original = body.clone();
-    for (id, block) in original.blocks() {
-        (!block.terminator.uses().contains(Reg::R10)).then_some(())?;
-        let mut insns = Vec::new();
-        for (index, insn) in block.insns.iter().enumerate() {
-            let with = |frame: Reg| {
-                let mut op = insn.op;
-                op.visit_named_regs(|reg, _| *reg = if *reg == Reg::R10 { frame } else { *reg });
-                op
-            };
-            let others = RegSet::WRITABLE - insn.op.regs();
-            let free = || (others - live.before(&original, id, index)).iter().next();
-            let ops = match (holder, insn.op) {
-                _ if !insn.op.uses().contains(Reg::R10) => vec![insn.op],
-                (Some(holder), _) => vec![with(holder)],
-                (_, Op::Load { dst, .. }) => vec![Op::load(Size::B8, dst, kept), with(dst)],
-                _ if let Some((dst, _)) = insn.op.as_copy() => vec![Op::load(Size::B8, dst, kept)],
-                _ if let Some(free) = free() => vec![Op::load(Size::B8, free, kept), with(free)],
-                _ => {
-                    let lent = others.iter().last()?;
-                    vec![
-                        Op::store(Size::B8, parking, lent),
-                        Op::load(Size::B8, lent, kept),
-                        with(lent),
-                        Op::load(Size::B8, lent, parking),
-                    ]
-                }
-            };
-            insns.extend(ops.into_iter().map(|op| Insn::new(op, insn.line)));
-        }
-        (body[id].insns, body[id].label) = (insns, None);
-    }
-    let keeping =
-        holder.map_or(Op::store(Size::B8, kept, Reg::R2), |holder| Op::mov(holder, Reg::R2));
-    body[entry].insns.insert(0, Insn::new(keeping, line));
-    Some(body)
+    ranges: Vec<(Location, Proven)>,
 }

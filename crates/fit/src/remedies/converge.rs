@@ -200,7 +200,7 @@ struct Webs<'a> {
     frame: FrameUse,
     /// Leads from each atom towards the one that stands for its web.
     parents: BTreeMap<Atom, Atom>,
-        /// Each with whether paths bring different values there, and not just a total of earlier choices.
+    /// Each with whether paths bring different values there, and not just a total of earlier choices.
     places: Vec<(Atom, bool, (BlockId, Location))>,
     paths: BTreeMap<Atom, u64>,
 }
@@ -215,22 +215,42 @@ impl<'a> Webs<'a> {
             paths: BTreeMap::new(),
         };
         truth.visit(|point, op, state| {
-            let Some(&Op::Alu { op: AluOp::Add | AluOp::Sub | AluOp::Or, dst, src: Operand::Reg(src), .. }) = op else { return };
+            let Some(&Op::Alu {
+                op: AluOp::Add | AluOp::Sub | AluOp::Or,
+                dst,
+                src: Operand::Reg(src),
+                ..
+            }) = op
+            else {
+                return;
+            };
             let collapsed = truth.atoms.get(Meaning::collapsed(point, true));
             let operands = [dst, src].into_iter().filter_map(|reg| state.reg(reg));
-            Vec::from_iter(operands.flat_map(|it| webs.joined_in(it))).into_iter().for_each(|atom| webs.unite(collapsed, atom));
+            Vec::from_iter(operands.flat_map(|it| webs.joined_in(it)))
+                .into_iter()
+                .for_each(|atom| webs.unite(collapsed, atom));
         });
         for &block in truth.order.blocks() {
-            let Some(state) = truth.start(block).filter(|_| truth.edges_to(block).count() > 1) else { continue };
+            let Some(state) = truth.start(block).filter(|_| truth.edges_to(block).count() > 1)
+            else {
+                continue;
+            };
             for (location, value) in state.values() {
                 let atoms = webs.joined_in(value);
                 let is_own = |atom: &Atom| matches!(*truth.atoms.meaning(*atom), Meaning::Joined { block: own, .. } if own == block);
-                let own = value.atoms().find(|atom| is_own(atom) && atoms.contains(atom));
-                let is_total = atoms.len() > 1 || atoms.iter().any(|&it| matches!(*truth.atoms.meaning(it), Meaning::Made { .. }));
-                if let Some(atom) = own.or(atoms.first().copied().filter(|_| is_total)).filter(|_| webs.can_hide(block, location, state)) {
+                let own = atoms.iter().copied().find(is_own);
+                let is_total = atoms.len() > 1
+                    || atoms
+                        .iter()
+                        .any(|&it| matches!(*truth.atoms.meaning(it), Meaning::Made { .. }));
+                if let Some(atom) = own
+                    .or(atoms.first().copied().filter(|_| is_total))
+                    .filter(|_| webs.can_hide(block, location, state))
+                {
                     webs.places.push((atom, own.is_some(), (block, location)));
                 }
-                let inputs = truth.edges_to(block).filter_map(|edge| Some((own?, edge.1.get(location)?)));
+                let inputs =
+                    truth.edges_to(block).filter_map(|edge| Some((own?, edge.1.get(location)?)));
                 for (own, input) in inputs {
                     webs.joined_in(input).into_iter().for_each(|earlier| webs.unite(own, earlier));
                 }
@@ -264,8 +284,11 @@ impl<'a> Webs<'a> {
 
     fn joined_in(&self, value: &Sum) -> Vec<Atom> {
         let is_joined = |&atom: &Atom| {
-            matches!(*self.truth.atoms.meaning(atom), Meaning::Joined { is_number: true, .. } | Meaning::Made { location: Location::Stack(0, _), .. })
-                && !self.truth.is_counter(atom)
+            matches!(
+                *self.truth.atoms.meaning(atom),
+                Meaning::Joined { is_number: true, .. }
+                    | Meaning::Made { location: Location::Stack(0, _), .. }
+            ) && !self.truth.is_counter(atom)
         };
         self.truth.atoms.roots(value).into_iter().filter(is_joined).collect()
     }
@@ -321,7 +344,10 @@ impl<'a> Webs<'a> {
     fn finish(self) -> Vec<Web> {
         let web = |(atom, paths, is_choice): (Atom, u64, bool)| {
             let mut places = Vec::from_iter(
-                self.places.iter().filter(|it| it.1 == is_choice && self.web(it.0) == atom).map(|it| it.2),
+                self.places
+                    .iter()
+                    .filter(|it| it.1 == is_choice && self.web(it.0) == atom)
+                    .map(|it| it.2),
             );
             places.sort_unstable_by_key(|&(block, location)| {
                 (self.truth.order.position(block), location)
@@ -335,7 +361,10 @@ impl<'a> Webs<'a> {
             })
         };
         // Totals come first, since it can be enough to hide one now and then.
-        let both = self.paths.iter().flat_map(|(&atom, &paths)| [(atom, paths, false), (atom, paths, true)]);
+        let both = self
+            .paths
+            .iter()
+            .flat_map(|(&atom, &paths)| [(atom, paths, false), (atom, paths, true)]);
         both.filter_map(web).collect()
     }
 }

@@ -50,7 +50,9 @@ fn make_global(case: &Case, id: FuncId) -> Option<Attempt> {
     // Old verifiers let a caller keep its pointers into a packet that a global function has moved.
     let moves_packet = truth.cfg.insns().any(|insn| truth.moves_packet(&insn.op));
     let (effects, symbol) = (truth.effects(), object.functions[id].symbol?);
-    let is_plain = matches!(effects.result?, Passed::Number(_) | Passed::Unset | Passed::Unknown);
+    let is_plain = matches!(effects.result?, Passed::Number(_) | Passed::Unset)
+        || effects.result? == Passed::Unknown
+            && truth.live(Point::start(truth.cfg.entry())).contains(Reg::R0);
     (kernel >= GLOBAL_FUNCTIONS
         && object.is_static(id)
         && !is_callback
@@ -83,7 +85,7 @@ fn make_global(case: &Case, id: FuncId) -> Option<Attempt> {
                 restate(&mut code, reg, range, Detail::Bounds, dead_end);
                 attempt.number_type()
             }
-            Passed::Unknown => attempt.number_type(),
+            Passed::Unknown if !read.contains(reg) => attempt.number_type(),
             _ => return None,
         });
     }

@@ -8,15 +8,15 @@
 
 use ebpf_ir::series::Ability;
 use ebpf_ir::{
-    AluOp, AtomicOp, Control, Endian, FuncId, KernelVersion, Op, Operand, Reg, SwapOrder, Target,
-    Terminator, Width,
+    AluOp, AtomicOp, Control, Endian, FuncId, KernelVersion, Op, Operand, ProgramType, Reg,
+    SwapOrder, Target, Terminator, Width,
 };
 
 use super::loops::{SAFE_MAY_GOTO_ROUNDS, may_goto_rounds};
 use crate::attempt::{Attempt, Cost, Step};
 use crate::case::Settings;
 use crate::edit::Edit;
-use crate::truth::{Analysis, Meaning, Point, Truth};
+use crate::truth::{Analysis, Location, Meaning, Point, Truth};
 use crate::writer::Writer;
 
 const FETCHING_ATOMICS: KernelVersion = KernelVersion::new(5, 12);
@@ -99,9 +99,14 @@ fn may_be_new(op: &Op, target: Target) -> bool {
 fn describe(truth: &Truth, point: Point, op: Op) -> Option<&'static str> {
     match op {
         Op::Store { to, .. } => {
-            let (base, _) = truth.atoms.split(truth.at(point)?.reg(to.base)?)?;
-            (*truth.atoms.meaning(base) == Meaning::Context)
-                .then_some("a constant goes to the context by way of a register")
+            let (base, _) = truth.atoms.split_any(truth.at(point)?.reg(to.base)?)?;
+            let is_context = match *truth.atoms.meaning(base) {
+                Meaning::Made { at: None, location: Location::Reg(reg), .. } => {
+                    is_declared_context(truth, reg) == Some(true)
+                }
+                ref meaning => *meaning == Meaning::Context,
+            };
+            is_context.then_some("a constant goes to the context by way of a register")
         }
         Op::Atomic { src, .. } => (!truth.live(point.next()).contains(src))
             .then_some("an atomic add no longer fetches what nothing reads"),
@@ -109,6 +114,13 @@ fn describe(truth: &Truth, point: Point, op: Op) -> Option<&'static str> {
         Op::Alu { .. } => Some("a signed division is made of an unsigned one"),
         _ => Some("a sign is extended by shifts"),
     }
+}
+
+/// Whether the function's prototype makes an argument the context.
+fn is_declared_context(truth: &Truth, reg: Reg) -> Option<bool> {
+    let (object, btf) = (truth.surroundings().0, truth.surroundings().0.btf.as_ref()?);
+    let parameter = btf.signature(object.functions[truth.id].btf?)?.1.get(reg.index() - 1)?;
+    Some(ProgramType::with_context(&btf.name(btf.resolve(btf.pointee(parameter.ty)?))).is_some())
 }
 
 fn respell(writer: &mut Writer, op: Op, endian: Endian) -> Option<()> {

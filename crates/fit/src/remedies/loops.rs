@@ -67,7 +67,9 @@ pub(super) fn carried(truth: &Truth, frame: &FrameUse, header: BlockId) -> Vec<L
     let is_own = |atom| matches!(*truth.atoms.meaning(atom), Meaning::Joined { block, .. } if block == header);
     let values = truth.start(header).into_iter().flat_map(|state| state.values());
     values
-        .filter(|(location, value)| is_live(*location) && value.atoms().any(is_own))
+        .filter(|(location, value)| {
+            is_live(*location) && truth.atoms.roots(value).into_iter().any(is_own)
+        })
         .map(|it| it.0)
         .collect()
 }

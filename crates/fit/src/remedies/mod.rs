@@ -12,10 +12,13 @@ mod length;
 mod loops;
 mod may_goto;
 mod null_test;
+mod outline;
 mod pointer_bits;
 mod range;
+mod result_type;
 mod scratch_map;
 mod share_stack;
+mod split_frame;
 mod stack_objects;
 
 pub(crate) use callback::MAX_ROUNDS as MAX_CALLBACK_ROUNDS;
@@ -42,7 +45,8 @@ pub(crate) enum Body {
 const WORK: &[Fault] = &[TooMuchWork, TooManyBranches];
 const STACK: &[Fault] = &[StackTooDeep, StackAboveTailCall];
 const LOOPS: &[Fault] = &[TooMuchWork, TooManyBranches, EndlessLoop];
-const BOUNDS: &[Fault] = &[UnboundedIndex, UnboundedSize, OutOfBounds, NotAPointer, Result];
+const BOUNDS: &[Fault] =
+    &[UnboundedIndex, UnboundedSize, EmptyBuffer, OutOfBounds, NotAPointer, Result];
 const INLINABLE: &[Fault] = &[
     StackTooDeep,
     StackAboveTailCall,
@@ -54,6 +58,7 @@ const INLINABLE: &[Fault] = &[
     OutOfBounds,
     UncheckedPacket,
     MovedContext,
+    EscapingStack,
 ];
 
 /// Of two remedies that both help, the earlier is taken.
@@ -62,6 +67,7 @@ pub(crate) static REMEDIES: &[Remedy] = &[
     Remedy { name: "end-function",    body: Body::Upfront(ends::run) },
     Remedy { name: "older-isa",       body: Body::Upfront(instructions::run) },
     Remedy { name: "inline",          body: Body::Upfront(inline::beside_tail_calls) },
+    Remedy { name: "result-type",     body: Body::Upfront(result_type::run) },
     Remedy { name: "test-null-first", body: Body::Against(&[UncheckedNull], null_test::propose) },
     Remedy { name: "context-field",   body: Body::Against(&[MovedContext], context::propose) },
     Remedy { name: "restate-range",   body: Body::Against(BOUNDS, range::propose) },
@@ -74,5 +80,6 @@ pub(crate) static REMEDIES: &[Remedy] = &[
     Remedy { name: "callback",        body: Body::Against(LOOPS, callback::propose) },
     Remedy { name: "share-stack",     body: Body::Against(STACK, share_stack::propose) },
     Remedy { name: "inline",          body: Body::Against(INLINABLE, inline::propose) },
+    Remedy { name: "split-frame",     body: Body::Against(STACK, split_frame::propose) },
     Remedy { name: "scratch-map",     body: Body::Against(STACK, scratch_map::propose) },
 ];

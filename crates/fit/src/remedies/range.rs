@@ -9,7 +9,7 @@
 //!
 //! Only what is proven is stated, so an index that can truly pass its end is still refused.
 
-use ebpf_ir::helpers::Parameter;
+use ebpf_ir::helpers::{Effect, Parameter};
 use ebpf_ir::{AluOp, Op, Operand, Reg, RegSet};
 use ebpf_opt_walk::Fault;
 
@@ -80,13 +80,22 @@ fn restating(
     detail: Detail,
 ) -> Option<Attempt> {
     let truth = case.truth(case.trouble.site.function)?;
-    let (state, is_hidden) = (truth.at(point)?, case.fault() == Fault::NotAPointer);
+    let (mut state, is_hidden) = (truth.at(point)?, case.fault() == Fault::NotAPointer);
+    // Most helpers take the low half of a size, and the verifier wants all of it bounded.
+    let is_narrow = matches!(truth.op(point), Some(Op::Call { callee, .. }) if callee.helper().is_some_and(|it| it.has(Effect::NarrowSize)));
+    let is_wide = |&reg: &Reg| {
+        is_narrow && state.reg(reg).is_some_and(|it| !state.range(it).is_within(0, u32::MAX.into()))
+    };
+    let narrowed = Vec::from_iter(numbers.iter().filter(is_wide));
+    narrowed.iter().for_each(|&reg| state.narrow(reg));
     let number = |reg| {
         Some((reg, state.range(state.reg(reg).filter(|it| state.atoms.split(it).is_none())?)))
     };
     let pointer = |reg| {
-        Some((reg, state.any_pointer(state.reg(reg)?)?.1))
-            .filter(|it| reg != Reg::R10 && (it.1.stride > 0 || is_hidden && state.reg(reg).and_then(Sum::as_atom).is_none()))
+        Some((reg, state.any_pointer(state.reg(reg)?)?.1)).filter(|it| {
+            reg != Reg::R10
+                && (it.1.stride > 0 || is_hidden && state.reg(reg).and_then(Sum::as_atom).is_none())
+        })
     };
     let numbers = Vec::from_iter(numbers.iter().filter_map(number).filter(|it| is_statable(it.1)));
     let pointers =
@@ -98,6 +107,7 @@ fn restating(
         (_, number) => format!("a number is restated as {}, which is proven", number?.1),
     };
     case.inserting(truth, point, what, |writer| {
+        writer.ops(narrowed.iter().map(|&reg| Op::alu32(AluOp::Mov, reg, reg)));
         numbers.iter().for_each(|&(reg, range)| writer.restate(reg, range, detail));
         pointers.iter().try_for_each(|&(reg, _)| {
             writer.in_register(Location::Reg(reg), |writer, reg| {

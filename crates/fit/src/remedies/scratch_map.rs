@@ -6,8 +6,8 @@
 use ebpf_ir::btf::{self, Kind, Member, SectionVariable};
 use ebpf_ir::helpers::MAP_LOOKUP_ELEM;
 use ebpf_ir::{
-    Address, AluOp, Binding, Block, Builder, Callee, Contents, FuncId, Op, Place, Reg, RegSet,
-    Relation, Section, Size, Symbol, SymbolId, SymbolKind, Terminator, Wide, map_type,
+    Address, AluOp, Binding, Block, Builder, Callee, Contents, FuncId, Op, Operand, Place, Reg,
+    RegSet, Relation, Section, Size, Symbol, SymbolId, SymbolKind, Terminator, Wide, map_type,
 };
 
 use super::share_stack::pack;
@@ -15,47 +15,87 @@ use super::stack_objects::Objects;
 use crate::attempt::{Attempt, Cost, Step};
 use crate::case::Case;
 use crate::edit::Edit;
-use crate::truth::{Analysis, Point, Usage};
+use crate::truth::{Analysis, Point, Truth, Usage};
 
 const MAPS: &str = ".maps";
 /// A smaller object saves little more than the stack words that the lookup needs.
-const LEAST_WORDS: usize = 8;
+const LEAST_BYTES: usize = 64;
 
 pub(super) fn propose(case: &Case) -> Vec<Attempt> {
-    let mut functions = Vec::from_iter(
-        case.trouble.deepest_chain.iter().map(|it| it.0).chain([case.trouble.site.function]),
-    );
-    functions.dedup();
-    functions
-        .into_iter()
-        .filter(|_| case.settings.scratch_map)
-        .filter_map(|id| move_buffer(case, id))
-        .collect()
+    let frames = if case.settings.scratch_map { case.frames() } else { Vec::new() };
+    frames.into_iter().filter_map(|id| move_buffer(case, id)).collect()
+}
+
+/// What moves.
+struct Buffer {
+    /// The instructions that reach it through `r10`.
+    users: Vec<Point>,
+    lowest: i16,
+    bytes: usize,
+}
+
+/// The largest object. If pointers are lost from sight, it is the stretch of the frame around all of those,
+/// as far as no other pointer reaches and none is spilled. The verifier then holds them to that.
+fn buffer(truth: &Truth) -> Option<Buffer> {
+    let objects = Objects::new(truth, 1)?;
+    let word = |offset: i16| !offset as usize / 8;
+    let mut moved =
+        Vec::from_iter((0..objects.words.len()).max_by_key(|&object| objects.words[object].len()));
+    if objects.has_escapes {
+        let mut staying = vec![false; objects.words.len()];
+        truth.visit(|point, op, state| {
+            let Some((op, &Some(object))) = op.zip(objects.users.get(&point)) else { return };
+            let spills_pointer = matches!(*op, Op::Store { size: Size::B8, src: Operand::Reg(src), .. } if state.reg(src).is_some_and(|it| !state.atoms.is_number(it)));
+            staying[object] |= spills_pointer || op.access().is_none() && !objects.escaping.contains(&point);
+        });
+        let target = |&point: &Point| {
+            let (dst, after) = (truth.op(point)?.pure_result()?, point.next().next());
+            truth
+                .at(Some(after).filter(|it| it.index <= truth.end(point.block).index)?)?
+                .frame_offset(Address::new(dst, 0))
+                .filter(|&it| it < 0)
+                .map(word)
+        };
+        let targets = objects.escaping.iter().map(target).collect::<Option<Vec<_>>>()?;
+        let is_free = |word: &usize| {
+            objects.words.iter().zip(&staying).all(|(words, stays)| !stays || !words.contains(word))
+        };
+        let (first, last) = (*targets.iter().min()?, *targets.iter().max()?);
+        (first..=last).all(|word| is_free(&word)).then_some(())?;
+        let deepest = *objects.words.iter().flatten().max()?;
+        let stretch = (0..=first).rev().take_while(is_free).last()?
+            ..=(last..=deepest.max(last)).take_while(is_free).last()?;
+        moved = (0..objects.words.len())
+            .filter(|&object| objects.words[object].iter().any(|word| stretch.contains(word)))
+            .collect();
+    }
+    let words =
+        Vec::from_iter(moved.iter().flat_map(|&object| objects.words[object].iter().copied()));
+    let (first, last) = (*words.iter().min()?, *words.iter().max()?);
+    let is_lent =
+        objects.frame.all().any(|it| it.usage == Usage::Lent && words.contains(&word(it.bytes.0)));
+    let is_user = |(point, object): &(&Point, &Option<usize>)| {
+        object.is_some_and(|it| moved.contains(&it)) || objects.escaping.contains(point)
+    };
+    let users = objects.users.iter().filter(is_user).map(|it| *it.0).collect();
+    (!is_lent).then_some(Buffer {
+        users,
+        lowest: -8 - 8 * last as i16,
+        bytes: 8 * (last - first + 1),
+    })
 }
 
 fn move_buffer(case: &Case, id: FuncId) -> Option<Attempt> {
     let truth = case.truth(id)?;
-    let objects = Objects::new(truth, 1)?;
-    let (object, words) = objects
-        .words
-        .iter()
-        .enumerate()
-        .max_by_key(|it| it.1.len())
-        .filter(|it| it.1.len() >= LEAST_WORDS)?;
-    let lowest = -8 - 8 * *words.last()? as i16;
-    let is_lent = objects
-        .frame
-        .all()
-        .any(|it| it.usage == Usage::Lent && words.contains(&(!it.bytes.0 as usize / 8)));
-    (!is_lent).then_some(())?;
-    let (mut attempt, bytes) = (case.attempt.clone(), 8 * (words.last()? - words[0] + 1));
+    let Buffer { users, lowest, bytes } = buffer(truth).filter(|it| it.bytes >= LEAST_BYTES)?;
+    let mut attempt = case.attempt.clone();
     let name = attempt.fresh_name(&format!("{}_scratch", attempt.object.function_name(id)));
     let (map, start) =
         (add_map(&mut attempt, &name, bytes as u32)?, Point::start(truth.cfg.entry()));
 
     let mut edit = Edit::new(truth);
     let pointer = edit.word();
-    for (&point, _) in objects.users.iter().filter(|it| *it.1 == Some(object)) {
+    for point in users {
         let mut op = truth.op(point)?;
         edit.replace(point, |writer| {
             let buffer = if let Op::Load { dst, .. } = op {
@@ -112,11 +152,11 @@ fn move_buffer(case: &Case, id: FuncId) -> Option<Attempt> {
         "a buffer of {bytes} bytes moves to the per-CPU map `{name}`, so the program must not nest or be preempted"
     );
     let added = edit.cfg.slots() - truth.cfg.slots();
-    attempt.apply(edit, [Step::new(truth.line(start), what, Cost::Lookup(added))])?;
+    attempt.apply(edit, [Step::new(truth.line(start), what, Cost::Calls(1, added))])?;
 
     let unpacked = attempt.clone();
     let analysis = Analysis::new(&unpacked.object, case.judge.program, &unpacked.private);
-    pack(&analysis.truth(id)?, &mut attempt);
+    pack(&analysis.truth(id)?, case.settings.target, &mut attempt);
     attempt.steps.truncate(unpacked.steps.len());
     Some(attempt)
 }

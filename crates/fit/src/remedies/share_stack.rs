@@ -2,10 +2,8 @@
 //!
 //! A byte lives from where it may be written to where it may be read for the last time.
 
-use std::collections::BTreeSet;
-
-use ebpf_ir::dataflow::Forward;
-use ebpf_ir::{AluOp, Entity, FuncId, Insn, Offset, Op, Operand};
+use ebpf_ir::dataflow::Domain;
+use ebpf_ir::{AluOp, Insn, Offset, Op, Operand, Target};
 
 use super::stack_objects::Objects;
 use crate::attempt::{Attempt, Cost, Step};
@@ -14,23 +12,16 @@ use crate::truth::{Bytes, FrameUse, Point, Truth, Usage};
 
 pub(super) fn propose(case: &Case) -> Vec<Attempt> {
     let mut attempt = case.attempt.clone();
-    let chain =
-        case.trouble.deepest_chain.iter().map(|it| it.0).chain([case.trouble.site.function]);
-    let above: Vec<FuncId> = case.attempt.object.reachable_functions(case.judge.program);
-    let is_above_tail_call = |id: &FuncId| {
-        case.fault() == ebpf_opt_walk::Fault::StackAboveTailCall
-            && case.attempt.object.reachable_functions(*id).contains(&case.trouble.site.function)
-    };
-    for id in BTreeSet::from_iter(chain.chain(above.into_iter().filter(is_above_tail_call))) {
-        case.truth(id).and_then(|truth| pack(truth, &mut attempt));
+    for id in case.frames() {
+        case.truth(id).and_then(|truth| pack(truth, case.settings.target, &mut attempt));
     }
     Vec::from_iter((attempt.steps.len() > case.attempt.steps.len()).then_some(attempt))
 }
 
 /// How many stack words the objects take once they are packed, and how far each moves up.
-fn place(truth: &Truth, objects: &Objects) -> Option<(usize, Vec<i16>)> {
+fn place(truth: &Truth, objects: &Objects, target: Target) -> Option<(usize, Vec<i16>)> {
     let depth = objects.words.iter().flatten().max()? + 1;
-    let clashes = clashes(truth, &objects.frame, depth);
+    let clashes = clashes(truth, &objects.frame, depth, target);
     let mut order = Vec::from_iter(0..objects.words.len());
     order.sort_by_key(|&object| std::cmp::Reverse(objects.words[object].len()));
     // For each new stack word, the old ones that lie there. Each object goes as high as it can.
@@ -51,10 +42,13 @@ fn place(truth: &Truth, objects: &Objects) -> Option<(usize, Vec<i16>)> {
     Some((tenants.iter().rposition(|it| !it.is_empty())? + 1, moves))
 }
 
-pub(super) fn pack(truth: &Truth, attempt: &mut Attempt) -> Option<()> {
+pub(super) fn pack(truth: &Truth, target: Target, attempt: &mut Attempt) -> Option<()> {
     // Neighbours in one stack word can stay together, or be free to move apart.
-    let divisions = [8, 1].into_iter().filter_map(|grain| Objects::new(truth, grain));
-    let layouts = divisions.filter_map(|objects| Some((place(truth, &objects)?, objects)));
+    let divisions = [8, 1]
+        .into_iter()
+        .filter_map(|grain| Objects::new(truth, grain))
+        .filter(|it| !it.has_escapes);
+    let layouts = divisions.filter_map(|objects| Some((place(truth, &objects, target)?, objects)));
     let ((packed, moves), objects) = layouts.min_by_key(|it| it.0.0)?;
     let depth = objects.words.iter().flatten().max()? + 1;
     (packed < depth).then_some(())?;
@@ -101,31 +95,30 @@ pub(super) fn pack(truth: &Truth, attempt: &mut Attempt) -> Option<()> {
 }
 
 /// For each two stack words, whether one is touched while the other matters.
-fn clashes(truth: &Truth, frame: &FrameUse, depth: usize) -> Vec<Vec<bool>> {
-    let write = |written: &mut Bytes, access: &crate::truth::Access| {
-        if access.usage.writes() {
-            written.set(access.bytes, true);
-        }
-    };
-    let starts = Forward::solve(&truth.cfg, &truth.order, Bytes::default(), |block, written| {
-        frame.of(block).iter().for_each(|it| write(written, it))
-    });
+fn clashes(truth: &Truth, frame: &FrameUse, depth: usize, target: Target) -> Vec<Vec<bool>> {
+    // Without `CAP_PERFMON` the verifier refuses a read of bytes that were never written, so they stay so.
+    let mut unwritten = Bytes::default();
+    for access in frame.all().filter(|it| it.usage.reads() && !target.privileged) {
+        let written = frame.written_before(access.point);
+        (access.bytes.0..access.bytes.1)
+            .filter(|&it| !written.contains(it))
+            .for_each(|it| unwritten.set((it, it + 1), true));
+    }
     // The verifier keeps track of its own objects after the program is done with them.
     let mut lent = Bytes::default();
     frame.all().filter(|it| it.usage == Usage::Lent).for_each(|it| lent.set(it.bytes, true));
     let mut clashes = vec![vec![false; depth]; depth];
     for &block in truth.order.blocks() {
         let steps = Vec::from_iter(frame.of(block).chunk_by(|a, b| a.point == b.point));
-        let (mut written, mut live) = (starts[block.index()].clone(), Bytes::default());
+        let (mut written, mut live) =
+            (frame.written_before(Point::start(block)), frame.live_at(truth, truth.end(block)));
         let mut written_after = Vec::new();
+        written.join(&unwritten);
         for step in &steps {
-            step.iter().for_each(|it| write(&mut written, it));
+            FrameUse::step(&mut written, step);
             written_after.push(written.clone());
         }
-        truth.cfg[block]
-            .terminator
-            .successors()
-            .for_each(|next| ebpf_ir::dataflow::Domain::join(&mut live, frame.live(next)));
+
         for (step, written) in steps.iter().zip(written_after).rev() {
             let mut touched = Bytes::default();
             step.iter().for_each(|it| touched.set(it.bytes, true));

@@ -15,6 +15,10 @@ pub(super) struct Objects {
     pub words: Vec<Vec<usize>>,
     /// The object of each instruction that names `r10`. A pointer that reaches nothing has none.
     pub users: BTreeMap<Point, Option<usize>>,
+    /// Whether a pointer into the frame is lost from sight, so that more may be reached than is known.
+    pub has_escapes: bool,
+    /// The instructions that form the pointers which are.
+    pub escaping: Vec<Point>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +27,8 @@ enum Node {
     Grain(usize),
     /// An instruction that names `r10`.
     User(Point),
+    /// Any pointer that is lost from sight.
+    Escaped,
     /// The pointer in a location, as a block starts.
     Held(usize, Location),
 }
@@ -47,12 +53,12 @@ impl Groups {
 }
 
 impl Objects {
-    /// Fails if a pointer into the frame is lost from sight. No `grain` of bytes is divided between objects.
+    /// No `grain` of bytes is divided between objects.
     pub fn new(truth: &Truth, grain: usize) -> Option<Objects> {
         let frame = FrameUse::new(truth);
         let is_frozen = truth.cfg.insns().any(|insn| insn.frozen);
-        (!is_frozen && !truth.has_escapes() && frame.all().all(|access| access.reg.is_some()))
-            .then_some(())?;
+        let has_escapes = (!is_frozen && !truth.extent().may_overflow)
+            .then(|| truth.has_escapes() || frame.all().any(|access| access.reg.is_none()))?;
         let (mut groups, mut held, mut is_clear) = (Groups::default(), BTreeMap::new(), true);
         let own = truth.atoms.get(Meaning::Frame);
         let pointers = |state: &State| {
@@ -87,18 +93,50 @@ impl Objects {
                     groups.unite(one, other);
                     one
                 });
-                for to in terminator.successors() {
-                    held.iter().for_each(|(&location, &node)| {
-                        groups.unite(node, Node::Held(to.index(), location))
-                    });
+                for (to, (&location, &node)) in
+                    terminator.successors().flat_map(|to| held.iter().map(move |it| (to, it)))
+                {
+                    let is_live = match location {
+                        Location::Reg(reg) => truth.live(Point::start(to)).contains(reg),
+                        Location::Stack(offset, _) => frame.live(to).contains(offset),
+                    };
+                    let is_lost = has_escapes
+                        && is_live
+                        && truth.start(to).is_some_and(|it| !pointers(it).contains(&location));
+                    groups.unite(
+                        node,
+                        if is_lost { Node::Escaped } else { Node::Held(to.index(), location) },
+                    );
                 }
                 return;
             };
-            for access in frame.of(point.block).iter().filter(|it| it.point == point) {
+            for access in
+                frame.of(point.block).iter().filter(|it| it.point == point && it.reg.is_some())
+            {
                 let Some(pointer) = access.reg.and_then(node) else { return is_clear = false };
-                (access.bytes.0..access.bytes.1)
-                    .for_each(|offset| groups.unite(pointer, Node::Grain(!offset as usize / grain)));
+                (access.bytes.0..access.bytes.1).for_each(|offset| {
+                    groups.unite(pointer, Node::Grain(!offset as usize / grain))
+                });
             }
+            let is_lost =
+                has_escapes
+                    && match *op {
+                        Op::Call { .. } => truth.leaks(op, state),
+                        Op::Load { .. } => false,
+                        // What is spilled may be found by a callee.
+                        Op::Store { .. } | Op::Atomic { .. } => true,
+                        _ => truth.at(point.next()).zip(op.pure_result()).is_some_and(
+                            |(after, dst)| !pointers(&after).contains(&Location::Reg(dst)),
+                        ),
+                    };
+            let base = op.access().map(|it| it.0.base).filter(
+                |&base| !matches!(*op, Op::Store { src: Operand::Reg(src), .. } if src == base),
+            );
+            (op.uses() - base)
+                .iter()
+                .filter_map(node)
+                .filter(|_| is_lost)
+                .for_each(|node| groups.unite(node, Node::Escaped));
             let place = |at| Some(Location::Stack(state.frame_offset(at)?, ebpf_ir::Size::B8));
             let (result, source) = match *op {
                 Op::Load { dst, from, .. } => {
@@ -128,7 +166,11 @@ impl Objects {
         });
         let (mut words, mut numbers) = (Vec::<Vec<usize>>::new(), BTreeMap::new());
         let mut touched = Vec::from_iter(
-            frame.all().flat_map(|it| it.bytes.0..it.bytes.1).map(|offset| !offset as usize / grain),
+            frame
+                .all()
+                .filter(|it| it.reg.is_some())
+                .flat_map(|it| it.bytes.0..it.bytes.1)
+                .map(|offset| !offset as usize / grain),
         );
         touched.sort_unstable();
         touched.dedup();
@@ -147,6 +189,13 @@ impl Objects {
                 users.insert(point, numbers.get(&groups.root(Node::User(point))).copied());
             }
         }
-        is_clear.then_some(Objects { frame, words, users })
+        let escaped = groups.root(Node::Escaped);
+        let is_formation = |point: Point| truth.op(point).is_some_and(|op| op.access().is_none());
+        let escaping = users
+            .keys()
+            .copied()
+            .filter(|&it| is_formation(it) && groups.root(Node::User(it)) == escaped)
+            .collect();
+        is_clear.then_some(Objects { frame, words, users, has_escapes, escaping })
     }
 }

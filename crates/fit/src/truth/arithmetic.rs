@@ -1,6 +1,6 @@
 //! What arithmetic makes of sums, and what a test tells of them.
 
-use ebpf_ir::{AluOp, Condition, Relation, Size, SwapOrder, Width};
+use ebpf_ir::{AluOp, Condition, Reg, Relation, Size, SwapOrder, Width};
 
 use super::range::Range;
 use super::state::State;
@@ -24,20 +24,45 @@ impl State {
                 return of.plus(wraps);
             }
         }
-                // The same bits, give or take a constant, may have been tested.
+        // The same bits, give or take a constant, may have been tested.
         let shifted = |&atom: &Atom| match &*self.atoms.meaning(atom) {
-            Meaning::Low { of: other, bits: own, .. } if *own == bits && other.terms() == of.terms() => {
-                let distance = of.constant.wrapping_sub(other.constant) << (64 - bits) >> (64 - bits);
+            Meaning::Low { of: other, bits: own, .. }
+                if *own == bits && other.terms() == of.terms() =>
+            {
+                let distance =
+                    of.constant.wrapping_sub(other.constant) << (64 - bits) >> (64 - bits);
                 Some(Sum::from(atom).plus(distance)).filter(|sum| fits(self, sum))
             }
             _ => None,
         };
-        if let Some(known) = self.ranges.keys().filter_map(shifted).min_by_key(|it| self.range(it).max.abs_diff(self.range(it).min)) {
+        if let Some(known) = self
+            .ranges
+            .keys()
+            .filter_map(shifted)
+            .min_by_key(|it| self.range(it).max.abs_diff(self.range(it).min))
+        {
             return known;
         }
         self.has_escaped |= self.atoms.is_local(&of);
         let range = range.meet(self.range(&of).truncated(bits, is_signed)).unwrap_or(range);
         self.atom(Meaning::Low { of, bits, is_signed }, range)
+    }
+
+    /// Clears the upper half of a register.
+    pub fn narrow(&mut self, reg: Reg) {
+        self.regs[reg.index()] = self.reg(reg).cloned().map(|value| self.low(&value, 32, false));
+    }
+
+    /// For a number of 32 bits, the sum nearest to zero that has the same lowest bits. That of an `int`
+    /// which is -1 or an index has a narrow range, where the number itself has not.
+    pub fn unwrapped(&self, sum: &Sum) -> Option<Sum> {
+        let magnitude =
+            |sum: &Sum| self.range(sum).min.unsigned_abs().max(self.range(sum).max.unsigned_abs());
+        let is_narrow = self.atoms.is_number(sum) && self.range(sum).is_within(0, u32::MAX.into());
+        [sum.clone(), self.congruent(sum, 32)]
+            .into_iter()
+            .min_by_key(magnitude)
+            .filter(|it| is_narrow && self.atoms.is_number(it))
     }
 
     /// The one spelling of the sums whose lowest bits are those of `sum`.
@@ -99,10 +124,43 @@ impl State {
                 let range = if width == Width::W32 { range.truncated(32, false) } else { range };
                 match left.as_constant().and(right.as_constant()) {
                     Some(_) => range.min.into(),
-                    None => self.atom(Meaning::Computed(op, width, left, right), range),
+                    None => {
+                        let division = self.as_division(op, width, &left, &right);
+                        let result = self.atom(Meaning::Computed(op, width, left, right), range);
+                        if let Some((dividend, divisor)) = division {
+                            self.note(
+                                &dividend.plus_times(&result, -divisor),
+                                Range::between(0, divisor - 1),
+                            );
+                        }
+                        result
+                    }
                 }
             }
         }
+    }
+
+    /// The dividend and the divisor, if this divides by a constant. Compilers also do that by
+    /// multiplying and shifting, and take a remainder by subtracting.
+    fn as_division(&self, op: AluOp, width: Width, left: &Sum, right: &Sum) -> Option<(Sum, i64)> {
+        let constant = right.as_constant().filter(|&it| it > 0)?;
+        if op == AluOp::Div {
+            return Some((left.clone(), constant));
+        }
+        let factor = left
+            .terms()
+            .iter()
+            .map(|term| term.1)
+            .min()
+            .filter(|&it| it > 1 && op == AluOp::Rsh && constant < width.bits().into())?;
+        let dividend = left.map(|it| it / factor);
+        let (range, power, factor) = (self.range(&dividend), 1i128 << constant, i128::from(factor));
+        let divisor = (power + factor - 1) / factor;
+        let is_exact = dividend.times(factor as i64) == *left
+            && range.min >= 0
+            && i128::from(range.max) * factor <= u64::MAX.into()
+            && (divisor * factor - power) * i128::from(range.max) < power;
+        is_exact.then_some((dividend, divisor.try_into().ok()?))
     }
 
     /// The bits that may be one in a sum. A frame is aligned to eight bytes.
@@ -150,7 +208,7 @@ impl State {
                 _ => Some((left, right, signed(relation))),
             };
         }
-                let has_escaped = self.has_escaped;
+        let has_escaped = self.has_escaped;
 
         let [left, right] =
             [left, right].map(|side| self.low(&side, width.bits(), relation.is_signed()));

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use ebpf_ir::analysis::Globals;
-use ebpf_ir::{FuncId, Object, ProgramType, Reg};
+use ebpf_ir::{FuncId, Object, ProgramType, Reg, Size};
 
 use super::range::Range;
 use super::state::State;
@@ -118,6 +118,8 @@ pub(super) trait Surroundings {
     /// Nothing is known of a function that may be replaced.
     fn effects(&self, function: FuncId, arguments: Arguments) -> Option<Rc<Effects>>;
     fn moves_packet(&self, function: FuncId) -> bool;
+    /// Is told of the instructions that have been analysed.
+    fn count_steps(&self, steps: usize);
 }
 
 impl State {
@@ -187,13 +189,22 @@ impl State {
             None if self.has_escaped => (i64::MIN, i64::MAX),
             _ => return,
         };
+        let mut zeros = Vec::new();
         self.stack.retain(|&offset, (size, value)| {
             let (first, after) = (i64::from(offset), i64::from(offset) + size.bytes() as i64);
             let is_hit = first < end && start < after;
             let may_stay = touch.usage != Usage::Replaced || touch.base.is_none();
             self.has_escaped |= is_hit && may_stay && self.atoms.is_local(value);
+            if is_hit && *size == Size::B8 && value.as_constant() == Some(0) {
+                zeros.extend(
+                    [offset, offset.saturating_add(4)]
+                        .into_iter()
+                        .filter(|&half| i64::from(half) + 4 <= start || end <= half.into()),
+                );
+            }
             !is_hit
         });
+        self.stack.extend(zeros.into_iter().map(|offset| (offset, (Size::B4, Sum::default()))));
     }
 
     /// Whether these bytes hold a pointer into a frame.

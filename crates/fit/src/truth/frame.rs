@@ -1,14 +1,11 @@
 //! Which bytes of a frame are touched where, and which are read later. The frame may be of any size.
 
-use ebpf_ir::dataflow::{Backward, Domain};
+use ebpf_ir::dataflow::{Backward, Domain, Forward};
 use ebpf_ir::{BlockId, Entity, Reg};
 
 use super::effects::Usage;
-use super::function::Truth;
+use super::function::{DEEPEST, Truth};
 use super::sum::{Meaning, Point};
-
-/// No kernel takes a deeper frame, and no compiler makes one unless told to.
-const DEEPEST: i64 = 4096;
 
 /// A set of bytes, each named by its offset from `r10`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -66,6 +63,8 @@ pub struct FrameUse {
     /// By block, and in order.
     accesses: Vec<Vec<Access>>,
     live: Backward<Bytes>,
+    /// By block, what may have been written as it starts.
+    written: Vec<Bytes>,
 }
 
 impl FrameUse {
@@ -113,7 +112,32 @@ impl FrameUse {
                 .for_each(|step| FrameUse::step_back(&mut live, step));
             live
         });
-        FrameUse { accesses, live }
+        let written =
+            Forward::solve(&truth.cfg, &truth.order, Bytes::default(), |block, written| {
+                FrameUse::step(written, &accesses[block.index()]);
+            });
+        FrameUse { accesses, live, written }
+    }
+
+    /// Adds what some accesses may write.
+    pub fn step(written: &mut Bytes, accesses: &[Access]) {
+        accesses.iter().filter(|it| it.usage.writes()).for_each(|it| written.set(it.bytes, true));
+    }
+
+    /// The bytes that may have been written before a point.
+    pub fn written_before(&self, point: Point) -> Bytes {
+        let (mut written, own) = (self.written[point.block.index()].clone(), self.of(point.block));
+        FrameUse::step(&mut written, &own[..own.partition_point(|it| it.point < point)]);
+        written
+    }
+
+    /// The bytes that may be read from a point on, before they are written.
+    pub fn live_at(&self, truth: &Truth, point: Point) -> Bytes {
+        let (mut live, own) = (self.live.after(&truth.cfg, point.block), self.of(point.block));
+        let later =
+            own[own.partition_point(|it| it.point < point)..].chunk_by(|a, b| a.point == b.point);
+        later.rev().for_each(|step| FrameUse::step_back(&mut live, step));
+        live
     }
 
     /// Turns what is live after the accesses of one instruction into what is live before.

@@ -1,5 +1,6 @@
 //! What is true throughout one function.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use ebpf_ir::dataflow::LiveRegisters;
@@ -14,6 +15,18 @@ use super::range::Range;
 use super::solve::{Solution, solve};
 use super::state::State;
 use super::sum::{Atom, Atoms, Location, Meaning, Point};
+
+/// No kernel takes a deeper frame, and no compiler makes one unless told to.
+pub(super) const DEEPEST: i64 = 4096;
+
+/// How far the accesses to a frame can go.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    /// The bytes below `r10`, in whole stack words, unless some access may go any distance.
+    pub depth: Option<i16>,
+    /// Whether one may pass the top. The verifier refuses that only for as long as nothing is put there.
+    pub may_overflow: bool,
+}
 
 /// A function's graph, with a state for each point of it.
 pub struct Truth<'a> {
@@ -30,6 +43,7 @@ pub struct Truth<'a> {
     /// What it may assume of its arguments.
     pub arguments: Arguments,
     first_slots: Vec<usize>,
+    extent: OnceCell<Extent>,
     live: LiveRegisters,
     solution: Solution,
     around: &'a dyn Surroundings,
@@ -56,7 +70,19 @@ impl<'a> Truth<'a> {
         let solution = solve(&cfg, &order, &live, &loops, entry, around)
             .unwrap_or_else(|| Solution::ignorant(&cfg, &live, &atoms));
         let first_slots = Cfg::first_slots(&around.object().functions[id].code).unwrap_or_default();
-        Truth { id, cfg, order, loops, atoms, arguments, first_slots, live, solution, around }
+        Truth {
+            id,
+            cfg,
+            order,
+            loops,
+            atoms,
+            arguments,
+            first_slots,
+            extent: OnceCell::new(),
+            live,
+            solution,
+            around,
+        }
     }
 
     /// The state at the start of a block, unless no run gets there.
@@ -87,6 +113,7 @@ impl<'a> Truth<'a> {
     pub fn visit(&self, mut visit: impl FnMut(Point, Option<&Op>, &State)) {
         'blocks: for &block in self.order.blocks() {
             let Some(mut state) = self.start(block).cloned() else { continue };
+            self.around.count_steps(self.cfg[block].insns.len());
             for (index, insn) in self.cfg[block].insns.iter().enumerate() {
                 visit(Point { block, index }, Some(&insn.op), &state);
                 if state.step(Point { block, index }, &insn.op, self.around).is_none() {
@@ -170,6 +197,27 @@ impl<'a> Truth<'a> {
         let mut has_escapes = false;
         self.visit(|_, _, state| has_escapes |= state.has_escaped);
         has_escapes
+    }
+
+    /// How far the accesses to its frame can go.
+    pub fn extent(&self) -> Extent {
+        *self.extent.get_or_init(|| {
+            let (mut lowest, mut may_overflow, frame) = (0, false, self.atoms.get(Meaning::Frame));
+            self.visit(|_, op, state| {
+                let Some(op) = op else { return };
+                lowest = if state.has_escaped || self.leaks(op, state) { i64::MIN } else { lowest };
+                for Touch { bytes, .. } in
+                    self.touches(op, state).into_iter().filter(|it| it.base == Some(frame))
+                {
+                    // Of some calls it is only known where they start.
+                    may_overflow |= bytes.1 > 0
+                        && (bytes.1 < i64::MAX
+                            || op.access().is_some_and(|it| it.0.const_offset().is_some()));
+                    lowest = lowest.min(bytes.0);
+                }
+            });
+            Extent { depth: (lowest >= -DEEPEST).then(|| (7 - lowest) as i16 & !7), may_overflow }
+        })
     }
 
     /// What a caller sees of it.

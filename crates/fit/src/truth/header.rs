@@ -24,6 +24,8 @@ const MAX_TESTED: usize = 24;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Shape {
     Number,
+    /// The low half of a number that starts out negative.
+    Wrapped,
     Pointer(Atom),
     Unknown,
     /// Stack that is no longer one value.
@@ -81,8 +83,10 @@ impl Header {
 
     /// The atoms of the numbers and offsets that change.
     pub fn atoms(&self, state: &State) -> Vec<Atom> {
-        let numbers =
-            self.shapes.iter().filter(|it| matches!(it.1, Shape::Number | Shape::Pointer(_)));
+        let numbers = self
+            .shapes
+            .iter()
+            .filter(|it| matches!(it.1, Shape::Number | Shape::Wrapped | Shape::Pointer(_)));
         numbers.map(|(&location, &shape)| self.atom(state, location, shape)).collect()
     }
 
@@ -92,6 +96,7 @@ impl Header {
             Meaning::Joined { block, location, .. } if block == self.block => {
                 match self.shapes[&location] {
                     Shape::Pointer(base) => Some(state.get(location)?.minus(base)),
+                    Shape::Wrapped => state.unwrapped(state.get(location)?),
                     _ => state.get(location).cloned(),
                 }
             }
@@ -129,6 +134,15 @@ impl Header {
     /// Makes a shape stand for what `state` has in the location too.
     fn reshape(&mut self, location: Location, shape: Shape, state: &State) {
         let own = shape_of(state, location);
+        let (shape, own) = match (shape, own) {
+            (Shape::Wrapped, Shape::Number)
+                if state.get(location).and_then(|it| state.unwrapped(it)).is_some() =>
+            {
+                (shape, shape)
+            }
+            (Shape::Wrapped, Shape::Number) => (own, own),
+            _ => (shape, own),
+        };
         let joined = if own == shape || shape == Shape::Gone {
             shape
         } else if own == Shape::Gone {
@@ -149,13 +163,17 @@ impl Header {
             state.has_escaped |=
                 is_lost && entry.get(location).is_some_and(|it| entry.atoms.is_local(it));
             match shape {
-                Shape::Gone if state.get(location).is_none() => {}
+                Shape::Gone if state.values().all(|it| it.0 != location) => {}
                 Shape::Gone => state.put(location, None),
                 Shape::Pointer(base) => state.put(location, Some(atom.plus(base))),
                 _ => state.put(location, Some(atom)),
             }
         }
         self.bounds.iter().for_each(|(key, bound)| state.note(key, bound.range));
+        for (&location, &shape) in self.shapes.iter().filter(|it| *it.1 == Shape::Wrapped) {
+            let value = state.low(&self.atom(entry, location, shape).into(), 32, false);
+            state.put(location, Some(value));
+        }
         state
     }
 
@@ -165,12 +183,22 @@ impl Header {
         let header = self.state(entry);
         for latch in latches {
             let regs = live.iter().map(Location::Reg).filter(|&reg| latch.get(reg).is_some());
-            for location in header.values().map(|it| it.0).chain(regs) {
+            let parts = latch
+                .values()
+                .map(|it| it.0)
+                .filter(|&it| matches!(it, Location::Stack(..)) && header.get(it).is_some());
+            for location in header.values().map(|it| it.0).chain(regs).chain(parts) {
                 match self.shapes.get(&location) {
                     Some(&shape) => self.reshape(location, shape, latch),
                     None if latch.get(location) == header.get(location) => {}
                     None if matches!(location, Location::Reg(reg) if !live.contains(reg)) => {
                         _ = self.shapes.insert(location, Shape::Gone)
+                    }
+                    None if entry.get(location).is_some_and(|it| {
+                        entry.unwrapped(it).is_some_and(|it| entry.range(&it).min < 0)
+                    }) =>
+                    {
+                        self.reshape(location, Shape::Wrapped, latch)
                     }
                     None => self.reshape(location, shape_of(entry, location), latch),
                 }
@@ -210,13 +238,7 @@ impl Header {
         }
         for (key, turn) in keys.into_iter().filter(|it| it.1.is_modest()) {
             let bound = self.guess(&key, entry);
-            // A 32-bit counter that starts below zero meets its end 2³² further on.
-            let wrap = if bound.first.min >= 1 << 31 && turn.max < 1 << 31 { 1 << 32 } else { 0 };
-            bound.turns.extend(
-                [turn.min, turn.max]
-                    .iter()
-                    .flat_map(|turn| (-1..=1).map(move |near| turn + wrap + near)),
-            );
+            bound.turns.extend([turn.min, turn.max].iter().flat_map(|turn| turn - 1..=turn + 1));
         }
         is_new && self.bounds.contains_key(&difference.key().0)
     }

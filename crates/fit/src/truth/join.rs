@@ -64,6 +64,21 @@ pub(super) fn join(block: BlockId, states: &[&State], live: RegSet, anchors: &[A
             }
             continue;
         }
+        let unwrapped = rests
+            .iter()
+            .zip(states)
+            .map(|(rest, state)| state.unwrapped(rest).filter(|_| base.as_constant().is_some()));
+        if let Some(inputs) = unwrapped.collect::<Option<Vec<_>>>().filter(|it| *it != rests)
+            && let range = hull(states, |index| inputs[index].clone())
+            && range.is_within(i32::MIN.into(), i32::MAX.into())
+            && range.min < 0
+        {
+            let atom = joined.atom(meaning, range);
+            let value = joined.low(&atom, 32, false);
+            joined.put(location, Some(value));
+            made.push((atom, inputs));
+            continue;
+        }
         // Values that differ alike share an atom.
         let in_step = |(atom, inputs): &(Sum, Vec<Sum>)| {
             let distance = rests[0].minus(&inputs[0]);

@@ -24,7 +24,7 @@ mod transfer;
 
 pub use effects::{Arguments, Effects, Passed, Touch, Usage};
 pub use frame::{Access, Bytes, FrameUse};
-pub use function::Truth;
+pub use function::{Extent, Truth};
 pub use program::Analysis;
 pub use range::Range;
 pub use state::State;

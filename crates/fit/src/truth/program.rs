@@ -1,6 +1,6 @@
 //! The functions of an object, each analysed when it is asked for.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -37,6 +37,7 @@ pub struct Analysis<'a> {
     effects: RefCell<HashMap<FuncId, Variants>>,
     /// The functions whose effects are being worked out.
     open: RefCell<Vec<FuncId>>,
+    steps: Cell<u64>,
 }
 
 impl<'a> Analysis<'a> {
@@ -53,7 +54,13 @@ impl<'a> Analysis<'a> {
             movers: RefCell::default(),
             effects: RefCell::default(),
             open: RefCell::default(),
+            steps: Cell::new(0),
         }
+    }
+
+    /// How many instructions have been analysed since this was last asked.
+    pub fn take_steps(&self) -> u64 {
+        self.steps.take()
     }
 
     /// Whether nothing can replace a function, or call it from outside.
@@ -210,6 +217,10 @@ impl Surroundings for Analysis<'_> {
             self.effects.borrow_mut().entry(id).or_default().push((arguments, effects.clone()));
             effects
         })
+    }
+
+    fn count_steps(&self, steps: usize) {
+        self.steps.set(self.steps.get() + steps as u64);
     }
 
     fn moves_packet(&self, id: FuncId) -> bool {

@@ -223,3 +223,55 @@ impl std::fmt::Display for Range {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    /// A range around the places where arithmetic changes its ways, and one of its numbers.
+    fn member() -> impl Strategy<Value = (Range, i64)> {
+        let edge = prop::sample::select(vec![
+            0,
+            1 << 8,
+            1 << 31,
+            1 << 32,
+            -1 << 31,
+            1 << 62,
+            i64::MIN + 9,
+        ]);
+        (edge, -9..70i64, 1..13i64, 0..40i64, 0..40i64).prop_map(
+            |(edge, near, stride, below, above)| {
+                let first = Range::constant(edge + near);
+                (
+                    first.plus(Range::between(0, below + above).times(stride)),
+                    first.min + below * stride,
+                )
+            },
+        )
+    }
+
+    fn has(range: Range, value: i64) -> bool {
+        range.contains(Range::constant(value))
+    }
+
+    proptest! {
+        #![proptest_config(Config { cases: 4000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn every_result_lies_in_its_range((left, a) in member(), (right, b) in member(), bits in 1..64u32) {
+            use AluOp::*;
+            for op in [Mul, Div, SignedDiv, Mod, SignedMod, And, Or, Xor, Lsh, Rsh, Arsh] {
+                let result = op.apply(Width::W64, a as u64, b as u64) as i64;
+                prop_assert!(has(left.apply(op, Width::W64, right), result), "{op:?}");
+            }
+            prop_assert!(has(left.plus(right), a.wrapping_add(b)) && has(left.times(b), a.wrapping_mul(b)));
+            prop_assert!(has(left.hull(right), a) && (!has(right, a) || left.meet(right).is_some_and(|it| has(it, a))));
+            prop_assert!(has(left.truncated(bits, true), a << (64 - bits) >> (64 - bits)));
+            prop_assert!(has(left.truncated(bits, false), ((a as u64) << (64 - bits) >> (64 - bits)) as i64));
+            prop_assert_eq!(a as u64 & left.possible_ones(), a as u64);
+        }
+    }
+}

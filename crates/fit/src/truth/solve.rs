@@ -148,6 +148,7 @@ impl Solver<'_> {
     fn run_block(&mut self, block: BlockId, start: Option<State>) -> Option<()> {
         let (insns, terminator) = (&self.cfg[block].insns, self.cfg[block].terminator);
         self.steps += insns.len() + 1;
+        self.around.count_steps(insns.len() + 1);
         self.solution.starts[block.index()] = start.clone();
         let mut state = start.and_then(|mut state| {
             let mut ops = insns.iter().enumerate();

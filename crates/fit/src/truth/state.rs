@@ -52,7 +52,12 @@ impl State {
         match location {
             Location::Reg(reg) => self.reg(reg),
             Location::Stack(offset, size) => {
-                self.stack.get(&offset).filter(|it| it.0 == size).map(|it| &it.1)
+                let (&start, (own, value)) = self.stack.range(..=offset).next_back()?;
+                // Compilers clear several fields with one store.
+                let is_part_of_zero = value.as_constant() == Some(0)
+                    && i32::from(offset) + size.bytes() as i32
+                        <= i32::from(start) + own.bytes() as i32;
+                ((start, *own) == (offset, size) || is_part_of_zero).then_some(value)
             }
         }
     }
@@ -204,7 +209,7 @@ impl State {
         self.atoms.split(sum).map(|(base, offset)| (base, self.range(&offset)))
     }
 
-        /// Like [`State::pointer`], but the offset may also count from a pointer of which nothing is known.
+    /// Like [`State::pointer`], but the offset may also count from a pointer of which nothing is known.
     pub fn any_pointer(&self, sum: &Sum) -> Option<(Atom, Range)> {
         self.atoms.split_any(sum).map(|(start, offset)| (start, self.range(&offset)))
     }

@@ -265,7 +265,7 @@ impl Atoms {
         Some((base, sum.minus(base)))
     }
 
-        /// Like [`Atoms::split`], but any one atom that is not known to be a number may be the start.
+    /// Like [`Atoms::split`], but any one atom that is not known to be a number may be the start.
     pub fn split_any(&self, sum: &Sum) -> Option<(Atom, Sum)> {
         self.split(sum).or_else(|| {
             let mut others = sum.terms.iter().filter(|term| !self.is_number(&term.0.into()));

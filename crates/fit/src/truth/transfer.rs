@@ -103,7 +103,10 @@ impl State {
             Some(value) if self.atoms.roots(&value).len() <= MAX_ROOTS => value,
             // A long sum keeps only its base and its bounds.
             Some(value) => {
-                let (base, rest) = self.atoms.split_any(&value).map_or((Sum::default(), value), |(base, rest)| (base.into(), rest));
+                let (base, rest) = self
+                    .atoms
+                    .split_any(&value)
+                    .map_or((Sum::default(), value), |(base, rest)| (base.into(), rest));
                 self.has_escaped |= self.atoms.is_local(&rest);
                 let meaning = Meaning::collapsed(at, self.atoms.is_number(&rest));
                 self.atom(meaning, self.range(&rest)).plus(base)

@@ -13,7 +13,7 @@ use super::layout;
 use super::member::{Link, Selected, calls_functions};
 use super::placement::Placement;
 use crate::hook::{Hook, Rule};
-use crate::limits::needs;
+use crate::limits::{FRAME_NEEDS, needs};
 use crate::{Error, Result, Settings, describe, timestamps};
 
 #[derive(Clone, Copy)]
@@ -94,7 +94,8 @@ impl Builder<'_> {
     fn check_limits(&self, object: &Object, fused: FuncId, stacks: &mut Stacks) -> Result<()> {
         let alone =
             Vec::from_iter(self.links.iter().map(|link| needs(stacks, object, link.function)));
-        for (kind, need) in needs(stacks, object, fused).into_iter().enumerate() {
+        let deferred = if self.settings.defers_frames { FRAME_NEEDS } else { 0 };
+        for (kind, need) in needs(stacks, object, fused).into_iter().enumerate().skip(deferred) {
             let shares = || alone.iter().map(|needs| needs[kind].amount);
             // A member that is past a limit by itself must be meant for a kernel that allows more.
             if need.amount > shares().fold(need.limit, usize::max) {

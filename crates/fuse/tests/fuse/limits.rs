@@ -45,7 +45,11 @@ fn a_limit_is_named_with_each_members_share() {
     fuse(copies(63).share("blocked_ports"));
 
     let busy = format!("r6 = 1; r7 = 2; r8 = 3; r9 = 4; {}; r0 = r7; exit", using_stack(512));
-    let bytes = assembled(&[("xdp", "busy", &busy)]);
+    let full = format!("r1 = r10; r1 += -512; r2 = 512; r3 = 0; call 113; {busy}");
+    let bytes = assembled(&[("xdp", "sparse", &busy), ("xdp", "busy", &full)]);
+    // A frame with holes is packed before the chain is given up.
+    let packed = chain_of(&bytes, &["sparse", "sparse"]).fuse(&ebpf_opt::Options::new()).unwrap();
+    assert!(packed.report.warnings.iter().any(|warning| warning.contains("share-stack")));
     assert_refused(chain_of(&bytes, &["busy", "busy"]), &["bytes of stack", "512", "busy 512"]);
 }
 

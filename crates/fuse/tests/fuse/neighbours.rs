@@ -82,12 +82,16 @@ fn stock_a_target_finds_no_pointer_in_the_frame() {
 
 /// Linux 6.1 gives no global function the context of an LSM hook or a tracepoint.
 #[test]
-fn a_chain_that_the_verifier_cannot_afford_is_refused() {
+fn a_chain_that_the_verifier_cannot_afford_is_made_to_fit() {
     let bytes = fixture("chains/neighbours.o");
     for members in [["lsm_keeps", "lsm_last"], ["tracepoint_asks", "tracepoint_last"]] {
         let chain = chain_of(&bytes, &members);
-        assert_refused(chain.clone(), &["6.1 would reject", members[0]]);
-        chain.fuse(&Options::new().kernel(ebpf_opt::KernelVersion::new(6, 12))).unwrap();
+        let is_fitted = |options| {
+            let warnings = chain.fuse(&options).unwrap().report.warnings;
+            warnings.iter().any(|warning| warning.kind == ebpf_opt::WarningKind::Fitted)
+        };
+        assert!(is_fitted(Options::new()));
+        assert!(!is_fitted(Options::new().kernel(ebpf_opt::KernelVersion::new(6, 12))));
     }
 }
 

@@ -10,7 +10,7 @@ use std::{env, fs, thread};
 use clap::{Parser, ValueEnum};
 use ebpf_opt_oracle::campaign::bytecode::Judge;
 use ebpf_opt_oracle::campaign::stock::{self, Prepared};
-use ebpf_opt_oracle::campaign::{Job, Tally, Trouble, compiled, proofs};
+use ebpf_opt_oracle::campaign::{Job, Tally, Trouble, compiled, fitted, proofs};
 use ebpf_opt_oracle::generate::{Recipe, windows};
 use ebpf_opt_oracle::kernel::Kernel;
 use ebpf_opt_oracle::smt::Solver;
@@ -27,6 +27,8 @@ enum Part {
     Stock,
     /// C from clang 14, 19 and 22, in the interpreter, this kernel and the stock kernels (1,100).
     Compiled,
+    /// C that each stock kernel rejects, made to fit, and run there and here (300).
+    Fit,
     /// Every rewrite of a short run of arithmetic, proved by z3.
     Windows,
     /// Bytecode under the symbolic validator (1,000).
@@ -34,12 +36,15 @@ enum Part {
     /// What `stock` runs in its guests.
     #[value(hide = true)]
     Load,
+    /// What `fit` runs in its guests.
+    #[value(hide = true)]
+    Replay,
 }
 
 /// Compares generated programs with their rewrites.
 #[derive(Parser)]
 struct Arguments {
-    #[arg(default_values = ["stock", "compiled", "host", "interpreter", "windows", "validator"])]
+    #[arg(default_values = ["stock", "compiled", "fit", "host", "interpreter", "windows", "validator"])]
     parts: Vec<Part>,
     /// What the parts for bytecode try. `fuse`, `inline` and `fast` get a twentieth of the count each.
     #[arg(long, value_delimiter = ',', default_values = ["fuse", "inline", "fast", "optimize"])]
@@ -162,6 +167,31 @@ impl Arguments {
         Ok(passed)
     }
 
+    /// Fits programs here, and has each guest run [`Part::Replay`] on them. Without one, the target is 6.1.
+    fn fit(&self) -> Result<bool, Trouble> {
+        let (mut passed, images) = (true, self.images.iter().map(Some));
+        for image in images.chain(self.images.is_empty().then_some(None)) {
+            let series =
+                image.map_or(Ok(ebpf_opt::KernelVersion::new(6, 1)), |it| stock::series(it))?;
+            let (mut all, file) = (Vec::new(), NamedTempFile::new()?);
+            passed &= counted(&format!("Fitting for {series}"), |tally| {
+                for number in self.in_time(300, Job::Optimize) {
+                    all.extend(fitted::prepare(number, series, true, tally, |text| {
+                        println!("{text}")
+                    })?);
+                }
+                Ok(())
+            })?;
+            let Some(image) = image else { break };
+            fs::write(&file, serde_json::to_vec(&all)?)?;
+            let arguments = ["replay".to_owned(), format!("--prepared={}", file.path().display())];
+            let command = GuestCommand::new(env::current_exe()?).args(arguments).share(file.path());
+            let guest = Guest::new(image).timeout(Duration::from_secs(3600));
+            passed &= guest.run(&command, |line| println!("{line}"))?.status == 0;
+        }
+        Ok(passed)
+    }
+
     fn load(&self, job: Job, tally: &mut Tally) -> Result<(), Trouble> {
         let kernel = Kernel::new()?;
         let all: Vec<Vec<Prepared>> = serde_json::from_slice(&fs::read(&self.prepared)?)?;
@@ -208,6 +238,12 @@ impl Arguments {
             Part::Host => each_job(&|job, tally| self.bytecode(host, (100_000, job), tally)),
             Part::Load => each_job(&|job, tally| self.load(job, tally)),
             Part::Stock => self.stock(),
+            Part::Fit => self.fit(),
+            Part::Replay => counted(&title, |tally| {
+                let all: Vec<fitted::Prepared> =
+                    serde_json::from_slice(&fs::read(&self.prepared)?)?;
+                all.iter().try_for_each(|one| fitted::replay(one, tally, |text| println!("{text}")))
+            }),
             Part::Compiled => counted(&title, |tally| self.compiled(tally)),
             Part::Windows => counted(&title, |tally| self.windows(tally)),
             Part::Validator => each_job(&|job, tally| match job {

@@ -4,6 +4,7 @@ pub mod bytecode;
 mod case;
 pub mod compiled;
 mod cost;
+pub mod fitted;
 mod in_kernel;
 mod loaded_objects;
 pub mod proofs;
@@ -54,6 +55,8 @@ pub enum Symptom {
     Refuted,
     /// A second run changes the output.
     Unsettled,
+    /// `fit` has made an unsafe program load.
+    HiddenBug,
 }
 
 /// A broken promise.

@@ -1,6 +1,7 @@
 //! Tests of the judges, and of the optimizer by them.
 
 mod costly_calls;
+mod fit;
 mod inlining;
 mod interpreter;
 mod isa;

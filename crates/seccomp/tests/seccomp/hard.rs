@@ -186,3 +186,12 @@ fn the_deepest_terms_and_longest_chains_fit_a_threads_stack() {
         Ok(Equivalence::Different(_))
     ));
 }
+
+#[test]
+fn a_filter_that_is_too_long_for_the_kernel_is_shortened() {
+    let rule =
+        |request| [ld_arg(1), jump(JEQ, request, 0, 2), ret(ERRNO | 1), ld_arg(0), ld_arg(2)];
+    let rules = Vec::from_iter((0..900).flat_map(|index| rule(0x7000 + 2 * index)));
+    let long = on_number(16, &[&rules[..], &[ret(ALLOW)]].concat());
+    assert!(long.len() > 4096 && fused(&[long], 500).0.len() <= 4096);
+}

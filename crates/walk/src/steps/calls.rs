@@ -65,6 +65,7 @@ impl Walker<'_> {
         match self.state.top().entry {
             Entry::Root => self.check_result().map(|()| None),
             Entry::Call(site) => {
+                require(!matches!(result.kind, Kind::Stack(_)), Fault::EscapingStack)?;
                 if self.program.live_before(site + 1).contains(Reg::R0) {
                     self.mark_read(self.state.depth(), Holder::Reg(Reg::R0).into());
                 }

@@ -47,6 +47,10 @@ impl Walker<'_> {
         };
         for (reg, parameter) in helper.signature() {
             self.pass(reg, parameter, &mut arguments, number == TAIL_CALL)?;
+            if parameter == Parameter::Bounded && helper.has(Effect::NeedsBytes) {
+                let size = self.state[reg];
+                require(size.range.wide.umin > 0 || size.is_guess, Fault::EmptyBuffer)?;
+            }
         }
         if let Some(callback) = arguments.callback
             && let Some(start) = self.run_callback(helper, number == LOOP, callback, &arguments)?

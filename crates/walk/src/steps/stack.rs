@@ -157,6 +157,11 @@ impl Walker<'_> {
         (mut value, src): (Value, Option<Reg>),
     ) -> Result<(), Fault> {
         let bytes = self.claim(depth, pointer, offset, size.bytes() as u64)?;
+        let is_callers = usize::from(depth) < self.state.depth();
+        require(
+            !(is_callers && size == Size::B8 && matches!(value.kind, Kind::Stack(_))),
+            Fault::EscapingStack,
+        )?;
         let is_zero = value.as_constant() == Some(0);
         let Some((index, mask)) = Walker::exact_word(pointer, bytes, size)? else {
             for (index, mask) in bytes.words() {

@@ -2,6 +2,7 @@
 //!
 //! Undefined arithmetic does no harm, as it is the compiled code that is compared with its rewrite.
 
+pub mod rejected;
 mod shapes;
 
 use std::io::{self, Write};
