@@ -139,8 +139,8 @@ impl Search<'_> {
     }
 
     /// Less can be proven within a callback than within the loop that it was. So this hides what a loop
-    /// carries, mends what that brings to light as for a kernel with `may_goto`, and only then moves the loop.
-    fn mended_in_place(&self, attempt: &Attempt, trouble: &Trouble) -> Option<Outcome> {
+    /// carries, and mends what that brings to light as for a kernel with `may_goto`, which then goes again.
+    fn mended_in_place(&self, attempt: &Attempt, trouble: &Trouble) -> Option<Attempt> {
         let settings = Settings {
             target: Target { kernel: WITH_MAY_GOTO, ..self.settings.target },
             ..self.settings.clone()
@@ -161,7 +161,11 @@ impl Search<'_> {
         let mut mended = mended?.attempt;
         mended.steps.remove(attempt.steps.len());
         let steps = mended.steps.clone();
-        let plain = self.assess(Attempt { steps, ..self.upfront(mended) });
+        Some(Attempt { steps, ..self.upfront(mended) })
+    }
+
+    fn moved_to_callback(&self, attempt: Attempt) -> Option<Outcome> {
+        let plain = self.assess(attempt);
         let (trouble, mut moved) = (plain.verdict.as_ref().err()?, None);
         self.propose_by(
             |remedy| remedy.name == "callback",
@@ -212,7 +216,11 @@ impl Search<'_> {
             solved.is_some()
         });
         if solved.is_none() && suspect.is_some() && !self.settings.target.has(Ability::MayGoto) {
-            open.extend(self.mended_in_place(&outcome.attempt, trouble).map(|next| ((0, 0), next)));
+            // What is mended in place was no fault of the program's, whether or not the loop can then move.
+            if let Some(mended) = self.mended_in_place(&outcome.attempt, trouble) {
+                suspect = None;
+                open.extend(self.moved_to_callback(mended).map(|next| ((0, 0), next)));
+            }
         }
         open.sort_by_key(|it| it.0);
         let mut others = open.into_iter().take(BEAM).map(|it| self.descend(it.1, depth - 1));

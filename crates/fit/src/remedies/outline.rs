@@ -34,8 +34,9 @@ pub(super) fn can_move(truth: &Truth, own: &Loop, frame: &FrameUse, is_walked_on
                 .and_then(|it| state.pointer(it))
                 .is_some_and(|it| *state.atoms.meaning(it.0) == Meaning::Frame),
             Op::Call { callee, .. } => {
-                !(is_walked_once && truth.moves_packet(op) && keeps_packet(truth, own, frame))
-                    && !is_bound_to_frame(object, callee)
+                let voids_unseen =
+                    is_walked_once && truth.moves_packet(op) && keeps_packet(truth, own, frame);
+                !voids_unseen && !is_bound_to_frame(object, callee)
             }
             _ => true,
         };

@@ -205,11 +205,13 @@ impl From<&Sum> for Sum {
     }
 }
 
+/// A meaning, with the atoms that it depends on and that are not made from others.
+type Entry = (Rc<Meaning>, Rc<[Atom]>);
+
 /// The atoms of one function. Equal meanings have equal atoms.
 #[derive(Default)]
 pub struct Atoms {
-    /// Each meaning, with the atoms that are not made from others and that it depends on.
-    entries: RefCell<Vec<(Rc<Meaning>, Rc<[Atom]>)>>,
+    entries: RefCell<Vec<Entry>>,
     known: RefCell<HashMap<Rc<Meaning>, Atom>>,
 }
 
