@@ -1,7 +1,7 @@
 //! Showing two builds side by side, for `check` and `diff`.
 
 use ebpf_opt::check::{
-    Comparison, Figure, Metric, Presence, ProgramComparison, VerdictChange, Violation,
+    Comparison, Figure, Metric, NeedChange, Presence, ProgramComparison, VerdictChange, Violation,
 };
 use ebpf_opt::{Stats, printable};
 
@@ -30,7 +30,7 @@ pub fn print(comparison: &Comparison, format: FiguresFormat) -> Result<(), Failu
         FiguresFormat::Table => console::print(format_args!("{table}\n{tally}\n")),
         FiguresFormat::Markdown => {
             let item = |violation: String| format!("- {}\n", markdown_code(&violation));
-            let list: String = violations(comparison).map(item).collect();
+            let list: String = violations(comparison).chain(breaks(comparison)).map(item).collect();
             let gap = if list.is_empty() { "" } else { "\n" };
             console::print(format_args!("{tally}\n\n{list}{gap}{}", table.markdown()))
         }
@@ -38,8 +38,11 @@ pub fn print(comparison: &Comparison, format: FiguresFormat) -> Result<(), Failu
 }
 
 /// Names each program that failed on standard error, where a log shows it wherever the report went.
-pub fn complain(comparison: &Comparison) {
+/// What breaks a deployment is an error if it `is_fatal`, and else a warning.
+pub fn complain(comparison: &Comparison, is_fatal: bool) {
     violations(comparison).for_each(|violation| console::error(printable(&violation)));
+    let tell = if is_fatal { console::error } else { console::warn };
+    breaks(comparison).for_each(|cause| tell(printable(&cause).into_owned()));
 }
 
 /// A rejection that was known passes, but a kernel that judged nothing of the new build does not.
@@ -57,6 +60,10 @@ fn violations(comparison: &Comparison) -> impl Iterator<Item = String> {
     comparison.programs.iter().flat_map(|ProgramComparison { object, name, violations, .. }| {
         violations.iter().map(move |violation| format!("{object}: {name}: {violation}"))
     })
+}
+
+fn breaks(comparison: &Comparison) -> impl Iterator<Item = String> {
+    comparison.needs.iter().filter(|change| change.breaks.is_some()).map(ToString::to_string)
 }
 
 fn status_word(status: Presence) -> &'static str {
@@ -107,6 +114,13 @@ fn changes(comparison: &Comparison) -> Table {
         for cells in figures.chain(verdicts) {
             table.row([&program.object, &program.name].map(Cell::text).into_iter().chain(cells));
         }
+    }
+    for NeedChange { object, subject, before, after, breaks, .. } in &comparison.needs {
+        let [before, after] =
+            [before, after].map(|it| it.as_ref().map(Cell::text).unwrap_or_default());
+        let note = breaks.as_ref().map(|_| Cell::word("breaks deployments").styled(BAD));
+        let (object, subject, none) = (Cell::text(object), Cell::text(subject), Cell::default);
+        table.row([object, none(), subject, before, after, none(), note.unwrap_or_default()]);
     }
     table
 }

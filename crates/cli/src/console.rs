@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anstyle::{AnsiColor, Style};
 use ebpf_opt::verify::Progress;
@@ -20,11 +21,25 @@ pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
 
+static IS_QUIET: AtomicBool = AtomicBool::new(false);
+
+/// From now on only warnings and errors are shown.
+pub fn be_quiet() {
+    IS_QUIET.store(true, Ordering::Relaxed);
+}
+
+fn is_quiet() -> bool {
+    IS_QUIET.load(Ordering::Relaxed)
+}
+
 /// Prints `text` as it is, without its colours where they are unwanted. Names in it must be
 /// [`printable`] already.
 ///
 /// A reader that has gone away is no failure, so the exit status still tells of the work.
 pub fn print(text: impl Display) -> Result<(), Failure> {
+    if is_quiet() {
+        return Ok(());
+    }
     let mut stdout = anstream::stdout().lock();
     match stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -82,7 +97,9 @@ pub fn warn_with_hint(warning: &Warning) {
 }
 
 pub fn note(message: impl Display) {
-    diagnose("note", BOLD, message);
+    if !is_quiet() {
+        diagnose("note", BOLD, message);
+    }
 }
 
 fn diagnose(label: &str, style: Style, message: impl Display) {
@@ -96,6 +113,7 @@ fn diagnose(label: &str, style: Style, message: impl Display) {
 pub fn progress(Progress { image, done, total, .. }: Progress<'_>) {
     let (image, mut stderr) = (shown(image), io::stderr());
     let _ = match done {
+        _ if is_quiet() => Ok(()),
         None => writeln!(stderr, "{image}: booting"),
         Some(done) if stderr.is_terminal() && done < total => {
             write!(stderr, "{image}: verified {done} of {total}\r")

@@ -20,7 +20,11 @@ use crate::commands::Cli;
 
 fn main() -> ExitCode {
     ebpf_opt::verify::serve_guest();
-    let status = Cli::from_arguments().command.run().unwrap_or_else(|failure| {
+    let Cli { command, quiet } = Cli::from_arguments();
+    if quiet {
+        console::be_quiet();
+    }
+    let status = command.run().unwrap_or_else(|failure| {
         console::error(&failure);
         failure.status
     });

@@ -28,6 +28,7 @@
 
 mod calls;
 pub mod check;
+mod code_diff;
 #[cfg(feature = "verify")]
 pub mod compare;
 mod dump;
@@ -40,6 +41,7 @@ pub mod fuse;
 pub mod guard;
 pub mod inline;
 mod input;
+mod needs;
 mod optimize;
 mod options;
 mod pass;
@@ -50,9 +52,11 @@ mod rewrite;
 pub mod seccomp;
 mod settings;
 mod stats;
+mod strip;
 mod target;
 pub mod verify;
 
+pub use code_diff::diff_code;
 pub use dump::{DumpFormat, dump};
 pub use ebpf_ir::{Remedy, Warning, WarningKind};
 pub use error::{Error, ErrorKind, Result};
@@ -60,6 +64,7 @@ pub use escape::printable;
 pub use estimate::{Estimate, Location, Rejection, Source};
 pub use features::{FeatureKind, MissingFeature, Need};
 pub use input::MAX_INPUT_BYTES;
+pub use needs::{MapLayout, Needs};
 pub use optimize::{optimize, optimize_all, optimize_raw};
 pub use options::{Level, Options};
 pub use pass::{Pass, passes};

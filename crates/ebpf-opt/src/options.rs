@@ -46,6 +46,7 @@ pub struct Options {
     pub(crate) default_kernel: Option<KernelVersion>,
     pub(crate) strict_alignment: bool,
     pub(crate) privileged: bool,
+    pub(crate) strip: bool,
     pub(crate) placeholders: Vec<u64>,
     pub(crate) keep: Vec<String>,
     pub(crate) passes: Option<Vec<String>>,
@@ -81,6 +82,12 @@ impl Options {
     /// Says that the loader has `CAP_PERFMON`, which lifts the rules that verifiers have for those without.
     pub fn privileged(self, privileged: bool) -> Options {
         Options { privileged, ..self }
+    }
+
+    /// Drops DWARF even where no code moves, and the fields of kernel structs that no code reads. Source
+    /// lines stay, and so do the types of variables and maps.
+    pub fn strip(self, strip: bool) -> Options {
+        Options { strip, ..self }
     }
 
     /// Names a number that the loader finds in the code by its value, and replaces. Each instruction

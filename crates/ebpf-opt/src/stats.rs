@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::calls::{self, Program};
 use crate::verify::{Verification, Verifier};
-use crate::{Estimate, KernelVersion, Result, input};
+use crate::{Estimate, KernelVersion, Needs, Result, input};
 
 /// The figures of one object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -19,6 +19,8 @@ pub struct Stats {
     pub slots: usize,
     /// The programs, in the object's order.
     pub programs: Vec<ProgramStats>,
+    /// What it needs where it is deployed.
+    pub needs: Needs,
     /// What each kernel that was asked made of them.
     pub verification: Vec<Verification>,
 }
@@ -118,5 +120,10 @@ fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier
     let model = load.model(object).map_err(|error| error.at(position))?;
     let estimates = model.estimates(&Vec::from_iter(programs.iter().map(|it| it.id)), kernel);
     let programs = programs.into_iter().zip(estimates).map(program).collect();
-    Ok(Stats { slots: object.slots(), programs, verification: Vec::new() })
+    Ok(Stats {
+        slots: object.slots(),
+        programs,
+        needs: Needs::of(object),
+        verification: Vec::new(),
+    })
 }

@@ -20,7 +20,7 @@ Examples:
   ebpf-opt check build/*.o --baseline ebpf-baseline.json --max-growth 2% --budget stack_depth=448
   ebpf-opt check *.o --baseline ebpf-baseline.json --kernel-image vmlinuz-6.1 --format markdown";
 
-/// Fail if a program grew, is over its budget or is newly rejected
+/// Fail if a program grew or is newly rejected, or a build cannot replace the last one
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -84,7 +84,7 @@ fn limits(args: &Args) -> Result<Limits, Failure> {
         limits = limits.budget(metric, most);
     }
     if args.update {
-        return Ok(limits.max_growth(Growth::Any).allow_rejections(true));
+        return Ok(limits.max_growth(Growth::Any).allow_rejections(true).allow_new_needs(true));
     }
     Ok(args.max_growth.iter().fold(limits, |limits, &(metric, growth)| match metric {
         Some(metric) => limits.max_growth_of(metric, growth),
@@ -141,7 +141,7 @@ fn explain(args: &Args, comparison: &Comparison, had_estimates: bool) {
             "{file}: the figures of Linux {kernel} were {fate}, as no such kernel was asked"
         ));
     }
-    comparison::complain(comparison);
+    comparison::complain(comparison, !args.update);
     if args.update {
         return console::note(format_args!("wrote {file}"));
     }

@@ -19,7 +19,12 @@ mod passes;
 mod profile;
 mod seccomp;
 mod stats;
+mod strip;
 mod verify;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
@@ -41,21 +46,39 @@ Exit status: 0 done; 1 a check failed; 2 bad usage or unusable input; 3 no kerne
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Print no report, note or progress; warnings and errors remain
+    #[arg(short, long, global = true)]
+    pub quiet: bool,
 }
 
 impl Cli {
     /// Exits after a mistake or `--help`.
     pub fn from_arguments() -> Cli {
         let command = spelling::in_any_case(Cli::command());
-        let arguments = spelling::with_plain_lists(&command, std::env::args_os());
+        let arguments = spelling::with_plain_lists(&command, arguments());
         Cli::from_arg_matches(&command.get_matches_from(arguments))
             .unwrap_or_else(|error| error.exit())
     }
 }
 
+/// Builds run `strip` by a program's name alone, so that name can stand for the command, and a variable
+/// for its flags.
+fn arguments() -> Vec<OsString> {
+    let mut arguments = Vec::from_iter(env::args_os());
+    if arguments.first().is_some_and(|name| Path::new(name).ends_with("ebpf-opt-strip")) {
+        arguments.splice(..1, ["ebpf-opt", "strip"].map(OsString::from));
+    }
+    if arguments.get(1).is_some_and(|command| command == "strip") {
+        let flags = env::var_os("EBPF_OPT_FLAGS").unwrap_or_default();
+        arguments.splice(2..2, flags.to_string_lossy().split_whitespace().map(OsString::from));
+    }
+    arguments
+}
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     Optimize(optimize::Args),
+    Strip(strip::Args),
     Fuse(fuse::Args),
     Inline(inline::Args),
     Fit(fit::Args),
@@ -79,6 +102,7 @@ impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Command::Optimize(args) => optimize::run(args),
+            Command::Strip(args) => strip::run(args),
             Command::Fuse(args) => fuse::run(args),
             Command::Inline(args) => inline::run(args),
             Command::Fit(args) => fit::run(args),

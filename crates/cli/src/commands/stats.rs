@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict};
-use ebpf_opt::{ProgramStats, Stats, printable};
+use ebpf_opt::{MapLayout, ProgramStats, Stats, printable};
 
 use crate::failure::{Failure, Outcome};
 use crate::files::{self, Input};
@@ -22,6 +22,9 @@ pub struct Args {
     /// The objects
     #[arg(value_name = "IN.o", required = true)]
     inputs: Vec<PathBuf>,
+    /// Show each object's oldest kernel, helpers, kfuncs and maps in place of its programs
+    #[arg(long)]
+    needs: bool,
     #[command(flatten)]
     figures: FiguresFlags,
 }
@@ -39,6 +42,9 @@ pub fn run(args: Args) -> Outcome {
     let by_file = || inputs.iter().map(|input| &*input.path).zip(&all);
     let rows: Vec<_> = by_file().flat_map(|(path, stats)| rows(path, stats)).collect();
     match args.figures.format {
+        FiguresFormat::Table if args.needs => console::print(needs(by_file()))?,
+        FiguresFormat::Markdown if args.needs => console::print(needs(by_file()).markdown())?,
+        FiguresFormat::Csv if args.needs => console::print(needs(by_file()).csv())?,
         FiguresFormat::Table => console::print(table(&rows))?,
         FiguresFormat::Markdown => console::print(table(&rows).markdown())?,
         FiguresFormat::Csv => console::print(csv(&rows).csv())?,
@@ -122,6 +128,31 @@ fn table(rows: &[Row<'_>]) -> Table {
             row.cost(|cost| cost.processed),
             row.cost(|cost| cost.jit_bytes),
         ]);
+    }
+    table
+}
+
+fn needs<'a>(objects: impl Iterator<Item = (&'a Path, &'a Stats)>) -> Table {
+    let mut table = Table::new(["Object", "Need", "Name", "Details"]);
+    for (path, Stats { needs, .. }) in objects {
+        let mut row = |need: &str, name: &str, details: &str| {
+            let object = Cell::text(path.display());
+            table.row([object, Cell::word(need), Cell::text(name), Cell::text(details)]);
+        };
+        let features = Vec::from_iter(needs.newest_features.iter().map(String::as_str));
+        row("oldest kernel", &needs.oldest_kernel.to_string(), &features.join(", "));
+        needs.helpers.iter().for_each(|name| row("helper", name, ""));
+        needs.kfuncs.iter().for_each(|name| row("kfunc", name, ""));
+        for (name, map @ MapLayout { map_type, key_size, value_size, max_entries, .. }) in
+            &needs.maps
+        {
+            let each = if map_type.contains("percpu") { " with one CPU" } else { "" };
+            let details = format!(
+                "{map_type}, {max_entries} x ({key_size} + {value_size}), {} bytes{each}",
+                map.bytes()
+            );
+            row(if map.pinned { "pinned map" } else { "map" }, name, &details);
+        }
     }
     table
 }

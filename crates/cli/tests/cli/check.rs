@@ -80,7 +80,7 @@ fn stack_depth_is_that_of_the_deepest_chain() {
 #[test]
 fn the_baseline_is_sorted_and_reads_well() {
     let expected = r#"{
-  "version": 1,
+  "version": 2,
   "objects": {
     "a.o": {
       "renumber": {
@@ -89,6 +89,17 @@ fn the_baseline_is_sorted_and_reads_well() {
         "maps": 0,
         "tail_calls": 0
       }
+    }
+  },
+  "needs": {
+    "a.o": {
+      "oldest_kernel": "4.8",
+      "newest_features": [
+        "xdp"
+      ],
+      "helpers": [],
+      "kfuncs": [],
+      "maps": {}
     }
   }
 }
@@ -206,9 +217,10 @@ fn a_bad_baseline_is_refused_and_kept() {
         (good.replace("\"slots\": 50,", "<<<<<<< HEAD"), "line 6"),
         (good.replace("\"slots\"", "\"slot\""), "unknown field `slot`"),
         (good.replace("50", "-50"), "-50"),
-        (good.replace("\"maps\"", &format!("{NO_FIGURES}, \"maps\"")), "lacks `processed`"),
+        (good.replace("\"slots\"", &format!("{NO_FIGURES}, \"slots\"")), "lacks `processed`"),
         ("[".repeat(100_000), "damaged"),
-        (r#"{"version": 2, "programs": []}"#.to_owned(), "version 2"),
+        (r#"{"version": 3, "programs": []}"#.to_owned(), "version 3"),
+        (r#"{"version": 2, "objects": {"a.o": {}}}"#.to_owned(), "lacks `needs`"),
     ] {
         folder.write("base.json", &text);
         folder.run(CHECK).exits(2).says(&["base.json: ", cause]);

@@ -31,3 +31,13 @@ fn a_file_name_may_hold_a_colon() {
         .exits(0)
         .prints(&["digraph {", "label=\"reflect\""]);
 }
+
+#[test]
+fn a_diff_of_code_shows_only_the_lines_that_changed() {
+    let folder = crate::support::Folder::with(&["functions.o"]);
+    folder.run("diff functions.o functions.o --code").exits(0).prints(&["The code is the same."]);
+    folder.run("optimize functions.o -o out.o --max-rewrites 1").exits(0);
+    let text =
+        folder.run("diff functions.o out.o --code").exits(0).prints(&["; ", "\n-   "]).stdout;
+    assert!(text.lines().count() < 12, "{text}");
+}

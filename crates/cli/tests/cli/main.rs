@@ -11,12 +11,14 @@ mod fuse;
 mod guard;
 mod inputs;
 mod manners;
+mod needs;
 mod optimize;
 mod profile;
 mod prove;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod seccomp;
 mod settings;
+mod strip;
 mod support;
 #[cfg(feature = "verify")]
 mod verify;

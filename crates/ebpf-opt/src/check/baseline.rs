@@ -7,15 +7,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Metric;
 use crate::verify::{Verdict, Verification};
-use crate::{Error, KernelVersion, Result, Stats};
+use crate::{Error, KernelVersion, Needs, Result, Stats};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// The figures of one build, by object and program.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Baseline {
     pub(super) objects: BTreeMap<String, Programs>,
+    /// By object. Version 1 has none, and so holds a build to none.
+    pub(super) needs: BTreeMap<String, Needs>,
 }
 
 pub(super) type Programs = BTreeMap<String, Entry>;
@@ -23,9 +25,11 @@ pub(super) type Programs = BTreeMap<String, Entry>;
 // Unknown fields are refused, as a misspelled one would turn its check off.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File<Objects> {
+struct File<Objects, AllNeeds> {
     version: u64,
     objects: Objects,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    needs: Option<AllNeeds>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,6 +90,8 @@ enum Unreadable {
          restore it, or write it anew"
     )]
     Incomplete(String, String),
+    #[error("the baseline is damaged: it lacks `needs`; restore it, or write it anew")]
+    NoNeeds,
 }
 
 impl Baseline {
@@ -103,7 +109,10 @@ impl Baseline {
         let json = json.strip_prefix(BYTE_ORDER_MARK).unwrap_or(json);
         let parse = || match serde_json::from_slice::<Versioned>(json)?.version {
             newer if newer > VERSION => Err(Unreadable::Version(newer)),
-            _ => Baseline { objects: serde_json::from_slice::<File<_>>(json)?.objects }.complete(),
+            _ => {
+                let File { version, objects, needs } = serde_json::from_slice(json)?;
+                Baseline { objects, needs: Option::unwrap_or_default(needs) }.complete(version)
+            }
         };
         parse().map_err(|cause| match cause {
             Unreadable::Version(_) => Error::in_input(0)(cause),
@@ -112,7 +121,10 @@ impl Baseline {
     }
 
     /// A figure that was lost, as in a merge, would turn its check off.
-    fn complete(self) -> std::result::Result<Baseline, Unreadable> {
+    fn complete(self, version: u64) -> std::result::Result<Baseline, Unreadable> {
+        if version > 1 && self.needs.is_empty() && !self.objects.is_empty() {
+            return Err(Unreadable::NoNeeds);
+        }
         for (name, entry) in self.objects.values().flatten() {
             for (series, kernel) in &entry.kernels {
                 let lacks_one = kernel.figures().iter().any(|(_, figure)| figure.is_none());
@@ -126,7 +138,9 @@ impl Baseline {
 
     /// The file: sorted, with one figure on each line.
     pub fn to_json(&self) -> String {
-        let file = File { version: VERSION, objects: &self.objects };
+        let needs = Some(&self.needs).filter(|needs| !needs.is_empty());
+        let version = if needs.is_some() { VERSION } else { 1 };
+        let file = File { version, objects: &self.objects, needs };
         serde_json::to_string_pretty(&file).expect("every key is a string") + "\n"
     }
 
@@ -190,6 +204,7 @@ impl Baseline {
                 }
             }
         }
+        self.needs.insert(name.clone(), stats.needs.clone());
         self.objects.insert(name, programs);
     }
 

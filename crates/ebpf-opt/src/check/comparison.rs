@@ -6,17 +6,19 @@ use std::fmt;
 use serde::Serialize;
 
 use super::baseline::{Entry, KernelEntry};
-use super::{Baseline, Growth, Limits, Metric};
+use super::{Baseline, Growth, Limits, Metric, NeedChange, needs};
 use crate::verify::Verdict;
 
 /// How a build compares with a baseline.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// Whether no program has a [`Violation`].
+    /// Whether no program has a [`Violation`], and no change of needs breaks a deployment unallowed.
     pub passed: bool,
     /// The programs of both, sorted by object and name.
     pub programs: Vec<ProgramComparison>,
+    /// What the objects of both need otherwise than before.
+    pub needs: Vec<NeedChange>,
     /// The kernel series that were asked now and of which the baseline has no figures.
     pub new_kernels: Vec<String>,
     /// The kernel series of which the baseline has figures and that were not asked now.
@@ -180,9 +182,15 @@ impl Baseline {
         let programs: Vec<_> = (pairs.into_iter())
             .map(|((object, name), [before, after])| program(object, name, before, after, limits))
             .collect();
+        let of_object = |(object, new): (&String, _)| {
+            Some(needs::changes(object, self.needs.get(object)?, new))
+        };
+        let needs = Vec::from_iter(now.needs.iter().filter_map(of_object).flatten());
         Comparison {
-            passed: programs.iter().all(|program| program.violations.is_empty()),
+            passed: programs.iter().all(|program| program.violations.is_empty())
+                && (limits.allow_new_needs || needs.iter().all(|change| change.breaks.is_none())),
             programs,
+            needs,
             new_kernels: kernels[1].difference(&kernels[0]).cloned().collect(),
             unchecked_kernels: kernels[0].difference(&kernels[1]).cloned().collect(),
         }

@@ -127,6 +127,7 @@ pub struct Limits {
     growth_of: BTreeMap<Metric, Growth>,
     budgets: BTreeMap<Metric, u64>,
     pub(super) allow_rejections: bool,
+    pub(super) allow_new_needs: bool,
 }
 
 impl Limits {
@@ -155,6 +156,11 @@ impl Limits {
     /// Lets a newly rejected program pass.
     pub fn allow_rejections(self, allow_rejections: bool) -> Limits {
         Limits { allow_rejections, ..self }
+    }
+
+    /// Lets a build pass that needs a newer kernel, or cannot reuse a pinned map.
+    pub fn allow_new_needs(self, allow_new_needs: bool) -> Limits {
+        Limits { allow_new_needs, ..self }
     }
 
     pub(super) fn growth(&self, metric: Metric) -> Growth {

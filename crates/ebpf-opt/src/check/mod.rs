@@ -16,7 +16,9 @@
 mod baseline;
 mod comparison;
 mod limits;
+mod needs;
 
 pub use baseline::Baseline;
 pub use comparison::{Comparison, Figure, Presence, ProgramComparison, VerdictChange, Violation};
 pub use limits::{Growth, Limits, Metric};
+pub use needs::NeedChange;

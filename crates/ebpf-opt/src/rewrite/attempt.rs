@@ -48,6 +48,9 @@ pub(super) fn run(
             report.kept = kept_functions(&done);
         }
     }
+    if options.strip {
+        report.changed |= crate::strip::trim_types(&mut object) || object.had_dwarf;
+    }
     let bytes = match rewrite.origins {
         Origins::Unchanged(bytes) | Origins::Raw(bytes, _) if !report.changed => bytes.to_vec(),
         Origins::Raw(..) => object.write_raw(),
