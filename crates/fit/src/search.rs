@@ -271,10 +271,7 @@ fn promise(old: &Trouble, new: &Trouble, remedy: &Remedy) -> Option<(u8, u64)> {
             || new.processed < old.processed - old.processed / 16)
             .then_some((0, new.processed)),
         (true, true) if old.is_complete => None,
-        // Paths that meet do not shorten the line of branches that wait.
-        _ if remedy.name == "converge" && [old.fault, new.fault] == [Fault::TooManyBranches; 2] => {
-            None
-        }
+
         // Nothing shows how far the limit is. A loop that is verified once is the likelier step.
         (true, true) => Some((if matches!(remedy.name, "converge" | "inline") { 3 } else { 2 }, 0)),
         (true, false) => Some((1, bytes(new))),

@@ -13,7 +13,7 @@
 use std::collections::BTreeMap;
 
 use ebpf_ir::{AluOp, BlockId, Callee, FuncId, Op, Operand, Reg};
-use ebpf_opt_walk::{Fault, Holder, MAX_PROCESSED, Split};
+use ebpf_opt_walk::{Holder, MAX_PROCESSED, Split};
 
 use crate::attempt::{Attempt, Cost, Step};
 use crate::case::Case;
@@ -84,9 +84,7 @@ pub(super) fn propose(case: &Case) -> Vec<Attempt> {
         });
     }
     // What the heaviest web makes the verifier lose may be restated where it is needed.
-    let heaviest = webs.first().filter(|first| {
-        plan.iter().all(|web| web.paths != first.paths) && case.fault() == Fault::TooMuchWork
-    });
+    let heaviest = webs.first().filter(|first| plan.iter().all(|web| web.paths != first.paths));
     let bold = heaviest.map(|web| [&plan[..], std::slice::from_ref(web)].concat());
     [plan]
         .into_iter()

@@ -75,7 +75,7 @@ pub(crate) static REMEDIES: &[Remedy] = &[
     Remedy { name: "pointer-bits",    body: Body::Against(&[PointerArithmetic, UnboundedIndex], pointer_bits::propose) },
     Remedy { name: "dead-path",       body: Body::Against(dead_path::FAULTS, dead_path::propose) },
     Remedy { name: "global-function", body: Body::Against(WORK, global::propose) },
-    Remedy { name: "converge",        body: Body::Against(WORK, converge::propose) },
+    Remedy { name: "converge",        body: Body::Against(&[TooMuchWork], converge::propose) },
     Remedy { name: "may-goto",        body: Body::Against(LOOPS, may_goto::propose) },
     Remedy { name: "callback",        body: Body::Against(LOOPS, callback::propose) },
     Remedy { name: "share-stack",     body: Body::Against(STACK, share_stack::propose) },

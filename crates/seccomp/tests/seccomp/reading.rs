@@ -69,7 +69,7 @@ fn damaged_files_are_named_for_what_they_are() {
         (complaint(big_endian), "big-endian"),
         (complaint(b"\x7fELF\x02\x01\x01\0"), "an ELF object"),
         (complaint(vec![0; (1 << 20) + 8]), "larger than 1 MiB"),
-        (complaint(raw.repeat(1025)), "4100 instructions"),
+        (complaint(raw.repeat(8193)), "32772 instructions"),
         (complaint("{\n \"defaultAction\": \"SCMP_ACT_ERRNO\",\n}"), "not a seccomp filter"),
         (complaint("(000) ld [0]\n"), "not a seccomp filter"),
         (complaint(&TEXT[2..]), "line 1: `tcpdump -ddd` text begins with the number"),
