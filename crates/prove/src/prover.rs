@@ -18,7 +18,7 @@ use crate::smt::{Solver, Verdict};
 use crate::validate::{Doubt, Manner, validate};
 
 /// The questions that an attempt at several steps may ask, before each half is tried instead.
-const QUESTIONS_FOR_A_LEAP: usize = 12;
+const QUESTIONS_FOR_A_LEAP: usize = 16;
 const QUESTIONS_FOR_A_STEP: usize = 2000;
 
 /// What may be taken for granted.

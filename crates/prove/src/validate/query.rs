@@ -9,7 +9,7 @@ use crate::smt::{self, Solver, Verdict, extend, extract, number, sort};
 
 /// How far back from the claim definitions are followed, at each attempt. Whatever lies beyond is
 /// left free, which can lose a proof but never make a false one.
-pub const DEPTHS: [u32; 3] = [4, 12, 400];
+pub const DEPTHS: [u32; 4] = [4, 6, 12, 400];
 const MAX_DEFINITIONS: usize = 4000;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -178,7 +178,7 @@ pub fn prove(
         seen: Interned::default(),
         pending: VecDeque::new(),
         depth: 0,
-        is_thrifty: depth < DEPTHS[2],
+        is_thrifty: depth < DEPTHS[3],
         is_cut: false,
         is_vague: false,
     };

@@ -110,7 +110,7 @@ impl<'a> Walk<'a> {
     /// The index of a claim that holds. All get a cheap attempt before any gets a dear one.
     fn prove_any(&mut self, path: Bit, claims: &[Bit]) -> io::Result<Option<usize>> {
         // Most of these claims are false, and the last depth is where that takes long to learn.
-        for &depth in &DEPTHS[..2] {
+        for &depth in &DEPTHS[..3] {
             for (index, &claim) in claims.iter().enumerate() {
                 if self.attempt(path, claim, depth)? == Some(Verdict::Proved) {
                     return Ok(Some(index));
