@@ -9,12 +9,15 @@ use ebpf_ir::{Cfg, Entity, FuncId, Object};
 use ebpf_opt_peephole::{Options, Step, optimize_observed};
 use ebpf_opt_prove::{Premises, Prover, Record, Unproved, Versions};
 
-/// Optimizes an object. For each function that changes, gives its name and the first step that is not proved.
+/// The name of a function, and its first step that is not proved.
+pub type Verdict = (String, Option<Unproved>);
+
+/// Optimizes an object, and judges each function that changes.
 pub fn unproved_steps(
     original: &Object,
     options: &Options,
     patience: Duration,
-) -> Result<Vec<(String, Option<Unproved>)>, Box<dyn Error>> {
+) -> Result<Vec<Verdict>, Box<dyn Error>> {
     let (record, mut output) = (Record::new(original), original.clone());
     let observer = |step: &Step| {
         if let [Ok(before), Ok(after)] = [step.before, step.after].map(Cfg::lower) {

@@ -9,7 +9,13 @@ fn report(folder: &Folder, line: &str) -> Value {
 #[test]
 fn a_proved_output_is_the_usual_one() {
     let folder = Folder::with(&["functions.o", "packed.o", "xdp_ports.o"]);
-    for line in ["functions.o", "functions.o -O size", "functions.o -O fast", "packed.o"] {
+    for line in [
+        "functions.o",
+        "functions.o -O size",
+        "functions.o -O fast",
+        "packed.o",
+        "xdp_ports.o --set closed_port=53",
+    ] {
         let usual = report(&folder, &format!("optimize {line} -o usual.o"));
         let proof = report(
             &folder,
