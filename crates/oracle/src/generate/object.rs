@@ -8,6 +8,7 @@ use ebpf_ir::{
     Symbol, SymbolId, SymbolKind, TypeId, map_type,
 };
 
+use super::declarations::WHOLE_PAGE;
 use super::task_types;
 use crate::image::{Context, Image, MapKind, MapSpec};
 use crate::isa::{Alu, Op, Operand, Order, Wide, encode, slot_starts};
@@ -95,6 +96,17 @@ fn add_maps(object: &mut Object, maps: &[MapSpec]) -> Vec<SymbolId> {
     symbols
 }
 
+fn add_function_types(object: &mut Object) {
+    for id in Vec::from_iter(object.functions.iter().map(|(id, _)| id)) {
+        let (name, is_global) = (object.function_name(id).into_owned(), !object.is_static(id));
+        let btf = object.btf.get_or_insert_default();
+        let result = btf.add_type("long", Kind::Int { size: 8, encoding: 1 << 24 | 64 });
+        let prototype = btf.add_type("", Kind::Prototype { result, parameters: Vec::new() });
+        let function = Kind::Function { prototype, linkage: is_global.into() };
+        object.functions[id].btf = Some(btf.add_type(&name, function));
+    }
+}
+
 /// An object that holds the image's first program, and whose maps link to the same indices.
 pub fn object(image: &Image) -> Object {
     let endian = if image.order == Order::Big { Endian::Big } else { Endian::Little };
@@ -142,6 +154,10 @@ pub fn object(image: &Image) -> Object {
             0 => object.add_function(&program.name, Binding::Global, main, code),
             _ => object.add_function(&format!("function{index}"), Binding::Local, text, code),
         };
+    }
+    // Only a program of costly calls has that map, and needs what goes with types: kfuncs and CO-RE.
+    if image.maps.len() > WHOLE_PAGE as usize {
+        add_function_types(&mut object);
     }
     object
 }
