@@ -64,7 +64,7 @@ pub struct Touch {
     pub reg: Reg,
     /// What they lie in, if that is known.
     pub base: Option<Atom>,
-    /// The offset of the first, and of the one after the last.
+    /// The offset of the first, and of the one after the last, which is `i64::MAX` if they may go on and on.
     pub bytes: (i64, i64),
     /// What happens to them.
     pub usage: Usage,
@@ -177,7 +177,8 @@ impl State {
         };
         let usage =
             if usage == Usage::Replaced && offset.stride > 0 { Usage::Written } else { usage };
-        let bytes = (offset.min.saturating_add(bytes.0), offset.max.saturating_add(bytes.1));
+        let end = if bytes.1 == i64::MAX { bytes.1 } else { offset.max.saturating_add(bytes.1) };
+        let bytes = (offset.min.saturating_add(bytes.0), end);
         Some(Touch { reg, base: Some(base), bytes, usage })
     }
 
