@@ -302,7 +302,14 @@ impl Fitter {
             found = Some(search.solve(search.assess(proposal))).filter(|it| it.verdict.is_ok());
             found.is_some()
         });
-        found.map(|outcome| self.adopt(outcome.attempt, program)).is_some()
+        let Some(outcome) = found else { return false };
+        self.standings
+            .entry(program)
+            .or_default()
+            .obstacle
+            .get_or_insert_with(|| format!("the kernel says that {fault}"));
+        self.adopt(outcome.attempt, program);
+        true
     }
 
     /// The object as it is now.
