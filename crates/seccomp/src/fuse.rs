@@ -19,6 +19,9 @@ use crate::verdict::{ACTION, USER_NOTIF, Verdict};
 /// How many times larger a search may be than the code that it saves running.
 const GROWTH: usize = 3;
 
+/// A single filter whose longest path is this short gains nothing from the general path.
+const SHORT_PATH: usize = 32;
+
 /// What fusing a stack gave.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -114,21 +117,19 @@ pub fn fuse(stack: &[Filter]) -> Result<(Filter, Report), Error> {
     if lifted.whole == Id::UNKNOWN {
         lifted = Lifted::new(stack, Precision::Dispatch);
     }
-    let (insns, method) = lifted.emit()?;
-    if insns.len() > FILTER_INSTRUCTIONS {
-        return Err(Error::TooLong(insns.len()));
+    let mut built = lifted.build();
+    // Tailoring must cost neither the proof nor the fit.
+    if lifted.has_tailored
+        && matches!(built, Ok(Built { samples: Some(_), .. }) | Err(Error::TooLong(_)))
+    {
+        let mut plain = Lifted { may_tailor: false, ..Lifted::new(stack, Precision::Bits) };
+        built = match plain.build() {
+            Err(Error::TooLong(_)) => built,
+            other => other,
+        };
     }
-
-    // What is checked is what the bytes say, not what they were meant to say.
-    let fused = Filter::read(&Filter { insns }.write(Encoding::Raw))
-        .map_err(|error| Error::SelfCheck(error.to_string()))?;
-    let mut warnings = Vec::new();
-    let as_stack = std::slice::from_ref(&fused);
-    match equiv::decide(&mut lifted.model, (stack, lifted.whole), as_stack) {
-        Equivalence::Equivalent => {}
-        Equivalence::Undecided { samples } => warnings.push(Warning::NotProved { samples }),
-        Equivalence::Different(difference) => return Err(Error::SelfCheck(difference.to_string())),
-    }
+    let Built { fused, method, samples } = built?;
+    let mut warnings = Vec::from_iter(samples.map(|samples| Warning::NotProved { samples }));
     let proved = warnings.is_empty();
     warnings.extend(notifier.map(|filter| Warning::NeedsListener { filter }));
     warnings.extend(blocks_installing(stack).map(|filter| Warning::BlocksInstalling { filter }));
@@ -144,11 +145,23 @@ pub fn fuse(stack: &[Filter]) -> Result<(Filter, Report), Error> {
     Ok((fused, report))
 }
 
+/// A fused filter that has passed its check.
+struct Built {
+    fused: Filter,
+    method: Method,
+    /// On how many calls it was tested, if it was not proved.
+    samples: Option<usize>,
+}
+
 struct Lifted<'a> {
     stack: &'a [Filter],
     model: Model,
     each: Vec<Id>,
     whole: Id,
+    /// Whether the general path may differ from the filters' own code. Only a diagram of bits can
+    /// prove such a change.
+    may_tailor: bool,
+    has_tailored: bool,
 }
 
 impl<'a> Lifted<'a> {
@@ -156,7 +169,25 @@ impl<'a> Lifted<'a> {
         let mut model = Model::new(precision);
         let each = model.lift_all(stack);
         let whole = model.stack(&each);
-        Lifted { stack, model, each, whole }
+        let may_tailor = precision == Precision::Bits;
+        Lifted { stack, model, each, whole, may_tailor, has_tailored: false }
+    }
+
+    fn build(&mut self) -> Result<Built, Error> {
+        let (insns, method) = self.emit()?;
+        if insns.len() > FILTER_INSTRUCTIONS {
+            return Err(Error::TooLong(insns.len()));
+        }
+        // What is checked is what the bytes say, not what they were meant to say.
+        let fused = Filter::read(&Filter { insns }.write(Encoding::Raw))
+            .map_err(|error| Error::SelfCheck(error.to_string()))?;
+        let as_stack = std::slice::from_ref(&fused);
+        let samples = match equiv::decide(&mut self.model, (self.stack, self.whole), as_stack) {
+            Equivalence::Equivalent => None,
+            Equivalence::Undecided { samples } => Some(samples),
+            Equivalence::Different(found) => return Err(Error::SelfCheck(found.to_string())),
+        };
+        Ok(Built { fused, method, samples })
     }
 
     /// The one filter that can return `USER_NOTIF`. Where that cannot be told, it counts as one.
@@ -189,8 +220,15 @@ impl<'a> Lifted<'a> {
                 // A search is worth its size only if it shortens the path in proportion.
                 sizes.0 <= FILTER_INSTRUCTIONS && sizes.0 * paths.0 <= sizes.1 * paths.1
             };
-            return Ok(match search.filter(is_better) {
-                Some(better) => (better.insns, Method::Search),
+            let candidate = match search {
+                Some(search) => Some((search, Method::Search)),
+                None if self.may_tailor && only.longest_path() > SHORT_PATH => {
+                    self.general().ok().map(|insns| (Filter { insns }, Method::General))
+                }
+                None => None,
+            };
+            return Ok(match candidate.filter(|(new, _)| is_better(new)) {
+                Some((better, method)) => (better.insns, method),
                 None => (only.insns.clone(), Method::Unchanged),
             });
         }
@@ -212,9 +250,10 @@ impl<'a> Lifted<'a> {
         self.model.begin_stage();
         let members = self.members();
         let filters: Vec<_> = members.iter().map(|(_, filter)| filter).collect();
-        let mut general = General::new(&filters)
+        let general = General::new(&filters)
             .map_err(|member| Error::NoScratch { filter: members[member].0 })?;
-        let alone = general.behind(&mut self.model, Id::GENERAL).map_or(0, |code| code.len());
+        let alone = general.size;
+        self.has_tailored = self.may_tailor;
         let modest = (GROWTH * alone).min(FILTER_INSTRUCTIONS);
 
         let mut smallest: Option<Vec<Insn>> = None;
@@ -225,7 +264,7 @@ impl<'a> Lifted<'a> {
                 Some(limit) => self.model.cut(self.whole, limit),
                 None => cached_calls(&mut self.model, self.stack),
             };
-            match general.behind(&mut self.model, dispatch) {
+            match general.behind(&mut self.model, dispatch, self.may_tailor) {
                 Some(code) if code.len() <= modest => return Ok(code),
                 code => smallest = smallest.into_iter().chain(code).min_by_key(Vec::len),
             }

@@ -22,6 +22,7 @@ pub mod limits;
 mod listing;
 #[cfg(target_os = "linux")]
 mod process;
+mod switch;
 mod symbolic;
 mod verdict;
 

@@ -6,8 +6,8 @@
 use rustc_hash::FxHashMap;
 
 use super::graph::{Graph, Label};
-use super::search::{PATH_WEIGHT, Range, search};
-use crate::call::Word;
+use super::search::{Chain, PATH_WEIGHT, Range, search};
+use crate::call::{Word, Words};
 use crate::insn::{Insn, Operand, Operation, Register, Source, Test};
 use crate::limits::FILTER_INSTRUCTIONS;
 use crate::symbolic::{Diagrams, Id, Model, Node, Variable};
@@ -41,6 +41,7 @@ pub struct Dispatch<'a> {
     model: &'a mut Model,
     graph: &'a mut Graph,
     general: Option<Label>,
+    chain: Chain,
     plans: FxHashMap<Id, Plan>,
 }
 
@@ -52,8 +53,9 @@ impl Dispatch<'_> {
         graph: &mut Graph,
         verdicts: Id,
         general: Option<Label>,
+        chain: Chain,
     ) -> Option<Label> {
-        Dispatch { model, graph, general, plans: FxHashMap::default() }.entry(verdicts)
+        Dispatch { model, graph, general, chain, plans: FxHashMap::default() }.entry(verdicts)
     }
 
     fn entry(&mut self, id: Id) -> Option<Label> {
@@ -90,12 +92,12 @@ impl Dispatch<'_> {
         let whole = ranges(&self.model.diagrams, word, id, u32::MAX, limit);
         let is_settled = whole.as_ref().is_some_and(|ranges| ranges.len() > FEW_RANGES);
         if let Some(ranges) = whole {
-            plans.push(self.search(&ranges)?);
+            plans.push(self.search(word, &ranges)?);
         }
         if shape.tested != u32::MAX
             && let Some(ranges) = ranges(&self.model.diagrams, word, id, shape.tested, limit)
         {
-            let Plan { entry, size } = self.search(&ranges)?;
+            let Plan { entry, size } = self.search(word, &ranges)?;
             let mask = Insn::Compute(Operation::And, Operand::Constant(shape.tested));
             plans.push(Plan { entry: self.graph.sequence(&[mask], entry), size: size + 1 });
         }
@@ -117,13 +119,15 @@ impl Dispatch<'_> {
         plans.into_iter().min_by_key(score)
     }
 
-    fn search(&mut self, ranges: &[Range<Id>]) -> Option<Plan> {
+    fn search(&mut self, word: Word, ranges: &[Range<Id>]) -> Option<Plan> {
         self.spend(RANGE_STEPS * ranges.len())?;
         let resolve = |&Range { first, last, target }| {
             Some(Range { first, last, target: self.entry(target)? })
         };
         let ranges = ranges.iter().map(resolve).collect::<Option<Vec<_>>>()?;
-        let (entry, size) = search(self.graph, &ranges);
+        // Every call would pay for long chains on its number.
+        let chain = if Words::of(word).only_dispatch() { Chain::SHORT } else { self.chain };
+        let (entry, size) = search(self.graph, &ranges, chain);
         Some(Plan { entry, size })
     }
 
@@ -136,6 +140,31 @@ impl Dispatch<'_> {
     fn spend(&mut self, steps: usize) -> Option<()> {
         self.model.diagrams.spend(steps).then_some(())
     }
+}
+
+/// The numbers of all calls that `verdicts` can leave to the general path, and perhaps of more.
+pub fn numbers_left_over(diagrams: &mut Diagrams, verdicts: Id) -> Vec<Range<()>> {
+    fn reaches(diagrams: &mut Diagrams, id: Id, done: &mut FxHashMap<Id, Id>) -> Id {
+        if id.is_leaf() {
+            return Id::truth(id == Id::GENERAL);
+        }
+        if let Some(&known) = done.get(&id) {
+            return known;
+        }
+        let Node { variable, clear, set } = diagrams.node(id);
+        let [clear, set] = [clear, set].map(|child| reaches(diagrams, child, done));
+        let result = match variable.word() {
+            Some(Word::NUMBER) => diagrams.branch(variable, clear, set),
+            _ => diagrams.or(clear, set),
+        };
+        done.insert(id, result);
+        result
+    }
+    let numbers = reaches(diagrams, verdicts, &mut FxHashMap::default());
+    let ranges = ranges(diagrams, Word::NUMBER, numbers, u32::MAX, FILTER_INSTRUCTIONS)
+        .unwrap_or_else(|| vec![Range { first: 0, last: u32::MAX, target: Id::UNKNOWN }]);
+    let reached = ranges.into_iter().filter(|range| range.target != Id::FALSE);
+    reached.map(|Range { first, last, .. }| Range { first, last, target: () }).collect()
 }
 
 fn shape(diagrams: &Diagrams, word: Word, root: Id) -> Shape {

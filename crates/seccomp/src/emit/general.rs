@@ -2,11 +2,16 @@
 //!
 //! It is kept with its sign bit flipped, so that an unsigned test ranks it.
 
+use std::cmp::min_by_key;
+
 use super::graph::{Graph, Label};
+use super::search::{Chain, Range, search};
+use super::tailor::Tailored;
 use crate::filter::{Filter, Place, Places};
 use crate::insn::Register::{A, X};
 use crate::insn::{Insn, Operand, Operation, Source, Test};
 use crate::limits::SCRATCH_WORDS;
+use crate::switch::Switch;
 use crate::verdict::{ACTION, KILL_THREAD, SIGN, Verdict};
 
 const VERDICT_SLOT: u8 = SCRATCH_WORDS as u8 - 1;
@@ -20,11 +25,11 @@ const LOAD_VERDICT: Insn = Insn::Load(A, Source::Scratch(VERDICT_SLOT));
 const STORE_VERDICT: Insn = Insn::Store(A, VERDICT_SLOT);
 
 /// The code for `filters`, oldest first, or the position of one that leaves no scratch word free.
-pub fn concatenate(graph: &mut Graph, filters: &[&Filter]) -> Result<Label, usize> {
+pub fn concatenate(graph: &mut Graph, filters: &[Tailored], chain: Chain) -> Result<Label, usize> {
     let end = graph.exit(Insn::ReturnA);
     let end = graph.sequence(&[LOAD_VERDICT, FLIP_SIGN], end);
     filters.iter().enumerate().try_rfold(end, |next, (position, filter)| {
-        Member { graph, is_first: position == 0, next }.copy(filter).ok_or(position)
+        Member { graph, is_first: position == 0, next, chain }.copy(filter).ok_or(position)
     })
 }
 
@@ -33,10 +38,11 @@ struct Member<'a> {
     /// There is no verdict yet.
     is_first: bool,
     next: Label,
+    chain: Chain,
 }
 
 impl Member<'_> {
-    fn copy(&mut self, filter: &Filter) -> Option<Label> {
+    fn copy(&mut self, Tailored { filter, lists }: &Tailored) -> Option<Label> {
         let live = filter.liveness();
         let slots = assign_slots(filter, &live, SCRATCH_WORDS - usize::from(!self.is_first))?;
         let mut labels = vec![self.next; filter.size()];
@@ -53,6 +59,7 @@ impl Member<'_> {
                 Insn::Store(from, slot) => {
                     self.graph.sequence(&[Insn::Store(from, slots[usize::from(slot)])], after(0))
                 }
+                Insn::Load(to, _) if !live[pc + 1].contains(Place::register(to)) => after(0),
                 Insn::Load(to, Source::Scratch(slot)) => {
                     let load = Insn::Load(to, Source::Scratch(slots[usize::from(slot)]));
                     self.graph.sequence(&[load], after(0))
@@ -60,11 +67,24 @@ impl Member<'_> {
                 Insn::Compute(Operation::Div, Operand::X) => self.divide(slots[DIVIDEND], after(0)),
                 _ => self.graph.sequence(&[insn], after(0)),
             };
+            if let Ok(list) = lists.binary_search_by_key(&pc, |&(start, _)| start) {
+                let searched = self.search(&lists[list].1, &labels);
+                labels[pc] = min_by_key(labels[pc], searched, |&label| self.graph.height(label));
+            }
         }
         // Each filter expects to start with zeros.
         let stale = [A, X].into_iter().filter(|&to| live[0].contains(Place::register(to)));
         let resets: Vec<_> = stale.map(|to| Insn::Load(to, Source::Constant(0))).collect();
         Some(self.graph.sequence(&resets, labels[0]))
+    }
+
+    /// A search that does what a run of comparisons does.
+    fn search(&mut self, switch: &Switch, labels: &[Label]) -> Label {
+        let mut exits = Vec::from_iter(switch.exits.iter().map(|&(first, pc)| (first, labels[pc])));
+        exits.dedup_by_key(|&mut (_, target)| target);
+        let lasts = exits.iter().skip(1).map(|&(next, _)| next - 1).chain([u32::MAX]);
+        let range = |(&(first, target), last)| Range { first, last, target };
+        search(self.graph, &Vec::from_iter(exits.iter().zip(lasts).map(range)), self.chain).0
     }
 
     /// Dividing by 0 would end the whole program, and a later filter may have a stronger verdict.

@@ -8,6 +8,9 @@
 //! aligned stretch of 2^h on it, in order. For each prefix of the ranges and each number of
 //! comparisons, dynamic programming finds the shortest ruler, so targets with long code of their
 //! own end up near the root.
+//!
+//! Where that code is too long for the kernel, segments take more single values each. The path
+//! grows by that many tests, and the size nears one instruction a value.
 
 use std::cmp::Reverse;
 
@@ -15,7 +18,13 @@ use super::graph::{Graph, Label};
 use crate::insn::{Operand, Test};
 
 /// The most equality tests in a row.
-const EXCEPTIONS: usize = 6;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Chain(usize);
+
+impl Chain {
+    pub const SHORT: Chain = Chain(6);
+    pub const LONGER: [Chain; 5] = [Chain(12), Chain(24), Chain(48), Chain(96), Chain(192)];
+}
 
 /// How many instructions it is worth adding to take one off the longest path.
 pub const PATH_WEIGHT: usize = 3;
@@ -54,7 +63,33 @@ struct Partition {
 }
 
 /// The code that sends A to the target of its range, and how many instructions it has.
-pub fn search(graph: &mut Graph, ranges: &[Range]) -> (Label, usize) {
+pub fn search(graph: &mut Graph, ranges: &[Range], chain: Chain) -> (Label, usize) {
+    if chain == Chain::SHORT { fastest(graph, ranges) } else { compact(graph, ranges, chain) }
+}
+
+/// Makes each segment as long as it may be, and the tree above them even.
+fn compact(graph: &mut Graph, mut ranges: &[Range], Chain(most): Chain) -> (Label, usize) {
+    let (mut leaves, mut size) = (Vec::new(), 0);
+    while !ranges.is_empty() {
+        let reach = |usual: Label| {
+            let exceptions = ranges.iter().enumerate().filter(|(_, range)| range.target != usual);
+            let mut counted = exceptions.enumerate();
+            let stop =
+                counted.find(|&(tests, (_, range))| tests == most || range.first != range.last);
+            (stop.map_or(ranges.len(), |(_, (end, _))| end), usual)
+        };
+        let reaches = ranges.iter().take(3).map(|range| reach(range.target));
+        let (end, usual) = reaches.max_by_key(|&(end, _)| end).expect("a range is a segment");
+        let (segment, rest) = ranges.split_at(end);
+        size += 1 + segment.iter().filter(|range| range.target != usual).count();
+        let code = chain(graph, segment, usual);
+        leaves.push(Leaf { position: leaves.len() as u64, first: segment[0].first, code });
+        ranges = rest;
+    }
+    (bisect(graph, &leaves), size - 1)
+}
+
+fn fastest(graph: &mut Graph, ranges: &[Range]) -> (Label, usize) {
     let greatest = ranges.iter().map(|range| graph.height(range.target)).max().unwrap_or(0);
     let floor = greatest.saturating_sub(HEIGHT_SPREAD);
     let mut partitions = vec![vec![Partition { cost: 0, length: 0, last: None }]];
@@ -89,7 +124,7 @@ fn segments_ending(graph: &Graph, ranges: &[Range], floor: u32) -> Vec<Segment> 
         heights.clear();
         for (start, range) in ranges.iter().enumerate().rev() {
             if range.target != usual {
-                if range.first != range.last || heights.len() == EXCEPTIONS {
+                if range.first != range.last || heights.len() == Chain::SHORT.0 {
                     break;
                 }
                 heights.push(graph.height(range.target));

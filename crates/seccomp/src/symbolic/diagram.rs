@@ -9,6 +9,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::term::Term;
 use crate::call::Word;
 
+/// With more values than this to select, one pass over all ranges is cheaper.
+const FEW_SELECTIONS: usize = 8;
+
 /// What a node tests. Lower variables are nearer the root: first the bits of each word in the
 /// order of [`Word::rank`], highest bit first, and then the opaque conditions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -179,7 +182,28 @@ impl Diagrams {
 
     /// The function that has each value from its start to the next one's. The starts ascend from 0.
     pub fn ranges(&mut self, word: Word, ranges: &[(u32, Id)]) -> Id {
-        self.ranges_within(Variable::of(word, 31), 0, ranges)
+        let first = Variable::of(word, 31);
+        // A value that tests this word or an earlier one cannot simply hang below the word's bits,
+        // and moving it past them one at a time costs 32 times as much as one selection.
+        let is_early = |id: Id| self.top(id) <= Variable::of(word, 0);
+        let mut values = ranges.iter().map(|&(_, id)| id);
+        let mut early = Vec::from_iter(values.clone().filter(|&id| is_early(id)));
+        early.sort_unstable_by_key(|id| id.0);
+        early.dedup();
+        if early.is_empty() || early.len() > FEW_SELECTIONS {
+            return self.ranges_within(first, 0, ranges);
+        }
+        let filler = values.find(|&id| !is_early(id)).unwrap_or(early[0]);
+        let mut mapped = |to: &dyn Fn(Id) -> Id| {
+            let mut ranges = Vec::from_iter(ranges.iter().map(|&(start, id)| (start, to(id))));
+            ranges.dedup_by_key(|&mut (_, id)| id);
+            self.ranges_within(first, 0, &ranges)
+        };
+        let rest = mapped(&|id| if early.contains(&id) { filler } else { id });
+        let chosen = early.iter().filter(|&&value| value != filler);
+        let chosen =
+            Vec::from_iter(chosen.map(|&value| (mapped(&|id| Id::truth(id == value)), value)));
+        chosen.into_iter().fold(rest, |rest, (holds, value)| self.select(holds, value, rest))
     }
 
     /// The same for the values that share with `base` all bits before `variable`.

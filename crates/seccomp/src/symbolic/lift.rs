@@ -10,6 +10,7 @@ use super::{Id, Model, Precision};
 use crate::call::{Word, Words};
 use crate::filter::{Filter, Place, Places};
 use crate::insn::{Insn, Operand, Operation, Register, Source, Test};
+use crate::switch::{RangeTest, Switch};
 use crate::verdict::{KILL_THREAD, Verdict};
 
 /// What a point or a new term costs in steps, which reflects its memory.
@@ -36,6 +37,9 @@ enum Decision {
     Switch(Word, Vec<(u32, usize)>),
 }
 
+/// The value that each word has on every path to a point, if it has one, in the order of their ranks.
+type Known = [Option<u32>; Word::COUNT];
+
 struct Walk<'a> {
     model: &'a mut Model,
     insns: &'a [Insn],
@@ -46,10 +50,10 @@ struct Walk<'a> {
 
 impl Model {
     /// The diagram of each filter. None may take more than half of the steps that are left, so one
-    /// that blows up does not take the others with it.
+    /// that blows up does not take the others with it. One alone may take them all.
     pub fn lift_all(&mut self, filters: &[Filter]) -> Vec<Id> {
         let lift = |filter| {
-            let reserve = self.diagrams.steps_left / 2;
+            let reserve = if filters.len() == 1 { 0 } else { self.diagrams.steps_left / 2 };
             self.diagrams.steps_left -= reserve;
             let diagram = self.lift(filter).unwrap_or(Id::UNKNOWN);
             self.diagrams.steps_left += reserve;
@@ -79,14 +83,22 @@ impl Model {
         }
         decisions.sort_unstable_by_key(|&(pc, number, _)| (pc, number));
 
+        let known = known_at_points(&decisions);
         let mut diagrams = vec![Id::UNKNOWN; decisions.len()];
         for (_, number, decision) in decisions.into_iter().rev() {
+            // A rule for one value of a word need not meet the later rules for all others.
+            let after = |model: &Model, next: usize| {
+                let words = (0..).zip(known[number].unwrap_or_default());
+                words.fold(diagrams[next], |id, (rank, value)| {
+                    value.map_or(id, |value| model.diagrams.given(id, Word::of_rank(rank), value))
+                })
+            };
             diagrams[number] = match decision {
                 Decision::Return(leaf) => leaf,
                 Decision::Branch { yes, no, .. } if diagrams[yes] == diagrams[no] => diagrams[yes],
                 Decision::Branch { test, left, right, yes, no } => {
                     let holds = self.condition(test, left, right);
-                    self.diagrams.select(holds, diagrams[yes], diagrams[no])
+                    self.diagrams.select(holds, after(self, yes), after(self, no))
                 }
                 Decision::Divide { divisor, next } => {
                     let is_zero = self.condition(Test::Equal, divisor, Term::ZERO);
@@ -94,7 +106,7 @@ impl Model {
                     self.diagrams.select(is_zero, killed, diagrams[next])
                 }
                 Decision::Switch(word, ranges) => {
-                    let ranges = ranges.iter().map(|&(start, next)| (start, diagrams[next]));
+                    let ranges = ranges.iter().map(|&(start, next)| (start, after(self, next)));
                     let mut ranges: Vec<_> = ranges.collect();
                     ranges.dedup_by_key(|&mut (_, diagram)| diagram);
                     self.diagrams.ranges(word, &ranges)
@@ -104,6 +116,37 @@ impl Model {
         }
         Some(diagrams[0])
     }
+}
+
+/// What is known at each point. `decisions` are in the order of the code, with their points.
+fn known_at_points(decisions: &[(usize, usize, Decision)]) -> Vec<Option<Known>> {
+    let mut known = vec![None::<Known>; decisions.len()];
+    for (_, number, decision) in decisions {
+        let here = known[*number].unwrap_or_default();
+        let mut reach = |next: usize, new: Known| {
+            let old = known[next].unwrap_or(new);
+            known[next] =
+                Some(std::array::from_fn(|word| new[word].filter(|_| old[word] == new[word])));
+        };
+        match *decision {
+            Decision::Return(_) => {}
+            Decision::Branch { yes, no, .. } => {
+                [yes, no].into_iter().for_each(|to| reach(to, here))
+            }
+            Decision::Divide { next, .. } => reach(next, here),
+            Decision::Switch(word, ref ranges) => {
+                let lasts = ranges.iter().skip(1).map(|&(next, _)| next - 1).chain([u32::MAX]);
+                for (&(first, next), last) in ranges.iter().zip(lasts) {
+                    let mut there = here;
+                    if first == last {
+                        there[word.rank() as usize].get_or_insert(first);
+                    }
+                    reach(next, there);
+                }
+            }
+        }
+    }
+    known
 }
 
 impl Walk<'_> {
@@ -193,50 +236,15 @@ impl Walk<'_> {
 
     fn starts_switch(&self, word: Word, insn: Insn) -> bool {
         let is_seen = self.model.precision == Precision::Bits || Words::of(word).only_dispatch();
-        is_seen && range_test(insn).is_some()
+        is_seen && RangeTest::of(insn).is_some()
     }
 
     /// Follows all comparisons of A with constants from `start` on. Most of a real filter is such
     /// runs, and taking each as a whole saves building a diagram for every instruction.
     fn switch(&mut self, word: Word, start: usize, state: State) -> Option<Decision> {
-        let (mut ranges, mut pending) = (Vec::new(), vec![(0, u32::MAX, start)]);
-        while let Some((first, mut last, mut pc)) = pending.pop() {
-            let mut followed = 0;
-            loop {
-                let insn = self.insns[pc];
-                if let Insn::Jump(skip) = insn {
-                    pc += 1 + skip as usize;
-                } else if let Some((low, high, [inside, outside])) = range_test(insn) {
-                    let is_inside = (low..=high).contains(&first);
-                    let last_alike = match is_inside {
-                        true => high,
-                        false if first < low => low - 1,
-                        false => u32::MAX,
-                    };
-                    if last_alike < last {
-                        pending.push((last_alike + 1, last, pc));
-                        last = last_alike;
-                    }
-                    pc += 1 + usize::from(if is_inside { inside } else { outside });
-                } else {
-                    break;
-                }
-                followed += 1;
-            }
-            self.spend(1 + followed / 32)?;
-            ranges.push((first, self.point(pc, state)?));
-        }
-        Some(Decision::Switch(word, ranges))
-    }
-}
-
-/// A jump on whether A is in a range: its ends, and the skips for inside and outside.
-fn range_test(insn: Insn) -> Option<(u32, u32, [u8; 2])> {
-    let Insn::Branch { test, operand: Operand::Constant(k), yes, no } = insn else { return None };
-    match test {
-        Test::Equal => Some((k, k, [yes, no])),
-        Test::Above => Some((0, k, [no, yes])),
-        Test::AtLeast => Some((k, u32::MAX, [yes, no])),
-        Test::AnyBit => None,
+        let Switch { exits, length } = Switch::at(self.insns, start);
+        self.spend(length + exits.len())?;
+        let ranges = exits.into_iter().map(|(first, pc)| Some((first, self.point(pc, state)?)));
+        Some(Decision::Switch(word, ranges.collect::<Option<_>>()?))
     }
 }

@@ -5,6 +5,7 @@ mod generate;
 mod hard;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod kernel;
+mod lists;
 mod plain;
 mod random;
 mod reading;

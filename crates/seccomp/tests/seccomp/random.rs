@@ -7,7 +7,7 @@ use crate::generate::{self, Style};
 use crate::plain;
 use crate::support::{checked, fused};
 
-fn seeds(count: u64) -> impl Iterator<Item = Rng> {
+pub fn seeds(count: u64) -> impl Iterator<Item = Rng> {
     let factor = std::env::var("SECCOMP_SEEDS").map_or(1, |text| text.parse().unwrap());
     (0..count * factor).map(Rng::with_seed)
 }

@@ -82,8 +82,8 @@ pub fn fixture(names: &str) -> Vec<Vec<Raw>> {
 /// Fuses a stack, and sees by the plain interpreter that verdicts and the cache are kept.
 #[track_caller]
 pub fn fused(stack: &[Vec<Raw>], calls: usize) -> (Vec<Raw>, Report) {
-    let (filter, report) =
-        fuse(&checked(stack)).unwrap_or_else(|error| panic!("{error}: {stack:?}"));
+    let (filter, report) = fuse(&checked(stack))
+        .unwrap_or_else(|error| panic!("{error}: {:.9000}", format!("{stack:?}")));
     let fused = [filter.raw()];
     for call in generate::calls(&mut Rng::with_seed(1), stack).take(calls) {
         assert_eq!(
