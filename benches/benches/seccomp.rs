@@ -24,8 +24,8 @@ const STACKS: [&[&str]; 8] = [
     &["podman-tree", "systemd-redis"],
     &["podman-tree", "systemd-resolved"],
 ];
-/// The filters of Redis's stack whose systemd settings do more than seccomp, and so must stay.
-const KEPT_BY_SYSTEMD: [RangeInclusive<usize>; 2] = [0..=2, 17..=30];
+/// The filters of Redis's stack whose settings do more than seccomp, or will in a later systemd.
+const KEPT_BY_SYSTEMD: [RangeInclusive<usize>; 3] = [0..=2, 5..=7, 17..=30];
 const ROUNDS: usize = 101;
 const CALLS: u32 = 1000;
 

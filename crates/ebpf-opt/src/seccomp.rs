@@ -13,13 +13,13 @@
 //!
 //! A stack is given oldest filter first, and each filter in any [`Encoding`].
 
-use ebpf_opt_seccomp::Filter;
 pub use ebpf_opt_seccomp::{
     Abi, AbiTable, Call, CallRule, Description, Difference, Encoding, Equivalence, Line, Method,
     Outcome, Report, Verdict, Warning,
 };
 #[cfg(target_os = "linux")]
 pub use ebpf_opt_seccomp::{Capture, CapturedFilter};
+use ebpf_opt_seccomp::{Filter, ReadError};
 
 use crate::{Error, ErrorKind, Output, Result};
 
@@ -48,8 +48,9 @@ pub fn encode(filter: &[u8], encoding: Encoding) -> Result<Vec<u8>> {
     Ok(read(filter, 0)?.write(encoding))
 }
 
-/// Reads the filters of a running thread, which stops for as long as that takes. Without
-/// `CAP_SYS_ADMIN` the error is [`ErrorKind::NoKernel`].
+/// Reads the filters of a running thread, which stops for as long as that takes. Then watches it for
+/// more, for up to two seconds. Without `CAP_SYS_ADMIN` the error is
+/// [`ErrorKind::NoKernel`].
 #[cfg(target_os = "linux")]
 pub fn capture(pid: u32) -> Result<Capture> {
     ebpf_opt_seccomp::capture(pid).map_err(|error| match error {
@@ -91,5 +92,13 @@ fn convert_error(error: ebpf_opt_seccomp::Error) -> Error {
             Error::in_input(position)(error)
         }
         TooLong(_) | SelfCheck(_) => Error::new(ErrorKind::Rejected, error),
+    }
+}
+
+impl Error {
+    /// Whether the input is a seccomp policy in JSON, which its own launcher must compile and
+    /// install, so that the filters can be captured.
+    pub fn is_uncompiled_policy(&self) -> bool {
+        matches!(self.cause().downcast_ref(), Some(ReadError::Profile | ReadError::Json))
     }
 }

@@ -32,6 +32,10 @@ impl Filter {
         // The high byte of every opcode is 0, and its base64 starts with a letter.
         if text.contains('\0') {
             read_raw(bytes)
+        } else if first_line.is_some_and(|line| line.starts_with(['{', '['])) {
+            // The one key that a profile must have, alone or within a bundle's `config.json`.
+            let is_profile = text.contains("\"defaultAction\"");
+            Err(if is_profile { ReadError::Profile } else { ReadError::Json })
         } else if first_line.is_none_or(|line| line.starts_with(|c: char| c.is_ascii_digit())) {
             Filter::new(&read_text(&text)?)
         } else {

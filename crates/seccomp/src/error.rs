@@ -12,6 +12,15 @@ pub enum ReadError {
     FileSize,
     #[error("an ELF object, not a seccomp filter")]
     Elf,
+    #[error(
+        "an OCI or Docker seccomp profile in JSON, not a compiled filter. Its runtime compiles it: \
+         start a container with the profile, capture the filters of its process, and use those"
+    )]
+    Profile,
+    #[error(
+        "JSON, not a compiled filter; have the program that reads it install it, and capture that"
+    )]
+    Json,
     #[error("a big-endian filter; only those of little-endian machines are supported")]
     BigEndian,
     #[error("{0} bytes, which is not a whole number of 8-byte instructions; is it cut short?")]

@@ -22,6 +22,8 @@ pub mod limits;
 mod listing;
 #[cfg(target_os = "linux")]
 mod process;
+#[cfg(target_os = "linux")]
+mod procfs;
 mod switch;
 mod symbolic;
 mod verdict;

@@ -8,13 +8,14 @@
 use std::ffi::c_long;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{fs, io, ptr};
+use std::{io, ptr};
 
 use crate::abi::Abi;
 use crate::call::Call;
 use crate::filter::Filter;
 use crate::insn::Raw;
 use crate::limits::FILTER_INSTRUCTIONS;
+use crate::procfs::{self, status_field};
 use crate::verdict::Verdict;
 
 const PTRACE_SECCOMP_GET_FILTER: c_long = 0x420c;
@@ -28,6 +29,9 @@ pub struct Capture {
     pub filters: Vec<CapturedFilter>,
     /// The other threads of its process that have another number of filters.
     pub differing_threads: Vec<u32>,
+    /// Whether the stack is unfinished: the thread installed another filter just after these were
+    /// read, or is still a launcher that has yet to run its program.
+    pub still_installing: bool,
 }
 
 /// One filter of a running thread.
@@ -48,6 +52,10 @@ pub enum ProcessError {
     NoProcess(u32),
     #[error("process {0} has no seccomp filter")]
     NoFilter(u32),
+    #[error(
+        "process {0} had no seccomp filter yet, and is still starting; try again once it is ready"
+    )]
+    NoFilterYet(u32),
     #[error("process {pid} is being traced by process {tracer}; detach that first")]
     Traced { pid: u32, tracer: u32 },
     #[error(
@@ -63,39 +71,33 @@ pub enum ProcessError {
     TooLong(usize),
 }
 
-/// Reads the filters of the thread `pid`, which stops for as long as that takes.
+/// Reads the filters of the thread `pid`, which stops for as long as that takes. Then watches it
+/// for more, for up to two seconds.
 pub fn capture(pid: u32) -> Result<Capture, ProcessError> {
     match status_field(pid, "Seccomp") {
         None if status_field(pid, "Pid").is_none() => return Err(ProcessError::NoProcess(pid)),
         Some(libc::SECCOMP_MODE_FILTER) => {}
+        _ if procfs::is_launcher(pid) || procfs::gains_filters(pid, 0) => {
+            return Err(ProcessError::NoFilterYet(pid));
+        }
         _ => return Err(ProcessError::NoFilter(pid)),
     }
     if let Some(tracer @ 1..) = status_field(pid, "TracerPid") {
         return Err(ProcessError::Traced { pid, tracer });
     }
+    let is_launcher = procfs::is_launcher(pid);
     let filters = Stopped::seize(pid).and_then(|thread| thread.filters()).map_err(|error| {
         match error.raw_os_error() {
             Some(libc::ESRCH) => ProcessError::NoProcess(pid),
             _ => ProcessError::Refused(pid, error),
         }
     })?;
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let mut differing_threads: Vec<u32> = threads
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(|&thread| {
-            status_field(thread, "Seccomp_filters")
-                .is_some_and(|count| count as usize != filters.len())
-        })
-        .collect();
-    differing_threads.sort_unstable();
-    Ok(Capture { filters, differing_threads })
-}
-
-fn status_field(pid: u32, name: &str) -> Option<u32> {
-    // The process's name is in there too, and may be any bytes.
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.trim().parse().ok())
+    let differs = |&thread: &u32| {
+        thread != pid && procfs::filter_count(thread).is_some_and(|count| count != filters.len())
+    };
+    let differing_threads = procfs::threads(pid).into_iter().filter(differs).collect();
+    let still_installing = is_launcher || procfs::gains_filters(pid, filters.len());
+    Ok(Capture { filters, differing_threads, still_installing })
 }
 
 /// A thread that is traced and stopped, until this is dropped.

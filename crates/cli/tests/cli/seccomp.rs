@@ -147,6 +147,38 @@ fn refusals_name_the_file_and_leave_the_output_alone() {
 }
 
 #[test]
+fn a_json_profile_is_named_with_the_way_to_its_filter() {
+    let folder = folder();
+    folder.write("profile.json", r#"{"defaultAction": "SCMP_ACT_ERRNO", "syscalls": []}"#);
+    for line in [
+        "fuse profile.json -o out",
+        "show profile.json",
+        "equiv redis profile.json",
+        "exec profile.json -- true",
+    ] {
+        folder.run(&format!("seccomp {line}")).exits(2).says(&[
+            "profile.json: an OCI or Docker seccomp profile",
+            "start a container",
+            "ebpf-opt seccomp capture",
+        ]);
+    }
+}
+
+#[test]
+fn a_filter_that_is_too_long_runs_once_it_is_fused() {
+    let folder = folder();
+    let rule = |number| format!("21 0 1 {number}\n{EROFS}\n");
+    let rules: String = (1000..4000).chain([83, 258]).map(rule).collect();
+    folder.write("long", format!("6006\n32 0 0 0\n{rules}{ALLOW}\n"));
+    folder.run("seccomp exec long -- true").exits(2).says(&["6006 instructions", "fuse it first"]);
+    folder.run("seccomp fuse long -o short").exits(0).prints(&["Proved"]);
+    folder
+        .shell(r#"LC_ALL=C "$0" seccomp exec short -- mkdir new"#)
+        .exits(1)
+        .says(&["Read-only file system"]);
+}
+
+#[test]
 fn commands_for_objects_point_here() {
     let folder = folder();
     for line in [
@@ -249,6 +281,7 @@ fn captures_a_running_process() {
         run.json()["filters"][1],
         json!({"file": "saved/01.bpf", "instructions": 8, "logs": true})
     );
+    assert_eq!(run.json()["still_installing"], false);
     for (index, source) in sources.iter().enumerate() {
         assert!(folder.read(&format!("saved/{index:02}.bpf")) == fs::read(source).unwrap());
     }
@@ -263,4 +296,31 @@ fn captures_a_running_process() {
     assert!(child.wait().unwrap().success());
     folder.run(&line).exits(2).says(&["there is no process"]);
     folder.shell(r#""$0" seccomp capture $$; exit $?"#).exits(2).says(&["has no seccomp filter"]);
+}
+
+/// Runs a script in a shell that has one filter, and captures that once it has printed a line.
+fn capture_unfinished(folder: &Folder, script: &str) -> serde_json::Value {
+    folder.write("script", script);
+    let mut launcher = command();
+    launcher.args(["seccomp", "exec", "eperm.txt", "--", "sh", "script", BINARY]);
+    launcher.current_dir(folder.root()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = launcher.spawn().unwrap();
+    BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+    let run = folder.run(&format!("seccomp capture {} --format json", child.id()));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    run.exits(0).says(&["warning", "still installing filters"]).json()
+}
+
+#[test]
+fn capture_warns_of_a_stack_that_is_unfinished() {
+    let folder = folder();
+    if !is_privileged(&folder) {
+        return;
+    }
+    let growing = r#"echo; sleep 0.02; exec "$1" seccomp exec eperm.txt -- sh script "$1""#;
+    let launcher = "printf '(s-server)' >/proc/$$/comm; echo; read -r _";
+    for script in [growing, launcher] {
+        assert_eq!(capture_unfinished(&folder, script)["still_installing"], true);
+    }
 }

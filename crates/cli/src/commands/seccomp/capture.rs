@@ -33,6 +33,7 @@ struct Report {
     pid: u32,
     filters: Vec<Saved>,
     differing_threads: Vec<u32>,
+    still_installing: bool,
 }
 
 #[derive(Serialize)]
@@ -61,7 +62,8 @@ pub fn run(Args { pid, out_dir, format }: Args) -> Outcome {
         filters.push(Saved { file, instructions: filter.bytes.len() / 8, logs: filter.logs });
     }
 
-    let report = Report { pid, filters, differing_threads: capture.differing_threads };
+    let seccomp::Capture { differing_threads, still_installing, .. } = capture;
+    let report = Report { pid, filters, differing_threads, still_installing };
     warn(&report);
     match format.format {
         Format::Table => print(&report)?,
@@ -71,7 +73,12 @@ pub fn run(Args { pid, out_dir, format }: Args) -> Outcome {
 }
 
 /// Tells of what the files do not record.
-fn warn(Report { filters, differing_threads, .. }: &Report) {
+fn warn(Report { pid, filters, differing_threads, still_installing }: &Report) {
+    if *still_installing {
+        console::warn(format_args!(
+            "process {pid} is still installing filters, so those saved may allow more than its finished stack; capture it again once it is ready"
+        ));
+    }
     match filters.iter().filter(|filter| filter.logs).count() {
         0 => {}
         all if all == filters.len() => console::warn(

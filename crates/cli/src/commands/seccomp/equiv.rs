@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use ebpf_opt::seccomp::{self, Difference, Equivalence};
 
-use super::stack::read_stack;
+use super::stack::{blame, read_stack};
 use crate::failure::{Failure, Outcome, Status};
 use crate::flags::{Format, FormatFlag};
 use crate::{console, files};
@@ -43,7 +43,7 @@ pub fn run(args: Args) -> Outcome {
     inputs.extend(read_stack(second)?);
     let contents = files::contents(&inputs);
     let (first, second) = contents.split_at(count);
-    let found = seccomp::equiv(first, second).map_err(Failure::among(&inputs))?;
+    let found = seccomp::equiv(first, second).map_err(blame(&inputs))?;
 
     let (status, text) = match &found {
         Equivalence::Equivalent => {

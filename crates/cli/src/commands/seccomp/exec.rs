@@ -5,6 +5,7 @@ use std::process::Command;
 
 use ebpf_opt::seccomp;
 
+use super::stack::blame;
 use crate::failure::{Failure, Outcome};
 use crate::files::Input;
 
@@ -39,7 +40,7 @@ pub fn run(args: Args) -> Outcome {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     sigpipe::pass_on(&mut command);
-    seccomp::confine(&mut command, &inputs[0].bytes, args.log).map_err(Failure::among(&inputs))?;
+    seccomp::confine(&mut command, &inputs[0].bytes, args.log).map_err(blame(&inputs))?;
     let error = command.exec();
     Err(Failure::in_file(
         args.command[0].as_ref(),

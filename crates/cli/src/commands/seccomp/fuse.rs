@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use ebpf_opt::seccomp::{self, Method, Report};
 
 use super::plural::counted;
-use super::stack::read_stack;
+use super::stack::{blame, read_stack};
 use crate::failure::{Failure, Outcome, Status};
 use crate::flags::{Format, FormatFlag};
 use crate::paths::shown;
@@ -43,7 +43,7 @@ enum Encoding {
 
 pub fn run(args: Args) -> Outcome {
     let inputs = read_stack(&args.filters)?;
-    let output = seccomp::fuse(&files::contents(&inputs)).map_err(Failure::among(&inputs))?;
+    let output = seccomp::fuse(&files::contents(&inputs)).map_err(blame(&inputs))?;
     let encoding = match args.encoding {
         Encoding::Raw => seccomp::Encoding::Raw,
         Encoding::Base64 => seccomp::Encoding::Base64,

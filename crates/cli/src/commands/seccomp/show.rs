@@ -3,8 +3,8 @@ use std::path::PathBuf;
 
 use ebpf_opt::seccomp::{self, Abi, AbiTable, CallRule, Line};
 
-use super::stack::read_stack;
-use crate::failure::{Failure, Outcome, Status};
+use super::stack::{blame, read_stack};
+use crate::failure::{Outcome, Status};
 use crate::flags::{Format, FormatFlag};
 use crate::table::{Cell, Table};
 use crate::{console, files};
@@ -46,8 +46,7 @@ fn abi(text: &str) -> Result<Abi, String> {
 
 pub fn run(args: Args) -> Outcome {
     let inputs = read_stack(&args.filters)?;
-    let mut description =
-        seccomp::show(&files::contents(&inputs)).map_err(Failure::among(&inputs))?;
+    let mut description = seccomp::show(&files::contents(&inputs)).map_err(blame(&inputs))?;
     description.abis.retain(|table| args.abi.is_empty() || args.abi.contains(&table.abi));
     match args.only {
         Some(Part::Listing) => description.abis.clear(),

@@ -40,3 +40,17 @@ pub fn filters_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     });
     Ok(paths)
 }
+
+/// For `map_err`: as [`Failure::among`], with the command that gets the filters of a JSON policy.
+pub fn blame(inputs: &[Input]) -> impl Fn(ebpf_opt::Error) -> Failure {
+    move |error| {
+        let is_policy = error.is_uncompiled_policy();
+        let failure = Failure::among(inputs)(error);
+        if !is_policy {
+            return failure;
+        }
+        Failure::usage(format_args!(
+            "{failure} (`ebpf-opt seccomp capture PID`; docs/seccomp.md shows each step)"
+        ))
+    }
+}
