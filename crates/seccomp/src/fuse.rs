@@ -122,6 +122,7 @@ pub fn fuse(stack: &[Filter]) -> Result<(Filter, Report), Error> {
     if lifted.has_tailored
         && matches!(built, Ok(Built { samples: Some(_), .. }) | Err(Error::TooLong(_)))
     {
+        drop(lifted);
         let mut plain = Lifted { may_tailor: false, ..Lifted::new(stack, Precision::Bits) };
         built = match plain.build() {
             Err(Error::TooLong(_)) => built,
