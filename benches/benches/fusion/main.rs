@@ -1,9 +1,10 @@
 //! What fusing and inlining gain and cost. Needs root.
 //!
-//! Arguments pick among `tail-calls`, `send`, `verifier` and `fusing`. For `verifier`,
+//! Arguments pick among `controls`, `tail-calls`, `send`, `verifier` and `fusing`. For `verifier`,
 //! `EBPF_OPT_KERNELS` names the folder of the stock kernels.
 #![allow(clippy::print_stdout, reason = "the tables are the result")]
 
+mod controls;
 mod fusing;
 mod members;
 mod send;
@@ -16,7 +17,8 @@ type Table = fn() -> Result<()>;
 
 fn main() -> Result<()> {
     ebpf_opt::verify::serve_guest();
-    let tables: [(&str, Table); 4] = [
+    let tables: [(&str, Table); 5] = [
+        ("controls", controls::measure),
         ("tail-calls", tail_calls::measure),
         ("send", send::measure),
         ("verifier", verifier::measure),

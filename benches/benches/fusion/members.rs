@@ -54,10 +54,13 @@ impl Members {
         Ok(Members { files, program, shared })
     }
 
-    pub fn fuse(&self, options: &ebpf_opt::Options) -> Result<Vec<u8>> {
+    pub fn chain(&self) -> Chain<'_> {
         let members =
             self.files.iter().map(|(name, bytes)| Member::new(name, bytes).program(self.program));
-        let chain = self.shared.iter().copied().fold(Chain::new(members), Chain::share);
-        Ok(chain.fuse(options)?.bytes)
+        self.shared.iter().copied().fold(Chain::new(members), Chain::share)
+    }
+
+    pub fn fuse(&self, options: &ebpf_opt::Options) -> Result<Vec<u8>> {
+        Ok(self.chain().fuse(options)?.bytes)
     }
 }

@@ -12,7 +12,7 @@ use crate::header;
 use crate::members::{OPEN_PORT, dropped_port};
 
 /// Where the JIT puts a program changes its time, so each is loaded again and again.
-const LOADS: usize = 12;
+pub const LOADS: usize = 12;
 const ROUNDS: usize = 3;
 const REPEAT: u32 = 20_000;
 
@@ -25,7 +25,7 @@ fn datagram(port: u16) -> [u8; 64] {
 
 /// The least time per run of each program, in whole nanoseconds. Only the kernel can take it, as
 /// it waits for a grace period before and after the runs.
-fn time<const N: usize>(programs: [&Program; N]) -> Result<[f64; N]> {
+pub fn time<const N: usize>(programs: [&Program; N]) -> Result<[f64; N]> {
     let (packet, mut least) = (datagram(OPEN_PORT), [f64::MAX; N]);
     for (index, program) in (0..ROUNDS).flat_map(|_| programs.iter().enumerate()) {
         let run = program.run_with(Input::new(&packet).repeat(REPEAT))?;

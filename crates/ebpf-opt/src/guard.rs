@@ -19,7 +19,6 @@ mod control;
 #[cfg(feature = "verify")]
 mod heap;
 mod live;
-mod location;
 #[cfg(feature = "verify")]
 mod maps;
 mod state;
@@ -28,7 +27,6 @@ pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Gu
 pub use ebpf_opt_guard::{DEFAULT_FUEL, HEADER, OnCancel};
 use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
 pub use live::Live;
-pub use location::Location;
 use serde::Serialize;
 pub use state::{Cancellation, HeapState, State};
 #[cfg(feature = "verify")]
@@ -37,6 +35,7 @@ pub use {
     heap::{HEAP_MAP, Heap, HeapLock},
 };
 
+pub use crate::location::Location;
 use crate::rewrite::{self, Origins};
 use crate::{Error, ErrorKind, KernelVersion, Level, Options, Output, Result, input};
 

@@ -37,10 +37,13 @@ mod escape;
 mod estimate;
 mod features;
 pub mod fit;
+#[cfg(feature = "verify")]
+mod found;
 pub mod fuse;
 pub mod guard;
 pub mod inline;
 mod input;
+mod location;
 mod needs;
 mod optimize;
 mod options;

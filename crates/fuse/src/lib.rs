@@ -15,6 +15,7 @@ mod hook;
 mod inline;
 mod limits;
 mod link;
+pub mod panel;
 pub mod report;
 mod survey;
 mod timestamps;
@@ -100,6 +101,8 @@ pub struct Settings {
     pub closed: Vec<String>,
     /// For a function of the output, how many tail-call targets it may take in at most.
     pub target_limits: std::collections::BTreeMap<String, usize>,
+    /// Whether each input keeps its writable variables in sections of its own.
+    pub separates_variables: bool,
     /// Whether only the report is wanted, so that nothing is [`Unsettled`].
     pub is_outline: bool,
     /// Whether a chain may need more stack or nested calls than kernels allow, for the caller to mend.

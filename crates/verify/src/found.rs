@@ -22,6 +22,15 @@ impl Map {
         Map::adopt(fd.map_err(Error::during(format!("open map {id}")))?, &id.to_string(), false)
     }
 
+    /// The maps of the program with this id. This takes `CAP_SYS_ADMIN`.
+    pub fn of_program(id: u32) -> Result<Vec<Map>, Error> {
+        // SAFETY: the descriptor is new.
+        let fd = unsafe { own(sys::bpf_prog_get_fd_by_id(id)) };
+        let ids = fd.and_then(|fd| maps_of(fd.as_fd()));
+        let ids = ids.map_err(Error::during(format!("open program {id}")))?;
+        ids.into_iter().map(Map::with_id).collect()
+    }
+
     /// The map that is pinned at `path`, or those of the program that is. A link has none.
     pub fn pinned_at(path: &Path) -> Result<Vec<Map>, Error> {
         let name = path.to_string_lossy();
@@ -44,6 +53,16 @@ impl Map {
 
     /// Its id.
     pub fn id(&self) -> Result<u32, Error> {
+        Ok(self.info()?.id)
+    }
+
+    /// The name that the kernel has for it, of at most 15 bytes.
+    pub fn kernel_name(&self) -> Result<String, Error> {
+        let bytes = self.info()?.name.map(|character| character as u8);
+        Ok(String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned())
+    }
+
+    fn info(&self) -> Result<sys::bpf_map_info, Error> {
         let mut info = sys::bpf_map_info::default();
         let mut size = size_of_val(&info) as u32;
         // SAFETY: `size` is the size of `info`.
@@ -51,7 +70,7 @@ impl Map {
             sys::bpf_map_get_info_by_fd(self.as_fd().as_raw_fd(), &mut info, &mut size)
         })
         .map_err(Error::during(format!("describe map {}", self.name())))?;
-        Ok(info.id)
+        Ok(info)
     }
 
     /// The maps of every loaded program that uses this one. This takes `CAP_SYS_ADMIN`.

@@ -30,6 +30,18 @@ pub struct Args {
     /// What to call the fused program
     #[arg(long, default_value = "fused")]
     name: String,
+    /// The section to put it in, for a loader that looks for one such as xdp_prog
+    #[arg(long, value_name = "NAME")]
+    section: Option<String>,
+    /// Count each member's runs and verdicts, for `ebpf-opt chain show`
+    #[arg(long)]
+    counters: bool,
+    /// Let `ebpf-opt chain off` and `on` switch members while the program is loaded
+    #[arg(long)]
+    switches: bool,
+    /// Keep each member's writable variables in maps of its own, which outlast a change of another
+    #[arg(long)]
+    separate_variables: bool,
     #[command(flatten)]
     rule: RuleFlags,
     /// Make one of all maps or variables with this name, instead of renaming them
@@ -120,10 +132,14 @@ pub fn run(args: Args) -> Outcome {
         .rule
         .chain(&inputs[..count], &names)
         .name(args.name)
+        .counters(args.counters)
+        .switches(args.switches)
+        .separate_variables(args.separate_variables)
         .inline_tail_calls(args.inline_tail_calls)
         .share_tail_calls(args.share_tail_calls);
     chain = args.slots.closed.iter().fold(chain, Chain::closed);
     chain = args.share.into_iter().fold(chain, Chain::share);
+    chain = args.section.into_iter().fold(chain, Chain::section);
     chain = args.license.into_iter().fold(chain, Chain::license);
     chain =
         args.slots.slots(&inputs[count..], &names[count..]).into_iter().fold(chain, Chain::slot);

@@ -1,5 +1,7 @@
 //! The command line: one module for each command, with its `Args` and its `run`.
 
+#[cfg(feature = "verify")]
+mod chain;
 mod check;
 #[cfg(feature = "verify")]
 mod compare;
@@ -80,6 +82,8 @@ pub enum Command {
     Optimize(optimize::Args),
     Strip(strip::Args),
     Fuse(fuse::Args),
+    #[cfg(feature = "verify")]
+    Chain(chain::Args),
     Inline(inline::Args),
     Fit(fit::Args),
     Guard(guard::Args),
@@ -104,6 +108,8 @@ impl Command {
             Command::Optimize(args) => optimize::run(args),
             Command::Strip(args) => strip::run(args),
             Command::Fuse(args) => fuse::run(args),
+            #[cfg(feature = "verify")]
+            Command::Chain(args) => chain::run(args),
             Command::Inline(args) => inline::run(args),
             Command::Fit(args) => fit::run(args),
             Command::Guard(args) => guard::run(args),

@@ -1,6 +1,8 @@
 //! The command as a user runs it.
 
 mod bad_input;
+#[cfg(feature = "verify")]
+mod chain;
 mod check;
 #[cfg(feature = "verify")]
 mod compare;

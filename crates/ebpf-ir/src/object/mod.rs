@@ -4,6 +4,7 @@
 //! freely. The writer lays them out again, and with them their symbols, relocations and `.BTF.ext`.
 
 mod copy;
+mod declare;
 mod imports;
 mod license;
 mod loading;

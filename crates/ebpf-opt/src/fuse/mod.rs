@@ -13,6 +13,9 @@
 //! ```
 
 pub(crate) mod inputs;
+#[cfg(feature = "verify")]
+mod live;
+mod section;
 pub(crate) mod whole;
 
 use ebpf_opt_fuse::report::TailCalls;
@@ -24,6 +27,9 @@ use serde::Serialize;
 pub use self::inputs::Member;
 use self::inputs::Slot;
 pub(crate) use self::inputs::{Choices, Files, check_placeholders, convert};
+#[cfg(feature = "verify")]
+pub use self::live::{Live, MemberState};
+pub use crate::location::Location;
 use crate::rewrite::{MemberWork, Memory, Origins, Rewrite};
 use crate::{Error, ErrorKind, Level, Options, Output, Remedy, Result, Warning, WarningKind};
 
@@ -35,6 +41,8 @@ pub struct Chain<'a> {
     options: ChainOptions,
     choices: Choices,
     slots: Vec<Slot<'a>>,
+    section: Option<String>,
+    separates_variables: bool,
 }
 
 /// What was fused, and how.
@@ -71,6 +79,8 @@ impl<'a> Chain<'a> {
             options: ChainOptions::default(),
             choices: Choices::default(),
             slots: Vec::new(),
+            section: None,
+            separates_variables: false,
         }
     }
 
@@ -83,6 +93,31 @@ impl<'a> Chain<'a> {
     /// Calls the fused program this, and not `fused`.
     pub fn name(mut self, name: impl Into<String>) -> Chain<'a> {
         self.options.name = Some(name.into());
+        self
+    }
+
+    /// Puts the fused program into this section, for a loader that looks for it there.
+    pub fn section(mut self, name: impl Into<String>) -> Chain<'a> {
+        self.section = Some(name.into());
+        self
+    }
+
+    /// Counts each member's verdicts. With the `verify` feature, `Live` reads them.
+    pub fn counters(mut self, counters: bool) -> Chain<'a> {
+        self.options.counters = counters;
+        self
+    }
+
+    /// Lets each member be turned off and on while the program is loaded.
+    pub fn switches(mut self, switches: bool) -> Chain<'a> {
+        self.options.switches = switches;
+        self
+    }
+
+    /// Keeps each member's writable variables in maps of its own, so that those can be reused when
+    /// another member changes.
+    pub fn separate_variables(mut self, separate: bool) -> Chain<'a> {
+        self.separates_variables = separate;
         self
     }
 
@@ -165,7 +200,8 @@ impl<'a> Chain<'a> {
             return Err(Error::new(ErrorKind::Usage, message).with(Remedy::InlineTailCalls));
         }
         let files = Files::read(&self.members, &self.slots)?.with_placeholders(options);
-        let settings = files.settings(&self.choices, options);
+        let mut settings = files.settings(&self.choices, options);
+        settings.separates_variables = self.separates_variables;
         let memory = Memory::default();
         let mut attempt = self.attempt(&files, &settings, (options, options), &memory);
         if attempt.as_ref().is_err_and(|error| {
@@ -195,9 +231,15 @@ impl<'a> Chain<'a> {
                 output
             });
         }
-        attempt.map_err(
-            |error| if error.is_too_costly { self.with_costs(error, &memory) } else { error },
-        )
+        let mut output = attempt.map_err(|error| {
+            if error.is_too_costly { self.with_costs(error, &memory) } else { error }
+        })?;
+        // Only now, since the passes and the verifier learn the program's type from its section.
+        if let Some(name) = &self.section {
+            output.bytes = section::moved(&output.bytes, &output.report.program, name)?;
+            output.report.section.clone_from(name);
+        }
+        Ok(output)
     }
 
     /// The members' order, their rule and the new names, as [`Chain::fuse`] would have them.

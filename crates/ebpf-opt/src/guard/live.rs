@@ -1,9 +1,10 @@
 //! A guarded object that another process has loaded.
 
+use super::State;
 #[cfg(feature = "verify")]
 use super::maps::Maps;
-use super::{Location, State};
 use crate::Result;
+use crate::location::Location;
 #[cfg(not(feature = "verify"))]
 use absent::Maps;
 

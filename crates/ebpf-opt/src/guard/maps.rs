@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, io};
 
 use ebpf_opt_guard::layout::{
     self, CLASSES, Control as Word, FRONT_PADDING, MAGIC, RESETTING, STAMP_FILLING,
@@ -12,52 +11,16 @@ use ebpf_opt_guard::layout::{
 use ebpf_opt_verify::{self as kernel, Map};
 
 use super::control::unusable;
-use super::{CONTROL_MAP, Cancellation, Control, HEAP_MAP, Heap, HeapState, Location, State};
-use crate::verify::kernel_error;
-use crate::{Error, ErrorKind, Result};
+use super::{CONTROL_MAP, Cancellation, Control, HEAP_MAP, Heap, HeapState, State};
+use crate::Result;
+use crate::found::{failure, open};
+use crate::location::Location;
 
 #[derive(Debug)]
 pub(super) struct Maps {
     control: Control,
     control_map: Map,
     heap_map: Option<Map>,
-}
-
-fn failure(cause: kernel::Error) -> Error {
-    const EPERM: i32 = 1;
-    match &cause {
-        kernel::Error::System { source, .. } if source.raw_os_error() == Some(EPERM) => {
-            Error::new(ErrorKind::NoKernel, format!("{cause}; run it as root"))
-        }
-        kernel::Error::System { source, .. } if source.kind() == io::ErrorKind::Unsupported => {
-            Error::new(ErrorKind::NoKernel, cause)
-        }
-        _ => kernel_error(cause, None),
-    }
-}
-
-fn open(location: &Location) -> Result<Vec<Map>> {
-    let path = match location {
-        Location::MapId(id) => return Ok(vec![Map::with_id(*id).map_err(failure)?]),
-        Location::Pin(path) => path,
-    };
-    let Ok(entries) = fs::read_dir(path) else {
-        return Map::pinned_at(path).map_err(|cause| {
-            // The kernel says "permission denied" of any file that is no pin.
-            let is_plain_file = fs::read(path).is_ok_and(|bytes| bytes.starts_with(b"\x7fELF"));
-            match kernel::check_kernel() {
-                _ if is_plain_file => unusable(format!(
-                    "{} is a file; give a pin or a map's id of the object once it is loaded",
-                    path.display()
-                )),
-                Err(missing) => failure(missing),
-                Ok(()) => failure(cause),
-            }
-        });
-    };
-    // The root of the file system has pins of the kernel's own.
-    let pins = entries.flatten().filter_map(|entry| Map::pinned_at(&entry.path()).ok());
-    Ok(pins.flatten().collect())
 }
 
 /// The control map of any version of the layout.

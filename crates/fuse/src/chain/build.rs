@@ -7,6 +7,7 @@ use ebpf_ir::series::Ability;
 use ebpf_ir::{FuncId, Object, Seams};
 
 use super::attachment::Attachment;
+use super::controls::Controls;
 use super::glue::{CONTEXT, Glue, Piece};
 use super::hazards::Mends;
 use super::layout;
@@ -22,13 +23,14 @@ pub(super) struct Builder<'a> {
     pub members: &'a [Selected<'a>],
     pub links: &'a [Link],
     pub mends: &'a Mends,
+    pub controls: Controls,
     pub settings: &'a Settings,
 }
 
 impl Builder<'_> {
     /// Gives `fused` its code. Returns, for each member that is not flat, the reason.
     pub fn build(&self, object: &mut Object, fused: FuncId) -> Result<Vec<Option<String>>> {
-        let Builder { attachment, members, links, mends, settings } = *self;
+        let Builder { attachment, members, links, mends, controls, settings } = *self;
         let (target, globals) = (settings.target, Globals::new(object));
         let mut stacks = Stacks::new(&globals, target);
         let (mask, hides) = accumulator(attachment, links);
@@ -37,7 +39,7 @@ impl Builder<'_> {
             && (mask == 1 || attachment.has_flag().is_some())
             && !target.has(Ability::PrecisionAcrossCalls)
             && links.iter().any(|link| calls_functions(object, link));
-        let mut glue = Glue { hook, rule, links, mends, mask, hides, agrees_in_frame };
+        let mut glue = Glue { hook, rule, links, mends, controls, mask, hides, agrees_in_frame };
         let placements = layout::place(object, &glue, (&mut stacks, &globals, target));
         // Hiding takes a slot, which an otherwise empty frame may have no room for.
         let smallest_frame = stacks.round(8);

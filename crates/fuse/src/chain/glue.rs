@@ -1,6 +1,6 @@
 //! The code between members, which does what the kernel's loop over a chain does.
 //!
-//! Where a member starts, `r6` holds the context, `r7` the verdicts so far, and no other register or
+//! Where a member starts, `r6` holds the context, `r7` the verdicts so far, `r8` any counters, and no other register or
 //! stack slot holds anything of use. See [`Glue::agrees_in_frame`] for the exception.
 
 use ebpf_ir::analysis::Residue;
@@ -10,11 +10,13 @@ use ebpf_ir::{
     SwapOrder, Target, Terminator,
 };
 
+use super::controls::{COUNTS, Controls};
 use super::hazards::Mends;
 use super::member::Link;
 use super::placement::Placement;
 use super::sockets::SK_LOOKUP_REPLACE;
 use crate::hook::{Hook, Rule, Verdicts};
+use crate::panel::COUNTED;
 
 pub(super) const CONTEXT: Reg = Reg::R6;
 /// The bits in which every verdict so far agreed with 1. Most agree in all, and leave it alone. It
@@ -33,6 +35,7 @@ pub(super) struct Glue<'a> {
     pub rule: Rule,
     pub links: &'a [Link],
     pub mends: &'a Mends,
+    pub controls: Controls,
     /// The bits of a verdict that count under [`Rule::All`].
     pub mask: i32,
     /// Whether the verifier is kept from telling the values of the combined verdict apart.
@@ -60,7 +63,11 @@ impl<'a> Piece<'a> {
 impl Glue<'_> {
     /// Whether the last member's verdict is returned as it is.
     pub fn ends_with_member(&self) -> bool {
-        self.links.last().is_some_and(|last| last.continues.can_end_chain(self.hook, self.rule))
+        !self.controls.has_counters()
+            && self
+                .links
+                .last()
+                .is_some_and(|last| last.continues.can_end_chain(self.hook, self.rule))
     }
 
     /// The registers that must outlive a member.
@@ -68,6 +75,7 @@ impl Glue<'_> {
         let needs_context = index + 1 < self.links.len() || self.mends.chooses_socket;
         RegSet::from(needs_context.then_some(CONTEXT))
             | (self.rule == Rule::All && !self.agrees_in_frame).then_some(AGREEMENT)
+            | self.controls.has_counters().then_some(COUNTS)
     }
 
     /// Writes the chain, and returns it with the block at which each member starts, and the ending.
@@ -86,12 +94,15 @@ impl Glue<'_> {
         } else if self.rule == Rule::All {
             code.ops([Op::mov(AGREEMENT, -1)]);
         }
+        self.controls.begin_run(&mut code, starts[pieces.len()]);
         code.end(Terminator::Jump(starts[0]));
         let mut residue = Residue::default();
         for (index, (piece, link)) in pieces.iter().zip(self.links).enumerate() {
             code.begin(starts[index]);
             clear(&mut code, &self.mends.cleared[index]);
-            code.ops((index > 0).then(|| Op::mov(Reg::R1, CONTEXT)));
+            let is_switched = self.controls.skip_if_off(&mut code, index, starts[index + 1]);
+            let needs_context = index > 0 || is_switched || self.controls.has_counters();
+            code.ops(needs_context.then(|| Op::mov(Reg::R1, CONTEXT)));
             match *piece {
                 Piece::Flat(body) => {
                     code.ops(body.prologue(residue));
@@ -108,6 +119,9 @@ impl Glue<'_> {
                 code.ops([Op::mov(Reg::R1, VERDICT), call(Callee::Function(identity), 1)]);
                 self.bound(&mut code);
             }
+            if self.controls.has_counters() {
+                self.count(&mut code, index);
+            }
             match self.rule {
                 Rule::UntilVerdict { .. } => {
                     self.stop_or_continue(&mut code, link, starts[index + 1])
@@ -120,6 +134,24 @@ impl Glue<'_> {
         self.finish(&mut code);
         cfg.remove_unreachable();
         (cfg, starts)
+    }
+
+    fn count(&self, code: &mut Builder, index: usize) {
+        if self.rule == Rule::Ignored {
+            return self.controls.count(code, index, &[], true);
+        }
+        let link = &self.links[index];
+        let mut verdicts = link.verdicts.clone().unwrap_or_else(|| COUNTED.collect());
+        let has_others = link.verdicts.is_none() || verdicts.iter().any(|it| !COUNTED.contains(it));
+        verdicts.retain(|verdict| COUNTED.contains(verdict));
+        // Most runs go on.
+        verdicts.sort_by_key(|&verdict| (!link.continues.verdicts().contains(verdict), verdict));
+        verdicts.dedup();
+        // Without `CAP_PERFMON` the verifier forgets what it knew of a register that is tested.
+        if tested_verdict(code, link) == VERDICT {
+            code.ops([Op::alu32(AluOp::Mov, Reg::R1, VERDICT)]);
+        }
+        self.controls.count(code, index, &verdicts, has_others);
     }
 
     /// Shows the verifier that a verdict which it knows nothing of is in an LSM hook's range.
@@ -205,7 +237,7 @@ impl Glue<'_> {
     fn finish(&self, code: &mut Builder) {
         match self.rule {
             Rule::UntilVerdict { end, .. } => return code.ops([Op::mov(VERDICT, end)]),
-            Rule::Ignored => return,
+            Rule::Ignored => return code.ops(self.controls.are_any().then(|| Op::mov(VERDICT, 0))),
             Rule::All if self.mends.cannot_deny => return code.ops([Op::mov(VERDICT, 1)]),
             Rule::All if self.agrees_in_frame => {
                 code.ops([Op::load(Size::B1, VERDICT, HIDDEN_BYTE)])

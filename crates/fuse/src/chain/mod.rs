@@ -4,6 +4,7 @@ mod attachment;
 mod budget;
 mod build;
 mod continues;
+mod controls;
 mod cost;
 mod glue;
 mod hazards;
@@ -22,6 +23,7 @@ use ebpf_ir::{FuncId, Object, Remedy, Warning};
 
 use self::attachment::Attachment;
 use self::build::Builder;
+use self::controls::Controls;
 use self::member::{Link, Selected};
 use self::rules::Mark;
 pub use self::rules::Semantics;
@@ -31,6 +33,7 @@ use self::warnings::{warn_of_dropped_targets, warn_of_refusion, warn_of_unreacha
 use crate::error::usage;
 use crate::hook::{Hook, XDP_PASS, chaining, describe};
 use crate::link::{self, Linked, Root};
+use crate::panel::Panel;
 use crate::report::{Layout, MemberReport, Merge, TailCalls};
 use crate::survey::Survey;
 use crate::{Inputs, MAX_NAME_BYTES, Result, Settings, describe, inline};
@@ -50,6 +53,10 @@ pub struct ChainOptions {
     pub inline_tail_calls: bool,
     /// Whether the members may share one budget of tail calls that can run out.
     pub share_tail_calls: bool,
+    /// Whether each member's verdicts are counted.
+    pub counters: bool,
+    /// Whether each member can be turned off while the program is loaded.
+    pub switches: bool,
 }
 
 /// A fused object, and an account of it.
@@ -119,6 +126,13 @@ pub fn fuse(
     let Linked { mut object, new_program, origins, report: merge, .. } = linked;
     let fused = new_program.expect("the linker was asked for it");
 
+    let panel = Panel {
+        hook,
+        has_counters: chain.counters,
+        has_switches: chain.switches,
+        members: members.iter().map(|member| (member.program.clone(), true)).collect(),
+    };
+    let controls = Controls::add(&mut object, &panel)?;
     let maps = Maps::new(&object);
     let surveys: Vec<Survey> =
         functions.iter().map(|&id| Survey::new(&object, &maps, id)).collect();
@@ -145,6 +159,7 @@ pub fn fuse(
         members: &members,
         links: &links,
         mends: &mends,
+        controls,
         settings,
     };
     let placements = cost::build(builder, &tracers, (&mut object, fused))?;

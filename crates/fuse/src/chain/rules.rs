@@ -1,7 +1,7 @@
 //! On which verdicts each member lets the next one run.
 
-use ebpf_ir::btf::{GLOBAL, Kind, Member, SectionVariable};
-use ebpf_ir::{Binding, Contents, Object, Place, Remedy, Section, Symbol, SymbolKind};
+use ebpf_ir::btf::Member;
+use ebpf_ir::{Binding, Object, Place, Remedy, Symbol, SymbolKind};
 
 use super::continues::Continues;
 use super::member::Selected;
@@ -114,36 +114,9 @@ pub(super) fn continuing(
 
 /// Gives the fused program a priority in libxdp's chains, and the default action.
 pub(super) fn add_run_config(object: &mut Object, program: &str, priority: u32) {
-    let section = object.section_named(RUN_CONFIG);
-    let section =
-        section.unwrap_or_else(|| object.sections.push(Section::data(RUN_CONFIG, Vec::new())));
-    let (Contents::Data { bytes, .. }, Some(btf)) =
-        (&mut object.sections[section].contents, &mut object.btf)
-    else {
-        return;
-    };
-    let (offset, size, name) = (bytes.len() as u32, 16, format!("_{program}"));
-    bytes.resize((offset + size) as usize, 0);
-    let int = integer(btf, "int", 4);
-    let members = [("priority", priority, 0), ("XDP_PASS", 1, 64)].map(|(name, length, offset)| {
-        let array = btf.add_type("", Kind::Array { element: int, index: int, length });
-        Member { name: btf.add_string(name), ty: btf.add_type("", Kind::Pointer(array)), offset }
-    });
-    let ty = btf.add_type("", Kind::Struct { size, members: members.to_vec() });
-    let variable = btf.add_type(&name, Kind::Variable { ty, linkage: GLOBAL });
-    let mut variables = btf.section_variables(RUN_CONFIG).to_vec();
-    variables.push(SectionVariable { variable, offset, size });
-    let listing = Kind::Section { size: offset + size, variables };
-    let existing = btf
-        .iter()
-        .find(|(id, ty)| matches!(ty.kind, Kind::Section { .. }) && btf.name(*id) == RUN_CONFIG);
-    match existing.map(|(id, _)| id) {
-        Some(id) => btf[id].kind = listing,
-        None => _ = btf.add_type(RUN_CONFIG, listing),
-    }
-    let place = Place::Section { section, offset: offset.into() };
-    let (kind, binding) = (SymbolKind::Object, Binding::Global);
-    object.symbols.push(Symbol { name, kind, binding, visibility: 0, place, size: size.into() });
+    let Some(int) = object.btf.as_mut().map(|btf| integer(btf, "int", 4)) else { return };
+    let numbers = [("priority", priority), ("XDP_PASS", 1)];
+    object.add_definition(RUN_CONFIG, &format!("_{program}"), int, &numbers);
 }
 
 /// What a fused program remembers of its making, in a symbol that loaders ignore.

@@ -39,6 +39,7 @@ pub(super) struct Linker<'a> {
     /// Whether the programs of the first part are still to be attached.
     pub keeps_entries: bool,
     pub is_outline: bool,
+    pub separates_variables: bool,
     pub renames: Vec<Rename>,
     pub sections: HashMap<String, SectionId>,
     section_symbols: HashMap<SectionId, SymbolId>,
@@ -78,6 +79,7 @@ impl<'a> Linker<'a> {
             names: HashMap::new(),
             keeps_entries: parts[0].members.is_empty(),
             is_outline: settings.is_outline,
+            separates_variables: settings.separates_variables,
             renames: Vec::new(),
             sections: HashMap::new(),
             section_symbols: HashMap::new(),

@@ -124,7 +124,8 @@ impl Linker<'_> {
         let counts = tally(sections().map(|(_, (_, section))| &section.name));
         sections()
             .filter(|&(part, (id, section))| {
-                counts[&section.name] > 1 && data::holds_managed(&self.parts[part], id)
+                self.separates_variables && !section.is_in_family(".rodata")
+                    || counts[&section.name] > 1 && data::holds_managed(&self.parts[part], id)
             })
             .map(|(part, (id, section))| Claim {
                 part,

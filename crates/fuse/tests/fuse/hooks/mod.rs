@@ -13,7 +13,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use ebpf_opt::fuse::Hook;
-use ebpf_opt_verify::{Loaded, Map, Options, Program, isolated, load};
+use ebpf_opt_verify::{Loaded, Map, Options, Program, isolated, load, testing};
 
 use crate::support::{chain_of, fixture};
 
@@ -94,7 +94,14 @@ impl Case {
             let programs = names.iter().map(|name| loaded.program(name).unwrap()).collect();
             isolated(|| run(&Subject { loaded: &loaded, programs, case: self })).unwrap()
         };
-        self.compare(&observe(&bytes, &members), &observe(&fused, &["fused".to_owned()]));
+        let expected = observe(&bytes, &members);
+        self.compare(&expected, &observe(&fused, &["fused".to_owned()]));
+        // A guest is too slow to play all scripts a third time.
+        if !testing::in_guest() {
+            let fused =
+                chain.counters(true).switches(true).fuse(&ebpf_opt::Options::new()).unwrap();
+            self.compare(&expected, &observe(&fused.bytes, &["fused".to_owned()]));
+        }
     }
 
     fn compare(&self, chain: &[Observation], fused: &[Observation]) {

@@ -11,10 +11,11 @@ use std::path::Path;
 use std::{env, fs};
 
 use ebpf_ir::text::assemble;
-use ebpf_ir::{AluOp, Binding, Entity, FuncId, Object, Op, Reg, Section, Terminator};
+use ebpf_ir::{AluOp, Binding, Contents, Entity, FuncId, Object, Op, Reg, Section, Terminator};
 use ebpf_opt::fuse::{Chain, Hook, Member};
 use ebpf_opt::inline::{Inliner, Slot};
 use ebpf_opt::{Level, Options};
+use ebpf_opt_fuse::panel::{self, COUNTS_MAP, COUNTS_PER_MEMBER, Panel};
 use ebpf_opt_oracle::generate::Recipe;
 use ebpf_opt_oracle::image::Image;
 use ebpf_opt_oracle::link::link;
@@ -23,7 +24,7 @@ use ebpf_opt_verify::{self as verify, testing};
 use fastrand::Rng;
 
 use self::rules::{SLOTS, Style};
-use crate::support::{describe_functions, generated};
+use crate::support::{describe_functions, edited, generated};
 
 pub const FOLDER_VARIABLE: &str = "EBPF_OPT_SAMPLES";
 const SHARED: [&str; 8] = [".data", ".bss", ".rodata", "array", "hash", "pairs", "ring", "jumps"];
@@ -118,18 +119,24 @@ impl Sample {
             let at = image.programs.iter().position(|p| p.name == self.parts[part].name).unwrap();
             (index.to_le_bytes().to_vec(), (at as u32).to_le_bytes().to_vec())
         };
-        image.maps.last_mut().unwrap().initial = self.slots.iter().map(entry).collect();
+        let initial = self.slots.iter().map(entry).collect();
+        image.maps.iter_mut().find(|map| map.name == "jumps").unwrap().initial = initial;
         image
     }
 
-    /// Runs `program` of the output, and `reference` on the parts, on the same packets.
-    fn compare(&self, program: &str, mut reference: impl FnMut(&mut Machine, &[u8]) -> Outcome) {
+    /// Runs `program` of the output, and `reference` on the parts, on the same packets. Returns the
+    /// output's counters, if it has any.
+    fn compare(
+        &self,
+        program: &str,
+        mut reference: impl FnMut(&mut Machine, &[u8]) -> Outcome,
+    ) -> Option<Vec<u8>> {
         let (before, after) = (self.image(&self.parts[0].bytes), self.image(&self.output));
         let (mut before, mut after) = (Machine::new(&before), Machine::new(&after));
         // Shared variables stay where the first part has them, and the others' room is unused.
         let contents = |machine: &Machine| {
             let mut maps = machine.maps();
-            maps.remove("jumps");
+            maps.retain(|name, _| !["jumps", COUNTS_MAP, panel::SECTION].contains(&&**name));
             for value in maps.values_mut().flat_map(|map| map.values_mut()) {
                 value.truncate(value.iter().rposition(|&byte| byte != 0).map_or(0, |at| at + 1));
             }
@@ -147,6 +154,7 @@ impl Sample {
                 assert_eq!(contents(&after), contents(&before), "{place}");
             }
         }
+        after.maps().remove(COUNTS_MAP).map(|map| map.into_values().flatten().collect())
     }
 
     fn save(&self, folder: &Path) {
@@ -172,6 +180,21 @@ fn slots<'a>(parts: &'a [Part], slots: &[(u32, usize)]) -> Vec<Slot<'a>> {
         Slot::new("jumps", index, name).from_file(name, bytes)
     };
     slots.iter().map(slot).collect()
+}
+
+fn has_counters(seed: u64) -> bool {
+    seed % 5 < 2
+}
+
+/// The position that is switched off, where a chain has switches. A short chain has no such member.
+fn switched_off(seed: u64, members: usize) -> Option<usize> {
+    (1..3).contains(&(seed % 5)).then_some(seed as usize % 4 + usize::from(members == 1))
+}
+
+fn switch_off(object: &mut Object, member: usize) {
+    let section = object.section_named(panel::SECTION).unwrap();
+    let Contents::Data { bytes, .. } = &mut object.sections[section].contents else { panic!() };
+    bytes.get_mut(Panel::switch(member)).into_iter().for_each(|switch| *switch = 1);
 }
 
 /// A chain, its hook, and for each member a verdict that `--continue-on` adds.
@@ -211,7 +234,12 @@ fn chain(seed: u64) -> (Sample, Hook, Vec<Option<i32>>) {
         chain = slots(&parts, &filled).into_iter().fold(chain.inline_tail_calls(true), Chain::slot);
         chain = if rng.bool() { chain.closed("jumps") } else { chain };
     }
-    let output = chain.fuse(&options(rng)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    let chain = chain.counters(has_counters(seed)).switches(switched_off(seed, count).is_some());
+    let mut output =
+        chain.fuse(&options(rng)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    if let Some(member) = switched_off(seed, count) {
+        output.bytes = edited(&output.bytes, |object| switch_off(object, member));
+    }
     (
         Sample {
             seed,
@@ -256,15 +284,26 @@ fn graph(seed: u64) -> Sample {
 fn a_fused_chain_does_what_its_members_do() {
     let (mut runs, mut complete_runs) = (0, 0);
     for (sample, hook, extras) in seeds(250).map(chain) {
-        sample.compare("fused", |machine, packet| {
+        let mut counts = vec![0u64; extras.len() * COUNTS_PER_MEMBER];
+        let counted = sample.compare("fused", |machine, packet| {
+            let result = match hook {
+                Hook::Cgroup => 1,
+                Hook::Xdp => 2,
+                _ => u32::MAX.into(),
+            };
             let mut all =
-                Outcome { result: 1, packet: packet.to_vec(), context: vec![], events: vec![] };
+                Outcome { result, packet: packet.to_vec(), context: vec![], events: vec![] };
             runs += 1;
             for (position, (part, &extra)) in sample.parts.iter().zip(&extras).enumerate() {
                 let is_last = position + 1 == extras.len();
                 complete_runs += usize::from(is_last);
+                if switched_off(sample.seed, extras.len()) == Some(position) {
+                    continue;
+                }
                 let own = machine.run(&part.name, &all.packet).unwrap();
                 let verdict = own.result as i32;
+                let count = if (-1..=8).contains(&verdict) { verdict + 1 } else { 10 };
+                counts[position * COUNTS_PER_MEMBER + count as usize] += 1;
                 // The result if the chain goes on. The kernel judges the last verdict itself.
                 let onward = match hook {
                     Hook::Cgroup => {
@@ -276,7 +315,12 @@ fn a_fused_chain_does_what_its_members_do() {
                     Hook::Tcx => {
                         (verdict == -1 || extra == Some(verdict)).then_some(u32::MAX.into())
                     }
-                    _ if is_last && extra.is_none_or(|extra| extra == 99) => None,
+                    _ if is_last
+                        && !has_counters(sample.seed)
+                        && extra.is_none_or(|extra| extra == 99) =>
+                    {
+                        None
+                    }
                     _ => (![0, 2].contains(&verdict) || extra == Some(verdict))
                         .then_some(u32::MAX.into()),
                 };
@@ -288,6 +332,8 @@ fn a_fused_chain_does_what_its_members_do() {
             }
             all
         });
+        let expected = Vec::from_iter(counts.iter().flat_map(|count| count.to_le_bytes()));
+        assert_eq!(counted, has_counters(sample.seed).then_some(expected), "seed {}", sample.seed);
     }
     assert!(
         complete_runs * 2 > runs,

@@ -10,4 +10,6 @@ pub enum Location {
     Pin(PathBuf),
     /// The id of one of its maps.
     MapId(u32),
+    /// The id of one of its programs.
+    ProgramId(u32),
 }

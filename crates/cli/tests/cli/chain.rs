@@ -1,0 +1,57 @@
+//! Operating a fused chain: its section, its members' state, and what `chain` refuses.
+
+use ebpf_ir::Object;
+use ebpf_ir::btf::Kind;
+use ebpf_opt_verify::{Options, load, load_sharing, testing};
+
+use crate::support::Folder;
+
+#[test]
+fn the_section_can_be_chosen() {
+    let folder = Folder::with(&["xdp_blocklist.o", "xdp_ports.o"]);
+    let fuse = "fuse xdp_blocklist.o xdp_ports.o -o out.o";
+    folder.run(fuse).exits(0);
+    let usual = folder.run("dump out.o").stdout;
+    folder.run(&format!("{fuse} --section xdp_prog")).exits(0).prints(&["in section xdp_prog"]);
+    assert_eq!(folder.run("dump out.o").stdout, usual.replace("section xdp,", "section xdp_prog,"));
+    for (name, cause) in
+        [("tc", "another type"), ("license", "data"), ("maps", "data"), (".text", "dot")]
+    {
+        folder.run(&format!("{fuse} --section {name}")).exits(2).says(&[cause]);
+    }
+}
+
+#[test]
+fn a_members_variables_outlast_a_change_of_another() {
+    let folder = Folder::new();
+    folder.copy("xdp_blocklist.o", "first.o");
+    folder.copy("xdp_ports.o", "second.o");
+    let add = |file: &str, name: &str| {
+        folder.edit(file, |object: &mut Object| {
+            let long = Kind::Int { size: 8, encoding: 64 };
+            let long = object.btf.as_mut().unwrap().add_type("unsigned long", long);
+            object.add_variable(".data", name, long, &[0; 8]).unwrap();
+        });
+    };
+    add("first.o", "old");
+    add("second.o", "state");
+    let fuse = "fuse first.o second.o --separate-variables -o";
+    folder.run(&format!("{fuse} before.o")).exits(0).prints(&[".data.port_filter"]);
+    add("first.o", "new");
+    folder.run(&format!("{fuse} after.o")).exits(0);
+    if !testing::has_kernel() {
+        return;
+    }
+    let before = load(&folder.read("before.o"), &Options::new()).unwrap();
+    before.set_variable("state", &[7; 8]).unwrap();
+    let kept = before.map(".data.port_filter").unwrap();
+    let after = load_sharing(&folder.read("after.o"), &Options::new(), &[kept]).unwrap();
+    assert_eq!(after.variable("state").unwrap(), [7; 8]);
+}
+
+#[test]
+fn a_chain_with_controls_takes_no_second_set() {
+    let folder = Folder::with(&["xdp_blocklist.o", "xdp_ports.o"]);
+    folder.run("fuse xdp_blocklist.o -o inner.o --counters").exits(0);
+    folder.run("fuse inner.o xdp_ports.o -o out.o --switches").exits(2).says(&["give its members"]);
+}
