@@ -15,7 +15,8 @@ fn row(name: &str, members: &Members) -> Result<()> {
     let objects = [fuse(false, false)?, fuse(true, false)?, fuse(false, true)?];
     let mut samples = [const { Vec::new() }; 2];
     for _ in 0..LOADS {
-        let [plain, counted, switched] = objects.each_ref().map(|it| load(&it.bytes, &Options::new()));
+        let [plain, counted, switched] =
+            objects.each_ref().map(|it| load(&it.bytes, &Options::new()));
         let loaded = [plain?, counted?, switched?];
         let [plain, times @ ..] = time(loaded.each_ref().map(|it| &it.programs()[0]))?;
         samples.iter_mut().zip(times).for_each(|(all, time)| all.push(time - plain));

@@ -50,6 +50,7 @@ mod options;
 mod pass;
 pub mod profile;
 mod proof;
+mod provenance;
 mod report;
 mod rewrite;
 pub mod seccomp;

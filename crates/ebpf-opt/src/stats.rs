@@ -19,6 +19,8 @@ pub struct Stats {
     pub slots: usize,
     /// The programs, in the object's order.
     pub programs: Vec<ProgramStats>,
+    /// The version and the options of each rewrite by `ebpf-opt` that changed it.
+    pub made_by: Vec<String>,
     /// What it needs where it is deployed.
     pub needs: Needs,
     /// What each kernel that was asked made of them.
@@ -123,6 +125,7 @@ fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier
     Ok(Stats {
         slots: object.slots(),
         programs,
+        made_by: crate::provenance::read(object),
         needs: Needs::of(object),
         verification: Vec::new(),
     })

@@ -133,3 +133,20 @@ fn a_compilers_table_of_stack_sizes_is_dropped() {
     let output = Object::read(&folder.read("out.o")).unwrap();
     assert_eq!((output.slots(), output.section_named(".stack_sizes")), (2, None));
 }
+
+#[test]
+fn an_output_says_what_made_it_and_is_reproducible() {
+    let folder = Folder::with(&["packed.o"]);
+    folder.copy("packed.o", "elsewhere/other.o");
+    folder.run("optimize packed.o -o a.o -Os --skip hoist --privileged").exits(0);
+    folder.run("optimize elsewhere/other.o -o b.o --privileged --skip hoist -O size").exits(0);
+    assert!(folder.read("a.o") == folder.read("b.o"));
+    let report = folder.run("stats a.o packed.o --format json").exits(0).json();
+    let made_by = |position: usize| report["objects"][position]["made_by"].clone();
+    let version = env!("CARGO_PKG_VERSION");
+    assert_eq!(
+        made_by(0)[0],
+        format!("ebpf-opt {version} level=size kernel=6.1 privileged skip=hoist")
+    );
+    assert_eq!(made_by(1), serde_json::json!([]));
+}

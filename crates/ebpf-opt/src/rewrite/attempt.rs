@@ -54,7 +54,10 @@ pub(super) fn run(
     let bytes = match rewrite.origins {
         Origins::Unchanged(bytes) | Origins::Raw(bytes, _) if !report.changed => bytes.to_vec(),
         Origins::Raw(..) => object.write_raw(),
-        _ => object.write().map_err(|cause| Error::new(ErrorKind::Input, cause))?,
+        _ => {
+            crate::provenance::record(&mut object, options);
+            object.write().map_err(|cause| Error::new(ErrorKind::Input, cause))?
+        }
     };
     report.missing_features = crate::features::missing(&object, options);
     report.unread_variables = crate::settings::unread(&rewrite.object, &options.values);

@@ -58,7 +58,8 @@ fn each_is_reported_and_can_be_left_out() {
         assert!(!fired(&Options::new().skip(pass)).iter().any(|name| name == pass));
     }
     let untouched = joined(&Options::new().level(Level::Off), true);
-    assert_eq!(joined(&Options::new().max_rewrites(0), true).0, untouched.0);
+    let code = |bytes: &[u8]| ebpf_ir::Object::read(bytes).unwrap().functions;
+    assert!(code(&joined(&Options::new().max_rewrites(0), true).0) == code(&untouched.0));
     assert_eq!(joined(&Options::new(), true).1.slots_before, untouched.1.slots_before);
 }
 

@@ -108,8 +108,16 @@ struct Sample {
 impl Sample {
     /// The programs of `objects`, then the parts that they lack, with `jumps` filled.
     fn image(&self, first: &[u8]) -> Image {
-        let linked = |bytes| link(&Object::read(bytes).unwrap()).unwrap();
-        let mut image = linked(first);
+        let mut image = link(&Object::read(first).unwrap()).unwrap();
+        // Code names maps by their position, in which sections come first.
+        let has_panel = image.maps.iter().any(|map| map.name == panel::SECTION);
+        let linked = |bytes| {
+            let mut object = Object::read(bytes).unwrap();
+            if has_panel {
+                object.sections.push(Section::data(panel::SECTION, vec![0; 8]));
+            }
+            link(&object).unwrap()
+        };
         for part in &self.parts {
             if image.programs.iter().all(|program| program.name != part.name) {
                 image.programs.extend(linked(&part.bytes).programs);
