@@ -74,6 +74,11 @@ fn unsafe_programs_stay_rejected_and_the_line_is_named() {
             folder.run(&line).exits(1).says(&words).says(&[program, "What to do"]);
         }
     }
+    for kernel in ["6.1", "6.12"] {
+        let line =
+            format!("fit unsafe.o -o out --privileged --kernel {kernel} --program lent_past_top");
+        folder.run(&line).exits(1).says(&["lent_past_top cannot be made to fit"]);
+    }
     assert_eq!(folder.names(), ["unsafe.o"]);
 }
 

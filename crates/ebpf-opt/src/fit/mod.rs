@@ -114,7 +114,7 @@ impl<'a> Fit<'a> {
             }
         }
         outcome.map_err(|refusal| report::refused(&input, refusal))?;
-        let (bytes, verification) = self.confirm(&mut fitter, (&input, bytes), ask)?;
+        let (bytes, verification) = self.confirm(&mut fitter, (&input, bytes), options, ask)?;
         let prove = |patience| proving::compare(&input, &fitter.object(), patience, options);
         let proof = options.proof_time.map(prove).transpose()?;
         let mut report = Report { verification, proof, ..Report::of(&input, &fitter) };
@@ -141,6 +141,7 @@ impl<'a> Fit<'a> {
         &self,
         fitter: &mut Fitter,
         (input, unchanged): (&Object, &[u8]),
+        options: &Options,
         ask: impl Fn(&[u8]) -> Result<Vec<Verification>>,
     ) -> Result<(Vec<u8>, Vec<Verification>)> {
         let mut questions = 0;
@@ -150,6 +151,8 @@ impl<'a> Fit<'a> {
             let bytes = if fitter.changes().is_empty() {
                 unchanged.to_vec()
             } else {
+                let mut object = Object::clone(&object);
+                crate::provenance::record(&mut object, options);
                 object.write().map_err(Error::in_input(0))?
             };
             let answers = ask(&bytes)?;

@@ -3,11 +3,10 @@
 //! This is the one remedy that is not exact: a run that interrupts or preempts another on the same CPU
 //! shares the buffer with it. So it is tried only where the user has asked for it.
 
-use ebpf_ir::btf::{self, Kind, Member, SectionVariable};
 use ebpf_ir::helpers::MAP_LOOKUP_ELEM;
 use ebpf_ir::{
-    Address, AluOp, Binding, Block, Builder, Callee, Contents, FuncId, Op, Operand, Place, Reg,
-    RegSet, Relation, Section, Size, Symbol, SymbolId, SymbolKind, Terminator, Wide, map_type,
+    Address, AluOp, Block, Builder, Callee, FuncId, Op, Operand, Reg, RegSet, Relation, Size,
+    SymbolId, Terminator, Wide,
 };
 
 use super::share_stack::pack;
@@ -17,7 +16,6 @@ use crate::case::Case;
 use crate::edit::Edit;
 use crate::truth::{Analysis, Point, Truth, Usage};
 
-const MAPS: &str = ".maps";
 /// A smaller object saves little more than the stack words that the lookup needs.
 const LEAST_BYTES: usize = 64;
 
@@ -161,55 +159,7 @@ fn move_buffer(case: &Case, id: FuncId) -> Option<Attempt> {
     Some(attempt)
 }
 
-/// Defines a per-CPU array of one element, as `SEC(".maps")` does.
 fn add_map(attempt: &mut Attempt, name: &str, value_size: u32) -> Option<SymbolId> {
-    let fields = [
-        ("type", map_type::BPF_MAP_TYPE_PERCPU_ARRAY as u32),
-        ("max_entries", 1),
-        ("key_size", 4),
-        ("value_size", value_size),
-    ];
-    let (size, index, object) =
-        (8 * fields.len() as u32, attempt.number_type(), &mut attempt.object);
-    let section = object
-        .section_named(MAPS)
-        .unwrap_or_else(|| object.sections.push(Section::data(MAPS, Vec::new())));
-    let Contents::Data { bytes, .. } = &mut object.sections[section].contents else { return None };
-    let offset = bytes.len().next_multiple_of(8) as u32;
-    bytes.resize((offset + size) as usize, 0);
-    let btf = object.btf.get_or_insert_default();
-    let member = |((field, length), position): ((&str, u32), u32)| {
-        let array = btf.add_type("", Kind::Array { element: index, index, length });
-        Member {
-            name: btf.add_string(field),
-            ty: btf.add_type("", Kind::Pointer(array)),
-            offset: 64 * position,
-        }
-    };
-    let members = fields.into_iter().zip(0..).map(member).collect();
-    let ty = btf.add_type("", Kind::Struct { size, members });
-    let variable = btf.add_type(name, Kind::Variable { ty, linkage: btf::GLOBAL });
-    let known = btf
-        .iter()
-        .find(|it| matches!(it.1.kind, Kind::Section { .. }) && btf.name(it.0) == MAPS)
-        .map(|it| it.0);
-    let described = known
-        .unwrap_or_else(|| btf.add_type(MAPS, Kind::Section { size: 0, variables: Vec::new() }));
-    let Kind::Section { size: total, variables } = &mut btf[described].kind else { return None };
-    // A section without a size has its offsets filled in by the loader.
-    variables.push(SectionVariable {
-        variable,
-        offset: if *total == 0 { 0 } else { offset },
-        size,
-    });
-    *total = if *total == 0 { 0 } else { offset + size };
-    let place = Place::Section { section, offset: offset.into() };
-    Some(object.symbols.push(Symbol {
-        name: name.to_owned(),
-        kind: SymbolKind::Object,
-        binding: Binding::Global,
-        visibility: 0,
-        place,
-        size: size.into(),
-    }))
+    let int = attempt.number_type();
+    attempt.object.add_per_cpu_value(name, int, value_size)
 }

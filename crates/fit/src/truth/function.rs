@@ -3,14 +3,16 @@
 use std::cell::OnceCell;
 use std::rc::Rc;
 
+use ebpf_ir::analysis::{Environment, stack_depth};
 use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
     BlockId, Cfg, Entity, FuncId, Insn, LineId, Loop, Object, Op, Order, ProgramType, Reg, RegSet,
-    Terminator,
+    Target, Terminator,
 };
 
 use super::calls::moves_packet;
 use super::effects::{Arguments, Effects, LENGTHS, Passed, Surroundings, Touch, Usage};
+use super::lending::only_lends_to_helpers;
 use super::range::Range;
 use super::solve::{Solution, solve};
 use super::state::State;
@@ -203,9 +205,10 @@ impl<'a> Truth<'a> {
     pub fn extent(&self) -> Extent {
         *self.extent.get_or_init(|| {
             let (mut lowest, mut may_overflow, frame) = (0, false, self.atoms.get(Meaning::Frame));
+            let mut is_lost = false;
             self.visit(|_, op, state| {
                 let Some(op) = op else { return };
-                lowest = if state.has_escaped || self.leaks(op, state) { i64::MIN } else { lowest };
+                is_lost |= state.has_escaped || self.leaks(op, state);
                 for Touch { bytes, .. } in
                     self.touches(op, state).into_iter().filter(|it| it.base == Some(frame))
                 {
@@ -216,6 +219,13 @@ impl<'a> Truth<'a> {
                     lowest = lowest.min(bytes.0);
                 }
             });
+            if is_lost && only_lends_to_helpers(&self.cfg) {
+                let (object, globals) = (self.around.object(), self.around.globals());
+                let env = Environment::new(object, globals, self.id, Target::default());
+                lowest = lowest.min(-(stack_depth(&self.cfg, &env) as i64));
+            } else if is_lost {
+                (lowest, may_overflow) = (i64::MIN, true);
+            }
             Extent { depth: (lowest >= -DEEPEST).then(|| (7 - lowest) as i16 & !7), may_overflow }
         })
     }

@@ -15,6 +15,7 @@ mod frame;
 mod function;
 mod header;
 mod join;
+mod lending;
 mod program;
 mod range;
 mod solve;
