@@ -29,6 +29,9 @@ pub struct Watch {
     pub gate: String,
 }
 
+/// A key and its value.
+type Entry = (Vec<u8>, Vec<u8>);
+
 /// What one object holds at the end.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Seen {
@@ -39,7 +42,7 @@ pub struct Seen {
     /// What came through each buffer.
     pub events: BTreeMap<String, Received>,
     /// The keys and values of each writable map of data, without an array's zeros.
-    pub entries: BTreeMap<String, Vec<(Vec<u8>, Vec<u8>)>>,
+    pub entries: BTreeMap<String, Vec<Entry>>,
     /// Each variable of a writable section.
     pub variables: BTreeMap<String, Vec<u8>>,
     /// The maps that hold neither data nor events.
