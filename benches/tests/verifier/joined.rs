@@ -2,7 +2,7 @@
 
 use ebpf_opt::fuse::{Chain, Member};
 use ebpf_opt::inline::{Inliner, Slot};
-use ebpf_opt::{ErrorKind, Options};
+use ebpf_opt::{Options, WarningKind};
 
 use crate::outputs::fixture;
 
@@ -19,18 +19,16 @@ fn inlining_stops_short_of_the_million() {
 }
 
 #[test]
-fn a_chain_past_the_million_is_refused_with_each_share() {
+fn a_chain_past_the_million_is_made_to_fit() {
     let input = fixture("stages");
     let chain = |files: &[&'static str]| {
         let members = files.iter().map(|file| Member::new(file, &input).program("third"));
         Chain::new(members).fuse(&Options::new())
     };
-    chain(&["a.o", "b.o"]).unwrap();
-    let error = chain(&["a.o", "b.o", "c.o", "d.o"]).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Rejected);
-    let text = error.to_string();
-    assert!(
-        text.contains("more than a million") && text.matches("third 33").count() == 4,
-        "{text}"
-    );
+    let is_fitted = |files| {
+        let warnings = chain(files).unwrap().report.warnings;
+        warnings.iter().any(|warning| warning.kind == WarningKind::Fitted)
+    };
+    assert!(!is_fitted(&["a.o", "b.o"]));
+    assert!(is_fitted(&["a.o", "b.o", "c.o", "d.o"]));
 }

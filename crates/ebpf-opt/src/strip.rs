@@ -32,7 +32,7 @@ pub(crate) fn trim_types(object: &mut Object) -> bool {
     let paths = fields.map(|(&id, reloc)| Some((id, path(btf, reloc)?)));
     let Some(paths) = paths.collect::<Option<Vec<_>>>() else { return false };
 
-    let whole = laid_out(object, btf);
+    let whole = laid_out(btf);
     let mut read = BTreeMap::<TypeId, BTreeSet<usize>>::new();
     for &(owner, index) in paths.iter().flat_map(|(_, path)| path) {
         if let Some(owner) = owner.filter(|owner| !whole.contains(owner)) {
@@ -83,19 +83,15 @@ fn path(btf: &Btf, reloc: &CoreReloc) -> Option<Path> {
     Some(path)
 }
 
-/// The types whose layout somebody reads: those of variables, of what they point to, of keys and values,
-/// of arguments that are passed whole, and whatever is tagged.
-fn laid_out(object: &Object, btf: &Btf) -> HashSet<TypeId> {
-    let mut roots = Vec::new();
-    for map in object.maps() {
-        for map in object.inner_map(&map).into_iter().chain([map]) {
-            roots.extend(map.key_type.into_iter().chain(map.value_type));
-        }
-    }
-    for (_, ty) in btf.iter() {
+/// The types whose layout somebody reads: those of keys and values, of arguments that are passed whole,
+/// whatever is tagged, and all that a variable leads to. A linker merges the types of variables only if
+/// they agree at every depth, and a skeleton names them.
+fn laid_out(btf: &Btf) -> HashSet<TypeId> {
+    let maps = Vec::from_iter(btf.section_variables(".maps").iter().map(|entry| entry.variable));
+    let (mut variables, mut roots) = (Vec::new(), Vec::new());
+    for (id, ty) in btf.iter() {
         match &ty.kind {
-            // An unused pointer is how a program shows bpf2go the type of its events.
-            Kind::Variable { ty, .. } => roots.extend(btf.pointee(*ty).into_iter().chain([*ty])),
+            Kind::Variable { .. } if !maps.contains(&id) => variables.push(id),
             Kind::DeclTag { target, .. } | Kind::TypeTag(target) => roots.push(*target),
             Kind::Prototype { result, parameters } => {
                 roots.extend(parameters.iter().map(|parameter| parameter.ty).chain([*result]));
@@ -103,7 +99,20 @@ fn laid_out(object: &Object, btf: &Btf) -> HashSet<TypeId> {
             _ => {}
         }
     }
-    closure(btf, roots, |kind| !matches!(kind, Kind::Pointer(_)))
+    // A definition points to its key and its value, and to the definition of any inner map.
+    let by_value = |roots| closure(btf, roots, |kind| !matches!(kind, Kind::Pointer(_)));
+    let mut definitions = maps;
+    for _ in 0..2 {
+        let mut inner = Vec::new();
+        for id in by_value(definitions) {
+            roots.extend(btf.pointee(id).into_iter().chain([id]));
+            if let Kind::Array { element, .. } = btf[id].kind {
+                inner.extend(btf.pointee(element));
+            }
+        }
+        definitions = inner;
+    }
+    &by_value(roots) | &closure(btf, variables, |_| true)
 }
 
 /// `roots`, and all that they refer to through types that `leads_on`.

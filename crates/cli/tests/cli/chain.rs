@@ -1,5 +1,8 @@
 //! Operating a fused chain: its section, its members' state, and what `chain` refuses.
 
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
+
 use ebpf_ir::Object;
 use ebpf_ir::btf::Kind;
 use ebpf_opt_verify::{Options, load, load_sharing, testing};
@@ -14,9 +17,14 @@ fn the_section_can_be_chosen() {
     let usual = folder.run("dump out.o").stdout;
     folder.run(&format!("{fuse} --section xdp_prog")).exits(0).prints(&["in section xdp_prog"]);
     assert_eq!(folder.run("dump out.o").stdout, usual.replace("section xdp,", "section xdp_prog,"));
-    for (name, cause) in
-        [("tc", "another type"), ("license", "data"), ("maps", "data"), (".text", "dot")]
-    {
+    for (name, cause) in [
+        ("tc", "another type"),
+        ("xdp.frags", "otherwise"),
+        ("xdp/devmap", "otherwise"),
+        ("license", "data"),
+        ("maps", "data"),
+        (".text", "dot"),
+    ] {
         folder.run(&format!("{fuse} --section {name}")).exits(2).says(&[cause]);
     }
 }
@@ -36,7 +44,7 @@ fn a_members_variables_outlast_a_change_of_another() {
     add("first.o", "old");
     add("second.o", "state");
     let fuse = "fuse first.o second.o --separate-variables -o";
-    folder.run(&format!("{fuse} before.o")).exits(0).prints(&[".data.port_filter"]);
+    folder.run(&format!("{fuse} before.o")).exits(0).prints(&[".data.second"]);
     add("first.o", "new");
     folder.run(&format!("{fuse} after.o")).exits(0);
     if !testing::has_kernel() {
@@ -44,7 +52,7 @@ fn a_members_variables_outlast_a_change_of_another() {
     }
     let before = load(&folder.read("before.o"), &Options::new()).unwrap();
     before.set_variable("state", &[7; 8]).unwrap();
-    let kept = before.map(".data.port_filter").unwrap();
+    let kept = before.map(".data.second").unwrap();
     let after = load_sharing(&folder.read("after.o"), &Options::new(), &[kept]).unwrap();
     assert_eq!(after.variable("state").unwrap(), [7; 8]);
 }
@@ -54,4 +62,22 @@ fn a_chain_with_controls_takes_no_second_set() {
     let folder = Folder::with(&["xdp_blocklist.o", "xdp_ports.o"]);
     folder.run("fuse xdp_blocklist.o -o inner.o --counters").exits(0);
     folder.run("fuse inner.o xdp_ports.o -o out.o --switches").exits(2).says(&["give its members"]);
+}
+
+#[test]
+fn a_chain_without_switches_is_read_and_cannot_be_switched() {
+    if !testing::has_kernel() {
+        return;
+    }
+    let folder = Folder::with(&["xdp_blocklist.o", "xdp_ports.o"]);
+    folder.run("fuse xdp_blocklist.o xdp_ports.o -o out.o --counters").exits(0);
+    let loaded = load(&folder.read("out.o"), &Options::new()).unwrap();
+    let program = loaded.program("fused").unwrap();
+    program.run(&[0; 64]).unwrap();
+    let info =
+        fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd())).unwrap();
+    let id = info.lines().find_map(|line| line.strip_prefix("prog_id:")).unwrap().trim();
+    let report = folder.run(&format!("chain show {id} --format json")).exits(0).json();
+    assert_eq!(report["members"][1]["verdicts"], serde_json::json!({"XDP_PASS": 1}));
+    folder.run(&format!("chain off {id} 1")).exits(2).says(&["without switches"]);
 }

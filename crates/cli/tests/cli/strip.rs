@@ -41,7 +41,13 @@ fn only_fields_that_nobody_reads_go() {
     for name in ["unread", "only_behind_unread"] {
         assert!(has_name(&folder, "in.o", name) && !has_name(&folder, "out.o", name), "{name}");
     }
-    for name in ["unread_in_key", "unread_in_event", "unread_in_variable"] {
+    for name in [
+        "unread_in_key",
+        "unread_in_event",
+        "unread_in_variable",
+        "unread_behind_variable",
+        "unread_in_extern_map",
+    ] {
         assert!(has_name(&folder, "out.o", name), "{name}");
     }
 }

@@ -54,11 +54,7 @@ impl Live {
             _ => return refuse("several chains are there; name the program of one"),
         };
         let is_counts = |map: &Map| map.kernel_name().is_ok_and(|name| name == COUNTS_MAP);
-        let live = Live { panel, counts: others.into_iter().find(is_counts) };
-        match live.panel()?.has_counters && live.counts.is_none() {
-            true => refuse("the chain's counters are not there; name its program"),
-            false => Ok(live),
-        }
+        Ok(Live { panel, counts: others.into_iter().find(is_counts) })
     }
 
     fn panel(&self) -> Result<Panel> {
@@ -79,8 +75,9 @@ impl Live {
         let state = |((name, on), counts): (&(String, bool), &[u64])| MemberState {
             name: name.clone(),
             on: *on,
-            runs: panel
-                .has_counters
+            runs: self
+                .counts
+                .is_some()
                 .then(|| counts.iter().fold(0u64, |sum, &n| sum.wrapping_add(n))),
             verdicts: panel.verdicts().zip(counts.iter().copied()).filter(|it| it.1 > 0).collect(),
         };
@@ -92,10 +89,12 @@ impl Live {
     pub fn switch(&self, member: &str, on: bool) -> Result<()> {
         let refuse = |cause: String| Err(Error::new(ErrorKind::Usage, cause));
         let mut panel = self.panel()?;
-        if !panel.has_switches {
+        if !self.panel.is_writable() {
             return refuse("the chain was fused without switches".to_owned());
         }
-        let is_meant = |&at: &usize| panel.members[at].0 == member || member.parse() == Ok(at + 1);
+        let is_meant = |&at: &usize| {
+            panel.members[at].0 == Panel::shortened(member) || member.parse() == Ok(at + 1)
+        };
         match Vec::from_iter((0..panel.members.len()).filter(is_meant))[..] {
             [position] => panel.members[position].1 = on,
             [] => {

@@ -21,8 +21,8 @@ pub(super) fn moved(bytes: &[u8], program: &str, name: &str) -> Result<Vec<u8>> 
     {
         return refuse("loaders expect data there");
     }
-    if ProgramType::of_section(name).is_some_and(|ty| Some(ty) != object.program_type(id)) {
-        return refuse("loaders would take the program for another type");
+    if ProgramType::of_section(name).is_some() && existing != Some(old) {
+        return refuse("loaders would take the program for another type, or attach it otherwise");
     }
     let is_shared = object.functions.iter().any(|(other, it)| other != id && it.section == old);
     match existing {

@@ -54,9 +54,9 @@ fn a_regressed_program_loses_one_pass_if_that_is_enough() {
     let [("reflect", Retry { skipped, kept: false, .. })] = retries(&output)[..] else {
         panic!("{:?}", output.report)
     };
-    assert!(
-        output.bytes == crate::optimize(&input, &Options::new().skip(&skipped[0])).unwrap().bytes
-    );
+    let without = crate::optimize(&input, &Options::new().skip(&skipped[0])).unwrap();
+    let code = |bytes: &[u8]| Object::read(bytes).unwrap().functions;
+    assert!(code(&output.bytes) == code(&without.bytes));
     assert!(output.bytes != full.bytes && output.report.slots_after < output.report.slots_before);
 }
 

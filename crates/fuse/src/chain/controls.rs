@@ -10,7 +10,7 @@ use ebpf_ir::{
 use crate::Result;
 use crate::describe::{integer, unused_name};
 use crate::error::usage;
-use crate::panel::{self, COUNTS_MAP, COUNTS_PER_MEMBER, Panel, SECTION};
+use crate::panel::{self, COUNTS_MAP, COUNTS_PER_MEMBER, Panel, READ_ONLY_SECTION, SECTION};
 
 /// Points to this CPU's counts throughout a run.
 pub(super) const COUNTS: Reg = Reg::R8;
@@ -26,8 +26,12 @@ pub(super) struct Controls {
 }
 
 impl Controls {
-    pub fn add(object: &mut Object, panel: &Panel) -> Result<Controls> {
-        let Panel { has_counters, has_switches, .. } = *panel;
+    pub fn add(
+        object: &mut Object,
+        panel: &Panel,
+        has_counters: bool,
+        has_switches: bool,
+    ) -> Result<Controls> {
         if !has_counters && !has_switches {
             return Ok(Controls::default());
         }
@@ -37,12 +41,16 @@ impl Controls {
                 "{members} members are too many to count; the limit is {MAX_COUNTED_MEMBERS}"
             ));
         }
-        if object.section_named(SECTION).is_some() || object.symbol_named(COUNTS_MAP).is_some() {
+        let is_taken = |name: &&str| {
+            object.section_named(name).is_some() || object.symbol_named(name).is_some()
+        };
+        if let Some(name) = [SECTION, READ_ONLY_SECTION, COUNTS_MAP].into_iter().find(is_taken) {
             return Err(usage!(
-                "a member already has {SECTION} or {COUNTS_MAP}, which counters and switches need; \
-                 if it is a fused chain, give its members instead"
+                "counters and switches need the name {name}, which is taken; \
+                 if a member is a fused chain, give its members instead"
             ));
         }
+        let home = if has_switches { SECTION } else { READ_ONLY_SECTION };
         let (bytes, name) = (panel.to_bytes(), unused_name(object, "chain_panel"));
         let btf = object.btf.get_or_insert_default();
         let (element, int) = (integer(btf, "char", 1), integer(btf, "int", 4));
@@ -53,11 +61,7 @@ impl Controls {
                 .ok_or_else(|| usage!("the counters have no place, since .maps holds no data"))
         });
         let counts = counts.transpose()?;
-        Ok(Controls {
-            counts,
-            panel: object.add_variable(SECTION, &name, ty, &bytes),
-            has_switches,
-        })
+        Ok(Controls { counts, panel: object.add_variable(home, &name, ty, &bytes), has_switches })
     }
 
     pub fn are_any(&self) -> bool {

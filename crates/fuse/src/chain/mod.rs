@@ -128,11 +128,9 @@ pub fn fuse(
 
     let panel = Panel {
         hook,
-        has_counters: chain.counters,
-        has_switches: chain.switches,
         members: members.iter().map(|member| (member.program.clone(), true)).collect(),
     };
-    let controls = Controls::add(&mut object, &panel)?;
+    let controls = Controls::add(&mut object, &panel, chain.counters, chain.switches)?;
     let maps = Maps::new(&object);
     let surveys: Vec<Survey> =
         functions.iter().map(|&id| Survey::new(&object, &maps, id)).collect();
@@ -150,7 +148,9 @@ pub fn fuse(
     let world = inline::World { arrays: &arrays, members: &functions, settings };
     budget::check(&hazards, world, chain.share_tail_calls, &mut warnings)?;
     let tracers = hazards.takers_of_stack_traces();
-    warn_of_unreachable(&members, &links, hook, &mut warnings);
+    if !chain.switches {
+        warn_of_unreachable(&members, &links, hook, &mut warnings);
+    }
     warn_of_refusion(&members, &links, &attachment, chain.by_priority, &mut warnings);
     warn_of_dropped_targets(&members, &surveys, &merge, &mut warnings);
 

@@ -186,7 +186,10 @@ impl Linker<'_> {
     /// Puts the part's label in front. Names that the kernel could not tell apart all get a digest
     /// too, so that none depends on which came first.
     fn derive_names(&mut self, mut claims: Vec<Claim>) {
-        let labels = labels(self.parts);
+        if self.separates_variables {
+            self.name_sections_after_files(&mut claims);
+        }
+        let labels = labels(self.parts, true);
         let existing = self.original_names.iter().copied().chain(self.taken.iter().map(|n| &**n));
         let mut used: HashSet<String> =
             existing.flat_map(|name| [name.to_owned(), shortened(name)]).collect();
@@ -209,6 +212,22 @@ impl Linker<'_> {
             used.extend([shortened(&name), name.clone()]);
             self.give(&claim, name);
         }
+    }
+
+    /// These names must outlast a change of the other members, so they neither give way to a program's
+    /// namesake nor get a digest. Only a claim whose name is taken is left.
+    fn name_sections_after_files(&mut self, claims: &mut Vec<Claim>) {
+        let labels = labels(self.parts, false);
+        claims.retain(|claim| {
+            let name = claim.spelled(&labels[claim.part]);
+            let is_free = claim.kind == NameKind::Section
+                && !self.taken.contains(&name)
+                && !self.original_names.contains(&*name);
+            if is_free {
+                self.give(claim, name);
+            }
+            !is_free
+        });
     }
 
     fn give(&mut self, claim: &Claim, name: String) {
@@ -258,12 +277,12 @@ fn tally<T: Eq + std::hash::Hash>(values: impl Iterator<Item = T>) -> HashMap<T,
 
 /// For each part, the first of its program, its file's name and its file's path that no other has.
 /// Parts that are alike in all of those are numbered.
-fn labels(parts: &[Part]) -> Vec<String> {
+fn labels(parts: &[Part], by_program: bool) -> Vec<String> {
     let choices = |part: &Part| {
         let path = part.name.trim_end_matches(".o");
         let file = Path::new(path).file_name().and_then(|name| name.to_str()).unwrap_or(path);
         let program = part.members.iter().map(|&id| part.object.function_name(id)).min();
-        [program.as_deref().unwrap_or(file), file, path].map(|text| {
+        [program.as_deref().filter(|_| by_program).unwrap_or(file), file, path].map(|text| {
             let label = identifier(text);
             identifier(&label[label.len().saturating_sub(MAX_LABEL_BYTES)..])
         })

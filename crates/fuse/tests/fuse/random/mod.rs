@@ -110,7 +110,10 @@ impl Sample {
     fn image(&self, first: &[u8]) -> Image {
         let mut image = link(&Object::read(first).unwrap()).unwrap();
         // Code names maps by their position, in which sections come first.
-        let has_panel = image.maps.iter().any(|map| map.name == panel::SECTION);
+        let has_panel = image
+            .maps
+            .iter()
+            .any(|map| [panel::SECTION, panel::READ_ONLY_SECTION].contains(&&*map.name));
         let linked = |bytes| {
             let mut object = Object::read(bytes).unwrap();
             if has_panel {
@@ -144,7 +147,9 @@ impl Sample {
         // Shared variables stay where the first part has them, and the others' room is unused.
         let contents = |machine: &Machine| {
             let mut maps = machine.maps();
-            maps.retain(|name, _| !["jumps", COUNTS_MAP, panel::SECTION].contains(&&**name));
+            maps.retain(|name, _| {
+                !["jumps", COUNTS_MAP, panel::SECTION, panel::READ_ONLY_SECTION].contains(&&**name)
+            });
             for value in maps.values_mut().flat_map(|map| map.values_mut()) {
                 value.truncate(value.iter().rposition(|&byte| byte != 0).map_or(0, |at| at + 1));
             }
