@@ -23,7 +23,8 @@ const REORDERING: [&str; 5] =
     ["block-layout", "thread-jumps", "merge-tails", "share-edges", "hoist"];
 
 /// Starts the name of a label on each function with fallbacks, so that a second run does not replace those.
-const MARK: &str = "ebpf_opt.fast.";
+/// cilium/ebpf takes any label for the start of a function, unless its name starts with `LBB`.
+const MARK: &str = "LBB.ebpf_opt.fast.";
 
 /// A function, and the index of a plan in its survey.
 pub(crate) type Site = (FuncId, usize);
