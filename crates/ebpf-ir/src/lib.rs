@@ -39,6 +39,7 @@ pub mod resources;
 pub mod series;
 pub mod setting;
 mod slot;
+mod step;
 mod target;
 pub mod text;
 mod version;
@@ -62,6 +63,7 @@ pub use kernel_tests::KernelTest;
 pub use program_type::ProgramType;
 pub use reg::{Reg, RegSet};
 pub use slot::{Code, RawInsn, Reloc, Slot};
+pub use step::Step;
 pub use target::Target;
 pub use version::{KernelVersion, ParseKernelVersionError};
 

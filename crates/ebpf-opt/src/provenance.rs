@@ -1,13 +1,12 @@
 //! Which version made an output, and with which options. It stands in the name of a file symbol,
 //! which loaders pass over and `readelf -s` shows.
 
-use ebpf_ir::{Binding, Object, Place, Symbol, SymbolKind};
+use ebpf_ir::{Object, Symbol, SymbolKind};
 
 use crate::{Options, settings};
 
 const PREFIX: &str = "ebpf-opt ";
 const STT_FILE: u8 = 4;
-const SHN_ABS: u16 = 0xfff1;
 /// Far below the limit on names.
 const MAX_CHARACTERS: usize = 1000;
 
@@ -33,14 +32,7 @@ pub(crate) fn record(object: &mut Object, options: &Options) {
     words.extend(options.fuel.map(|most| format!("max-rewrites={most}")));
     let name: String = words.join(" ").replace('\0', "").chars().take(MAX_CHARACTERS).collect();
     if object.symbol_named(&name).is_none() {
-        object.symbols.push(Symbol {
-            name,
-            kind: SymbolKind::Other(STT_FILE),
-            binding: Binding::Local,
-            visibility: 0,
-            place: Place::Special { index: SHN_ABS, value: 0 },
-            size: 0,
-        });
+        object.symbols.push(Symbol::absolute(name, SymbolKind::Other(STT_FILE), 0));
     }
 }
 

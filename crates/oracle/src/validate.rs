@@ -5,8 +5,8 @@ use std::error::Error;
 use std::io;
 use std::time::Duration;
 
-use ebpf_ir::{Cfg, Entity, FuncId, Object};
-use ebpf_opt_peephole::{Options, Step, optimize_observed};
+use ebpf_ir::{Entity, FuncId, Object};
+use ebpf_opt_peephole::{Options, optimize_observed};
 use ebpf_opt_prove::{Premises, Prover, Record, Unproved, Versions};
 
 /// The name of a function, and its first step that is not proved.
@@ -19,18 +19,7 @@ pub fn unproved_steps(
     patience: Duration,
 ) -> Result<Vec<Verdict>, Box<dyn Error>> {
     let (record, mut output) = (Record::new(original), original.clone());
-    let observer = |step: &Step| {
-        if let [Ok(before), Ok(after)] = [step.before, step.after].map(Cfg::lower) {
-            record.add(
-                step.object,
-                step.function,
-                [&before, &after],
-                step.passes,
-                step.replaces_calls(),
-            );
-        }
-    };
-    optimize_observed(&mut output, options, &observer)?;
+    optimize_observed(&mut output, options, &|step| record.observe(step))?;
     let premises = Premises { oldest: options.target.kernel.numbers(), frozen: BTreeMap::new() };
     let (versions, prover) = (Versions::new(&record, &output, &premises), Prover::start(patience)?);
     let verdict = |id| Ok((original.function_name(id).into_owned(), prover.judge(&versions, id)?));

@@ -51,4 +51,4 @@ pub use fast::Obstacle;
 pub use options::{Level, Options};
 pub use passes::{Pass, passes};
 pub use report::{BackOff, Calls, Fate, FunctionReport, PassReport, Report};
-pub use watch::{Observer, Step};
+pub use watch::Observer;

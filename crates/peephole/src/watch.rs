@@ -1,30 +1,9 @@
 //! Checks each step within a function, and shows it to an observer.
 
-use ebpf_ir::{Cfg, FuncId, Object};
+use ebpf_ir::{Cfg, FuncId, Object, Step};
 
 use crate::Error;
-use crate::passes::passes;
-
-/// One step that changed a function. Block ids mean the same on both sides.
-pub struct Step<'a> {
-    /// The object, for the symbols and CO-RE records that the code names.
-    pub object: &'a Object,
-    /// The function.
-    pub function: FuncId,
-    /// The passes that fired.
-    pub passes: &'a [&'static str],
-    /// The function before.
-    pub before: &'a Cfg,
-    /// The function after.
-    pub after: &'a Cfg,
-}
-
-impl Step<'_> {
-    /// Whether it puts code in the place of helpers' calls. Such a step does nothing else.
-    pub fn replaces_calls(&self) -> bool {
-        passes().any(|pass| pass.replaces_calls() && self.passes.contains(&pass.name))
-    }
-}
+use crate::passes::passes as all_passes;
 
 /// Is shown each step within a function, from any thread.
 pub type Observer<'a> = &'a (dyn Fn(&Step) + Sync);
@@ -57,7 +36,10 @@ impl<'a> Watch<'a> {
             self.check(passes, after)?;
         }
         if let Some((observer, before)) = &mut self.observer {
-            observer(&Step { object: self.object, function: self.function, passes, before, after });
+            let replaces_calls =
+                all_passes().any(|pass| pass.replaces_calls() && passes.contains(&pass.name));
+            let (object, function) = (self.object, self.function);
+            observer(&Step { object, function, passes, replaces_calls, before, after });
             before.clone_from(after);
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use ebpf_ir::{Code, FuncId, Object};
+use ebpf_ir::{Cfg, Code, FuncId, Object};
 use indexmap::IndexMap;
 
 use crate::function::Function;
@@ -30,6 +30,19 @@ impl<'a> Record<'a> {
     /// All later versions must keep the ids of `original`.
     pub fn new(original: &'a Object) -> Self {
         Self { translator: Translator::new(original), steps: Mutex::default() }
+    }
+
+    /// Notes a step that the optimizer shows.
+    pub fn observe(&self, step: &ebpf_ir::Step) {
+        if let [Ok(before), Ok(after)] = [step.before, step.after].map(Cfg::lower) {
+            self.add(
+                step.object,
+                step.function,
+                [&before, &after],
+                step.passes,
+                step.replaces_calls,
+            );
+        }
     }
 
     /// Notes a step of a function in `object`. One that `replaces_calls` of helpers does nothing else.

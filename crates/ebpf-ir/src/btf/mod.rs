@@ -299,6 +299,24 @@ impl Btf {
         found.map_or(&[], Vec::as_slice)
     }
 
+    /// The size and the variables of the data section with this name. If there is none, one of `size` is added.
+    pub(crate) fn section_mut(
+        &mut self,
+        name: &str,
+        size: u32,
+    ) -> (&mut u32, &mut Vec<SectionVariable>) {
+        let is_named = |ty: &Type| {
+            matches!(ty.kind, Kind::Section { .. }) && self.bytes(ty.name) == name.as_bytes()
+        };
+        let known = self.iter().find(|it| is_named(it.1)).map(|it| it.0);
+        let id =
+            known.unwrap_or_else(|| self.add_type(name, Kind::Section { size, variables: vec![] }));
+        match &mut self[id].kind {
+            Kind::Section { size, variables } => (size, variables),
+            _ => unreachable!("a section was found or added"),
+        }
+    }
+
     /// The fields of a variable whose type is a struct, as map definitions and `.xdp_run_config` are.
     pub fn variable_members(&self, variable: TypeId) -> Option<&[Member]> {
         let Kind::Variable { ty, .. } = self[variable].kind else { return None };

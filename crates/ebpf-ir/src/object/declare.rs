@@ -24,17 +24,11 @@ impl Object {
 
         let btf = self.btf.get_or_insert_default();
         let variable = btf.add_type(name, Kind::Variable { ty, linkage: GLOBAL });
-        let known = (btf.iter().map(|(id, _)| id))
-            .find(|&id| matches!(btf[id].kind, Kind::Section { .. }) && btf.name(id) == home);
-        let list = known.unwrap_or_else(|| {
-            btf.add_type(home, Kind::Section { size: offset + size, variables: vec![] })
-        });
-        if let Kind::Section { size: total, variables } = &mut btf[list].kind {
-            // A section without a size has its offsets filled in by the loader.
-            let offset = if *total == 0 { 0 } else { offset };
-            variables.push(SectionVariable { variable, offset, size });
-            *total = if *total == 0 { 0 } else { offset + size };
-        }
+        let (total, variables) = btf.section_mut(home, offset + size);
+        // A section without a size has its offsets filled in by the loader.
+        let (start, end) = if *total == 0 { (0, 0) } else { (offset, offset + size) };
+        variables.push(SectionVariable { variable, offset: start, size });
+        *total = end;
         Some(self.symbols.push(Symbol {
             name: name.to_owned(),
             kind: SymbolKind::Object,

@@ -31,15 +31,8 @@ impl Object {
         let (result, parameters) = prototype(btf);
         let prototype = btf.add_type("", Kind::Prototype { result, parameters });
         let variable = btf.add_type(name, Kind::Function { prototype, linkage: EXTERN });
-        let is_list = |&(id, ty): &(TypeId, &crate::btf::Type)| {
-            matches!(ty.kind, Kind::Section { .. }) && btf.name(id) == KSYMS
-        };
-        let list = btf.iter().find(is_list).map(|(id, _)| id);
-        let list = list
-            .unwrap_or_else(|| btf.add_type(KSYMS, Kind::Section { size: 0, variables: vec![] }));
-        if let Kind::Section { variables, .. } = &mut btf[list].kind {
-            variables.push(SectionVariable { variable, offset: 0, size: 0 });
-        }
+        let (_, variables) = btf.section_mut(KSYMS, 0);
+        variables.push(SectionVariable { variable, offset: 0, size: 0 });
         self.symbols.push(Symbol {
             name: name.to_owned(),
             kind: SymbolKind::NoType,

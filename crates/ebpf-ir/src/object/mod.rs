@@ -218,6 +218,20 @@ impl Symbol {
             size: 0,
         }
     }
+
+    /// A local symbol that only holds a name and a number. Loaders pass over it.
+    pub fn absolute(name: String, kind: SymbolKind, value: u64) -> Symbol {
+        let place = Place::Special { index: object::elf::SHN_ABS, value };
+        Symbol { name, kind, binding: Binding::Local, visibility: 0, place, size: 0 }
+    }
+
+    /// The number of an [absolute](Symbol::absolute) symbol.
+    pub fn absolute_value(&self) -> Option<u64> {
+        match self.place {
+            Place::Special { index: object::elf::SHN_ABS, value } => Some(value),
+            _ => None,
+        }
+    }
 }
 
 /// A program or subprogram, or a stretch of code that no symbol covers.

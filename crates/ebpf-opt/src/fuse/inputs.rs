@@ -56,6 +56,7 @@ pub(crate) struct Choices {
     pub renames: Vec<NewName>,
     pub closed: Vec<String>,
     pub license: Option<String>,
+    pub separates_variables: bool,
 }
 
 /// The members, then the files that slots name, each read once.
@@ -110,7 +111,7 @@ impl<'a> Files<'a> {
     }
 
     pub fn settings(&self, choices: &Choices, options: &Options) -> Settings {
-        let Choices { share, renames, closed, license } = choices.clone();
+        let Choices { share, renames, closed, license, separates_variables } = choices.clone();
         Settings {
             target: options.target(),
             share,
@@ -119,6 +120,7 @@ impl<'a> Files<'a> {
             keep: options.keep.clone(),
             slots: self.slots.clone(),
             closed,
+            separates_variables,
             ..Settings::default()
         }
     }

@@ -42,7 +42,6 @@ pub struct Chain<'a> {
     choices: Choices,
     slots: Vec<Slot<'a>>,
     section: Option<String>,
-    separates_variables: bool,
 }
 
 /// What was fused, and how.
@@ -80,7 +79,6 @@ impl<'a> Chain<'a> {
             choices: Choices::default(),
             slots: Vec::new(),
             section: None,
-            separates_variables: false,
         }
     }
 
@@ -117,7 +115,7 @@ impl<'a> Chain<'a> {
     /// Keeps each member's writable variables in maps of its own, so that those can be reused when
     /// another member changes.
     pub fn separate_variables(mut self, separate: bool) -> Chain<'a> {
-        self.separates_variables = separate;
+        self.choices.separates_variables = separate;
         self
     }
 
@@ -200,8 +198,7 @@ impl<'a> Chain<'a> {
             return Err(Error::new(ErrorKind::Usage, message).with(Remedy::InlineTailCalls));
         }
         let files = Files::read(&self.members, &self.slots)?.with_placeholders(options);
-        let mut settings = files.settings(&self.choices, options);
-        settings.separates_variables = self.separates_variables;
+        let settings = files.settings(&self.choices, options);
         let memory = Memory::default();
         let mut attempt = self.attempt(&files, &settings, (options, options), &memory);
         if attempt.as_ref().is_err_and(|error| {

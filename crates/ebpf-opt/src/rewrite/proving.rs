@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use ebpf_ir::{Cfg, FuncId, Object};
-use ebpf_opt_peephole::{self as peephole, Step, parallel};
+use ebpf_ir::{FuncId, Object};
+use ebpf_opt_peephole::{self as peephole, parallel};
 use ebpf_opt_prove::{Premises, Prover, Record, Versions};
 
 use crate::{Error, ErrorKind, Options, Proof, Result, UnprovedFunction};
@@ -74,19 +74,9 @@ pub(super) fn optimize(
     // What one function gives up may change its callers, so all is done again.
     loop {
         let (record, mut output) = (Record::new(object), object.clone());
-        let observer = |step: &Step| {
-            if let [Ok(before), Ok(after)] = [step.before, step.after].map(Cfg::lower) {
-                record.add(
-                    step.object,
-                    step.function,
-                    [&before, &after],
-                    step.passes,
-                    step.replaces_calls(),
-                );
-            }
-        };
         let report =
-            peephole::optimize_observed(&mut output, &settings, &observer).map_err(usage)?;
+            peephole::optimize_observed(&mut output, &settings, &|step| record.observe(step))
+                .map_err(usage)?;
         let premises = premises(object, &settings)?;
         let Proof { proved, unproved, .. } =
             judge(&prover, object, &Versions::new(&record, &output, &premises))?;

@@ -6,7 +6,7 @@
 use ebpf_ir::helpers::MAP_LOOKUP_ELEM;
 use ebpf_ir::{
     Address, AluOp, Block, Builder, Callee, FuncId, Op, Operand, Reg, RegSet, Relation, Size,
-    SymbolId, Terminator, Wide,
+    Terminator, Wide,
 };
 
 use super::share_stack::pack;
@@ -88,8 +88,8 @@ fn move_buffer(case: &Case, id: FuncId) -> Option<Attempt> {
     let Buffer { users, lowest, bytes } = buffer(truth).filter(|it| it.bytes >= LEAST_BYTES)?;
     let mut attempt = case.attempt.clone();
     let name = attempt.fresh_name(&format!("{}_scratch", attempt.object.function_name(id)));
-    let (map, start) =
-        (add_map(&mut attempt, &name, bytes as u32)?, Point::start(truth.cfg.entry()));
+    let (int, start) = (attempt.number_type(), Point::start(truth.cfg.entry()));
+    let map = attempt.object.add_per_cpu_value(&name, int, bytes as u32)?;
 
     let mut edit = Edit::new(truth);
     let pointer = edit.word();
@@ -157,9 +157,4 @@ fn move_buffer(case: &Case, id: FuncId) -> Option<Attempt> {
     pack(&analysis.truth(id)?, case.settings.target, &mut attempt);
     attempt.steps.truncate(unpacked.steps.len());
     Some(attempt)
-}
-
-fn add_map(attempt: &mut Attempt, name: &str, value_size: u32) -> Option<SymbolId> {
-    let int = attempt.number_type();
-    attempt.object.add_per_cpu_value(name, int, value_size)
 }

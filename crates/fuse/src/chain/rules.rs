@@ -1,7 +1,7 @@
 //! On which verdicts each member lets the next one run.
 
 use ebpf_ir::btf::Member;
-use ebpf_ir::{Binding, Object, Place, Remedy, Symbol, SymbolKind};
+use ebpf_ir::{Object, Remedy, Symbol, SymbolKind};
 
 use super::continues::Continues;
 use super::member::Selected;
@@ -12,7 +12,6 @@ use crate::hook::{Hook, Rule, Verdicts, XDP_DISPATCHER, parse_verdict, verdict_n
 use crate::link::RUN_CONFIG;
 
 pub(super) const DEFAULT_PRIORITY: u32 = 50;
-const SHN_ABS: u16 = 0xfff1;
 
 /// A chain's rule, for running its members one by one.
 #[derive(Clone, Debug)]
@@ -133,19 +132,13 @@ impl Mark {
     }
 
     pub fn write(self, object: &mut Object, program: &str) {
-        object.symbols.push(Symbol {
-            name: Mark::symbol_name(self.hook, program),
-            kind: SymbolKind::NoType,
-            binding: Binding::Local,
-            visibility: 0,
-            place: Place::Special { index: SHN_ABS, value: self.stops_early.into() },
-            size: 0,
-        });
+        let name = Mark::symbol_name(self.hook, program);
+        object.symbols.push(Symbol::absolute(name, SymbolKind::NoType, self.stops_early.into()));
     }
 
     pub fn read(member: &Selected) -> Option<Mark> {
         member.object.symbols.values().find_map(|symbol| {
-            let Place::Special { index: SHN_ABS, value } = symbol.place else { return None };
+            let value = symbol.absolute_value()?;
             let hook = Hook::from_name(symbol.name.rsplit('.').next()?)?;
             (symbol.name == Mark::symbol_name(hook, &member.program))
                 .then_some(Mark { hook, stops_early: value != 0 })

@@ -30,7 +30,7 @@ use ebpf_ir::{
     Binding, BlockId, CoreId, CoreReloc, Endian, Entity, Object, Place, ProgramType, Reg, Seams,
     Section, Symbol, SymbolId, SymbolKind, TypeId, text,
 };
-use ebpf_opt_peephole::{Level, Options, Step, optimize, optimize_observed, passes};
+use ebpf_opt_peephole::{Level, Options, optimize, optimize_observed, passes};
 
 fn surroundings() -> Object {
     let mut object = Object::default();
@@ -180,7 +180,7 @@ fn run(case: &str, file: &str) -> Result<String, String> {
     let before = print(&object);
     // A step that makes the code longer is thrown away, and only an observer sees it.
     let has_grown = AtomicBool::new(false);
-    let watch = |step: &Step| {
+    let watch = |step: &ebpf_ir::Step| {
         has_grown.fetch_or(step.after.slots() > step.before.slots(), Ordering::Relaxed);
     };
     optimize_observed(&mut object, &options, &watch).map_err(|error| error.to_string())?;
