@@ -62,6 +62,79 @@ HEAP__INLINE void *heap_pointer(unsigned long number)
 	return (void *)number;
 }
 
+#ifdef __bpf__
+/* The C library's string functions. guard adds their code, and inlines small fixed sizes.
+ *
+ * They are overloads that take any arguments, so that a program's own function or declaration of
+ * the same name, before or after this header, is always the better match. The static overload
+ * keeps clang from declaring its built-in, which it cannot compile for a size that varies.
+ */
+#define HEAP__LIBRARY(result, name)                                                \
+	static void name(struct heap_lock) __attribute__((overloadable, unused));  \
+	result name(...) __asm__(#name) __attribute__((overloadable))
+
+#ifndef memcpy
+HEAP__LIBRARY(void *, memcpy);
+#endif
+#ifndef memmove
+HEAP__LIBRARY(void *, memmove);
+#endif
+#ifndef memset
+HEAP__LIBRARY(void *, memset);
+#endif
+#ifndef memchr
+HEAP__LIBRARY(void *, memchr);
+#endif
+#ifndef memcmp
+HEAP__LIBRARY(int, memcmp);
+#endif
+#ifndef bcmp
+HEAP__LIBRARY(int, bcmp);
+#endif
+#ifndef strcmp
+HEAP__LIBRARY(int, strcmp);
+#endif
+#ifndef strncmp
+HEAP__LIBRARY(int, strncmp);
+#endif
+#ifndef strcasecmp
+HEAP__LIBRARY(int, strcasecmp);
+#endif
+#ifndef strncasecmp
+HEAP__LIBRARY(int, strncasecmp);
+#endif
+#ifndef strlen
+HEAP__LIBRARY(unsigned long, strlen);
+#endif
+#ifndef strnlen
+HEAP__LIBRARY(unsigned long, strnlen);
+#endif
+#ifndef strchr
+HEAP__LIBRARY(char *, strchr);
+#endif
+#ifndef strrchr
+HEAP__LIBRARY(char *, strrchr);
+#endif
+#ifndef strstr
+HEAP__LIBRARY(char *, strstr);
+#endif
+#ifndef strcpy
+HEAP__LIBRARY(char *, strcpy);
+#endif
+#ifndef stpcpy
+HEAP__LIBRARY(char *, stpcpy);
+#endif
+#ifndef strncpy
+HEAP__LIBRARY(char *, strncpy);
+#endif
+#ifndef strcat
+HEAP__LIBRARY(char *, strcat);
+#endif
+#ifndef strncat
+HEAP__LIBRARY(char *, strncat);
+#endif
+#endif
+
 /* The allocator takes no lock, so a thread that is preempted in it holds up nobody.
  *
  * A block is one word and then the caller's bytes, in units of 16 bytes. The word
@@ -216,6 +289,32 @@ HEAP__CALLED void heap_free(void *memory)
 		seen = HEAP__READ(*list);
 		HEAP__READ(*block) = seen & HEAP__POSITION;
 	} while (!heap__replace_first(list, seen, (unsigned long)block - (unsigned long)HEAP__ALLOCATOR));
+}
+
+/* As realloc(): moves the bytes to a block of `size`. If that fails, the old block stays as it is. */
+HEAP__INLINE void *heap_realloc(void *memory, unsigned long size)
+{
+	volatile heap__word *from = (heap__word *)memory, *to;
+	heap__word size_class, units;
+	void *moved;
+
+	if (!memory)
+		return heap_malloc(size);
+	size_class = from[-1] - HEAP__IN_USE;
+	if (size_class >= HEAP__CLASSES)
+		return 0;
+	units = heap__bytes_of(size_class) / 16 - 1;
+	if (size <= units * 16 + 8)
+		return memory;
+	if (!(moved = heap_malloc(size)))
+		return 0;
+	__asm__ volatile("" ::: "memory");
+	for (to = (heap__word *)moved; units; units--, from += 2, to += 2)
+		to[0] = from[0], to[1] = from[1];
+	to[0] = from[0];
+	__asm__ volatile("" ::: "memory");
+	heap_free(memory);
+	return moved;
 }
 
 #if defined(__linux__) && !defined(__bpf__)

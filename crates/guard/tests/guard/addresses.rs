@@ -86,36 +86,6 @@ fn kernel_reads_through_heap_pointers_that_it_takes_for_its_own() {
 }
 
 #[test]
-fn kernel_runs_the_supplied_library() {
-    need_kernel!();
-    for options in each_way() {
-        let program = Running::with("library", &options);
-        let heap = program.heap();
-        let (at, start) = (heap.malloc(100).unwrap().unwrap(), Vec::from_iter(1..=100u8));
-        for length in [0, 1, 7, 8, 9, 33] {
-            let check = |name, offset, model: &dyn Fn(&mut [u8])| {
-                let mut expected = start.clone();
-                model(&mut expected);
-                heap.write(at, &start).unwrap();
-                assert_eq!(program.call(name, at, length as u64), at + offset, "{name}");
-                assert_eq!(heap.read(at, 100).unwrap(), expected, "{name} {length}");
-            };
-            check("copied", 41, &|bytes| bytes.copy_within(..length, 41));
-            check("moved_up", 3, &|bytes| bytes.copy_within(..length, 3));
-            check("moved_down", 0, &|bytes| bytes.copy_within(3..3 + length, 0));
-            check("filled", 1, &|bytes| bytes[1..][..length].fill(0xff));
-        }
-        heap.write(at, b"abc\0x\0\0\0abc\0\xff\0\0\0").unwrap();
-        let sign = |name, at, length| (program.call(name, at, length) as i32).signum();
-        assert_eq!([0, 4, 5].map(|length| sign("compared", at, length)), [0, 0, -1]);
-        assert_eq!([0, 8].map(|length| sign("compared_as_text", at, length)), [0, 0]);
-        assert_eq!([0, 1].map(|length| sign("compared_as_text", at + 4, length)), [-1, -1]);
-        assert_eq!([0, 3].map(|skipped| program.call("length", at + skipped, 0)), [3, 0]);
-        assert_eq!(program.call("copied_to_stack", at, 10), word(b"\0\0c\0x\0\0\0"));
-    }
-}
-
-#[test]
 fn kernel_keeps_what_a_loader_writes_to_globals() {
     need_kernel!();
     for maps_first in [false, true] {

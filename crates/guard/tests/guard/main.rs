@@ -8,6 +8,7 @@ mod disabled;
 mod expiry;
 mod generated;
 mod heap;
+mod library;
 mod network;
 mod reports;
 mod stores;
