@@ -2,7 +2,7 @@
 
 use ebpf_opt::fuse::{Chain, Member};
 use ebpf_opt::inline::{Inliner, Slot};
-use ebpf_opt::{Options, WarningKind};
+use ebpf_opt::{ErrorKind, KernelVersion, Options, WarningKind};
 
 use crate::outputs::fixture;
 
@@ -31,4 +31,20 @@ fn a_chain_past_the_million_is_made_to_fit() {
     };
     assert!(!is_fitted(&["a.o", "b.o"]));
     assert!(is_fitted(&["a.o", "b.o", "c.o", "d.o"]));
+}
+
+/// Linux 5.10 has neither `bpf_loop` nor `may_goto`, so it follows each round of these loops.
+#[test]
+fn a_chain_that_cannot_be_made_to_fit_is_refused_with_each_share() {
+    let input = fixture("stages");
+    let members =
+        ["a.o", "b.o", "c.o", "d.o"].map(|file| Member::new(file, &input).program("third"));
+    let error =
+        Chain::new(members).fuse(&Options::new().kernel(KernelVersion::new(5, 10))).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Rejected);
+    let text = error.to_string();
+    assert!(
+        text.contains("more than a million") && text.matches("third 33").count() == 4,
+        "{text}"
+    );
 }

@@ -168,16 +168,19 @@ fn fault(program: &ProgramComparison, wanted: &Figure) -> Option<String> {
     })
 }
 
-/// A row for each program and kernel, with the endings that veristat's comparison gives its columns.
+/// A row for each program and kernel, with the endings that veristat's comparison gives its columns. Then
+/// one for each change of needs, which names no program.
 fn csv(comparison: &Comparison) -> Table {
     let figures = CSV_COLUMNS
         .iter()
         .flat_map(|(_, name)| ["base", "comp", "diff"].map(|side| format!("{name}_{side}")));
     let headings = ["file_name", "prog_name", "verdict_base", "verdict_comp"].map(String::from);
-    let last =
-        "kernel,status,passed,estimated_insns_base,estimated_insns_comp,estimated_insns_diff";
-    let mut table =
-        Table::new(headings.into_iter().chain(figures).chain(last.split(',').map(String::from)));
+    let last = "kernel,status,passed,estimated_insns_base,estimated_insns_comp,estimated_insns_diff,\
+        need,need_base,need_comp,breaks";
+    let headings = Vec::from_iter(
+        headings.into_iter().chain(figures).chain(last.split(',').map(String::from)),
+    );
+    let mut table = Table::new(&headings);
     for program in &comparison.programs {
         let unasked = program.verdicts.is_empty().then_some(None);
         for change in program.verdicts.iter().map(Some).chain(unasked) {
@@ -198,8 +201,26 @@ fn csv(comparison: &Comparison) -> Table {
                 Cell::word(program.violations.is_empty()),
             ]);
             cells.extend(csv_cells(estimate(program)));
+            cells.resize_with(headings.len(), Cell::default);
             table.row(cells);
         }
+    }
+    for NeedChange { object, subject, before, after, breaks, .. } in &comparison.needs {
+        let text = |text: &Option<String>| text.as_ref().map(Cell::text).unwrap_or_default();
+        table.row(headings.iter().map(|heading| match heading.as_str() {
+            "file_name" => Cell::text(object),
+            "status" => Cell::word(match (before, after) {
+                (None, _) => "added",
+                (_, None) => "removed",
+                _ => "changed",
+            }),
+            "passed" => Cell::word(comparison.passed || breaks.is_none()),
+            "need" => Cell::text(subject),
+            "need_base" => text(before),
+            "need_comp" => text(after),
+            "breaks" => text(breaks),
+            _ => Cell::default(),
+        }));
     }
     table
 }

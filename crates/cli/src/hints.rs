@@ -7,7 +7,7 @@ use ebpf_opt::{Remedy, printable};
 fn hint(remedy: &Remedy) -> Option<String> {
     use Remedy::*;
     let text = match remedy {
-        ReadAsBytecode => "use --raw",
+        ReadAsBytecode => "`ebpf-opt optimize --raw` and `verify --raw` take bytecode",
         ReadAsElf => "leave out --raw",
         TreatAsFilter => "use `ebpf-opt seccomp fuse`",
         TreatAsObject => "`ebpf-opt fuse` and `optimize` take objects",

@@ -13,6 +13,7 @@ mod spelling;
 mod summary;
 mod table;
 mod verdicts;
+mod veristat;
 
 use std::process::ExitCode;
 

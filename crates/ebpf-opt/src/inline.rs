@@ -192,7 +192,7 @@ fn attempt(
     let is_cheap: whole::Price = |change| change.cost.calls == 0;
     let mending = settings.target_limits.is_empty().then_some(is_cheap);
     let finished = whole::finish(
-        (files, &joined),
+        (files, &merge, &joined),
         rewrite,
         (whole::Settings::Any, mending),
         &renamed(options, &merge),

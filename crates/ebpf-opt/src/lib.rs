@@ -77,5 +77,5 @@ pub use report::{
     BackOff, HelperCalls, KeptFunction, LeftCalls, Output, PassReport, ProgramReport, Report,
 };
 pub use settings::Value;
-pub use stats::{ProgramStats, Stats, stats, stats_all, stats_for};
+pub use stats::{ProgramStats, Stats, figures_for, stats, stats_all, stats_for};
 pub use target::{KernelVersion, ProgramType};

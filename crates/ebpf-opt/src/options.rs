@@ -139,6 +139,14 @@ impl Options {
         Options { verifier: Some(verifier), ..self }
     }
 
+    /// Whether the user has accepted that static functions may go.
+    pub(crate) fn inlines_functions(&self) -> bool {
+        let names_it = |passes: &Vec<String>| passes.iter().any(|pass| pass == "inline");
+        matches!(self.level, Level::Size | Level::Fast)
+            && self.passes.as_ref().is_none_or(names_it)
+            && !names_it(&self.skip)
+    }
+
     pub(crate) fn target(&self) -> Target {
         let kernel =
             self.kernel.or(self.default_kernel).map_or(Target::default().kernel, |kernel| kernel.0);

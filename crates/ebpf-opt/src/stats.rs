@@ -21,8 +21,8 @@ pub struct Stats {
     pub programs: Vec<ProgramStats>,
     /// The version and the options of each rewrite by `ebpf-opt` that changed it.
     pub made_by: Vec<String>,
-    /// What it needs where it is deployed.
-    pub needs: Needs,
+    /// What it needs where it is deployed. Only [`figures_for`] leaves this out.
+    pub needs: Option<Needs>,
     /// What each kernel that was asked made of them.
     pub verification: Vec<Verification>,
 }
@@ -60,7 +60,7 @@ pub struct ProgramStats {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn stats(object: &[u8]) -> Result<Stats> {
-    measure(object, 0, KernelVersion::default(), &Verifier::new())
+    measure(object, 0, KernelVersion::default(), &Verifier::new(), true)
 }
 
 /// As [`stats`] for each object, and with the verdicts of the `verifier`'s kernels if there is one.
@@ -75,9 +75,27 @@ pub fn stats_for(
     kernel: KernelVersion,
     verifier: Option<&Verifier>,
 ) -> Result<Vec<Stats>> {
+    measure_all(objects, kernel, verifier, true)
+}
+
+/// As [`stats_for`], but without [`Stats::needs`], which takes an analysis of its own.
+pub fn figures_for(
+    objects: &[&[u8]],
+    kernel: KernelVersion,
+    verifier: Option<&Verifier>,
+) -> Result<Vec<Stats>> {
+    measure_all(objects, kernel, verifier, false)
+}
+
+fn measure_all(
+    objects: &[&[u8]],
+    kernel: KernelVersion,
+    verifier: Option<&Verifier>,
+    with_needs: bool,
+) -> Result<Vec<Stats>> {
     let load = verifier.cloned().unwrap_or_default().target(kernel);
     let mut all = (0..objects.len())
-        .map(|position| measure(objects[position], position, kernel, &load))
+        .map(|position| measure(objects[position], position, kernel, &load, with_needs))
         .collect::<Result<Vec<_>>>()?;
     if verifier.is_some() {
         for (stats, verification) in all.iter_mut().zip(load.verify_all(objects)?) {
@@ -94,7 +112,13 @@ struct Own {
     tail_calls: usize,
 }
 
-fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier) -> Result<Stats> {
+fn measure(
+    bytes: &[u8],
+    position: usize,
+    kernel: KernelVersion,
+    load: &Verifier,
+    with_needs: bool,
+) -> Result<Stats> {
     let object = &input::read(bytes, position)?;
     let globals = Globals::new(object);
     let own = |function: &Function| Own {
@@ -126,7 +150,7 @@ fn measure(bytes: &[u8], position: usize, kernel: KernelVersion, load: &Verifier
         slots: object.slots(),
         programs,
         made_by: crate::provenance::read(object),
-        needs: Needs::of(object),
+        needs: with_needs.then(|| Needs::of(object)),
         verification: Vec::new(),
     })
 }

@@ -20,7 +20,7 @@ pub struct Settings {
     pub budget: Option<u64>,
     /// Whether buffers may move from the stack into a map.
     pub scratch_map: bool,
-    /// The functions that are not to be inlined.
+    /// The functions that others may attach to. They are not inlined, and keep their prototypes.
     pub keep: Vec<FuncId>,
 }
 

@@ -1,19 +1,20 @@
 use std::path::{Path, PathBuf};
 
-use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict};
-use ebpf_opt::{MapLayout, ProgramStats, Stats, printable};
+use ebpf_opt::verify::{Cost, ProgramVerdict, Verdict, Verifier};
+use ebpf_opt::{KernelVersion, MapLayout, ProgramStats, Stats, figures_for, printable, stats_for};
 
 use crate::failure::{Failure, Outcome};
 use crate::files::{self, Input};
 use crate::flags::{FiguresFlags, FiguresFormat};
 use crate::paths::shown;
 use crate::table::{Cell, Table};
-use crate::{console, verdicts};
+use crate::{console, verdicts, veristat};
 
 const EXAMPLES: &str = "\
 Examples:
   ebpf-opt stats build/*.o
-  sudo ebpf-opt stats build/*.o --verify --format csv > figures.csv";
+  sudo ebpf-opt stats build/*.o --verify --format csv > figures.csv
+  sudo ebpf-opt stats build/*.o --verify --veristat > new.csv && veristat --compare old.csv new.csv";
 
 /// Count each program's slots, stack, maps and tail calls, and estimate the verifier's work
 #[derive(clap::Args)]
@@ -25,6 +26,9 @@ pub struct Args {
     /// Show each object's oldest kernel, helpers, kfuncs and maps in place of its programs
     #[arg(long)]
     needs: bool,
+    /// Print only the columns that veristat reads, for its --compare and --replay
+    #[arg(long, conflicts_with_all = ["needs", "format"])]
+    veristat: bool,
     #[command(flatten)]
     figures: FiguresFlags,
 }
@@ -38,10 +42,13 @@ struct Row<'a> {
 
 pub fn run(args: Args) -> Outcome {
     let inputs = Input::read_all(&args.inputs)?;
-    let all = measure(&inputs, &args.figures)?;
+    let shows_needs = args.needs || args.figures.format == FiguresFormat::Json;
+    let how: Measure = if shows_needs { stats_for } else { figures_for };
+    let all = measure_with(how, &inputs, &args.figures)?;
     let by_file = || inputs.iter().map(|input| &*input.path).zip(&all);
     let rows: Vec<_> = by_file().flat_map(|(path, stats)| rows(path, stats)).collect();
     match args.figures.format {
+        _ if args.veristat => console::print(veristat::table(&args.inputs, &all).csv())?,
         FiguresFormat::Table if args.needs => console::print(needs(by_file()))?,
         FiguresFormat::Markdown if args.needs => console::print(needs(by_file()).markdown())?,
         FiguresFormat::Csv if args.needs => console::print(needs(by_file()).csv())?,
@@ -67,12 +74,19 @@ pub fn run(args: Args) -> Outcome {
 
 /// The figures of each input, with a warning for what a kernel could not judge or would reject.
 pub fn measure(inputs: &[Input], flags: &FiguresFlags) -> Result<Vec<Stats>, Failure> {
-    let all = ebpf_opt::stats_for(
-        &files::contents(inputs),
-        flags.kernel.unwrap_or_default(),
-        flags.verifier().as_ref(),
-    )
-    .map_err(Failure::among(inputs))?;
+    measure_with(stats_for, inputs, flags)
+}
+
+type Measure = fn(&[&[u8]], KernelVersion, Option<&Verifier>) -> ebpf_opt::Result<Vec<Stats>>;
+
+fn measure_with(
+    how: Measure,
+    inputs: &[Input],
+    flags: &FiguresFlags,
+) -> Result<Vec<Stats>, Failure> {
+    let all =
+        how(&files::contents(inputs), flags.kernel.unwrap_or_default(), flags.verifier().as_ref())
+            .map_err(Failure::among(inputs))?;
     for (input, stats) in inputs.iter().zip(&all) {
         let prefix = shown(&input.path) + ": ";
         verdicts::warn(&prefix, &stats.verification);
@@ -134,7 +148,7 @@ fn table(rows: &[Row<'_>]) -> Table {
 
 fn needs<'a>(objects: impl Iterator<Item = (&'a Path, &'a Stats)>) -> Table {
     let mut table = Table::new(["Object", "Need", "Name", "Details"]);
-    for (path, Stats { needs, .. }) in objects {
+    for (path, needs) in objects.filter_map(|(path, stats)| Some((path, stats.needs.as_ref()?))) {
         let mut row = |need: &str, name: &str, details: &str| {
             let object = Cell::text(path.display());
             table.row([object, Cell::word(need), Cell::text(name), Cell::text(details)]);
@@ -157,7 +171,7 @@ fn needs<'a>(objects: impl Iterator<Item = (&'a Path, &'a Stats)>) -> Table {
     table
 }
 
-/// The last four columns are ours, and the others veristat's.
+/// The last four columns are ours, and the others have veristat's names.
 fn csv(rows: &[Row<'_>]) -> Table {
     let headings = "file_name,prog_name,verdict,total_insns,total_states,peak_states,prog_size,\
         prog_size_jited,prog_type,stack_depth,max_stack_depth,maps,tail_calls,kernel,estimated_insns";

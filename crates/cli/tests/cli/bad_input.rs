@@ -193,6 +193,7 @@ fn bytecode_that_is_none() {
     let folder = Folder::new();
     folder.write("odd.bin", [0x95; 11]);
     refuses(&folder, "optimize --raw --type xdp odd.bin -o out.o", &["odd.bin: ", "11 bytes"]);
+    refuses(&folder, "strip odd.bin", &["odd.bin: ", "`ebpf-opt optimize --raw`"]);
     refuses(&folder, "optimize --raw --type xdp good.o -o out.o", &["good.o: ", "leave out --raw"]);
     folder
         .run("optimize --raw --type xpd odd.bin -o out.o")

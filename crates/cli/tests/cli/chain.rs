@@ -57,6 +57,25 @@ fn a_members_variables_outlast_a_change_of_another() {
     assert_eq!(after.variable("state").unwrap(), [7; 8]);
 }
 
+/// A skeleton spells each dot of a section's name as `_`.
+#[test]
+fn sections_of_members_stay_apart_in_a_skeleton() {
+    let folder = Folder::new();
+    for (file, section) in [("x.o", ".bss"), ("x_bss.o", ".data")] {
+        folder.copy("packed.o", file);
+        folder.edit(file, |object: &mut Object| {
+            let long = Kind::Int { size: 8, encoding: 64 };
+            let long = object.btf.as_mut().unwrap().add_type("unsigned long", long);
+            object.add_variable(section, "state", long, &[0; 8]).unwrap();
+        });
+    }
+    folder.run("fuse x.o x_bss.o --separate-variables -o out.o").exits(0);
+    let object = Object::read(&folder.read("out.o")).unwrap();
+    let sections = object.sections.values().filter(|section| section.name.starts_with(".data"));
+    let fields = Vec::from_iter(sections.map(|section| section.name.replace('.', "_")));
+    assert!(matches!(&fields[..], [first, second] if first != second), "{fields:?}");
+}
+
 #[test]
 fn a_chain_with_controls_takes_no_second_set() {
     let folder = Folder::with(&["xdp_blocklist.o", "xdp_ports.o"]);

@@ -204,6 +204,12 @@ fn each_format_tells_the_same() {
     folder
         .run("stats a.o --format csv")
         .prints(&["file_name,prog_name,verdict,total_insns,", "\na.o,renumber,,,,,55,,xdp,"]);
+    folder.copy("packed.o", "b,c.o");
+    let for_veristat = folder.run("stats ./a.o ./b,c.o --veristat").exits(0);
+    for_veristat.prints(&[
+        "file_name,prog_name,verdict,total_insns\na.o,renumber,",
+        "\nb_c.o,reflect,success,",
+    ]);
 }
 
 #[test]

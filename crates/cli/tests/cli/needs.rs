@@ -73,6 +73,21 @@ fn a_pinned_map_must_stay_reusable() {
 }
 
 #[test]
+fn a_change_of_needs_has_a_row_of_csv() {
+    let folder = with_baseline(&[("pinning", 1)]);
+    folder.write("old.o", folder.read("a.o"));
+    build(&folder, &[("pinning", 1), ("max_entries", 2048)]);
+    let change =
+        ",,,,map blocked_ipv4: max_entries,1024,2048,the pinned map can no longer be reused\n";
+    for (line, status, passed) in [(CHECK, 1, false), ("diff old.o a.o", 0, true)] {
+        folder.run(&format!("{line} --format csv")).exits(status).prints(&[
+            ",need,need_base,need_comp,breaks\n",
+            &format!("a.o{}changed,{passed}{change}", ",".repeat(23)),
+        ]);
+    }
+}
+
+#[test]
 fn a_map_that_is_not_pinned_may_change() {
     let folder = with_baseline(&[]);
     build(&folder, &[("max_entries", 2048)]);

@@ -38,6 +38,9 @@ fn reports_each_verdict_with_its_cost_or_its_source_line() {
         .run("stats mixed_verdicts.o --verify --format csv")
         .exits(1)
         .prints(&["unchecked,failure", "privileged,success"]);
+    let for_veristat = folder.run("stats mixed_verdicts.o --verify --veristat").exits(1);
+    for_veristat
+        .prints(&[",total_states,peak_states\n", "\nmixed_verdicts.o,unchecked,failure,0,0,0\n"]);
     folder.run("verify packed.big-endian.o").exits(3).says(&["no program could be judged"]);
     folder.run("diff packed.big-endian.o packed.big-endian.o --verify").exits(3);
 }

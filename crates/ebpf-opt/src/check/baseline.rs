@@ -204,7 +204,10 @@ impl Baseline {
                 }
             }
         }
-        self.needs.insert(name.clone(), stats.needs.clone());
+        match &stats.needs {
+            Some(needs) => self.needs.insert(name.clone(), needs.clone()),
+            None => self.needs.remove(&name),
+        };
         self.objects.insert(name, programs);
     }
 

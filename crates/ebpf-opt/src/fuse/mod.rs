@@ -297,7 +297,7 @@ impl<'a> Chain<'a> {
         rest.fuel = rest.fuel.map(|fuel| fuel - work.rewrites());
         // A refusal has no way out, so it rests on the settings that the objects have.
         let (output, fitted) = whole::finish(
-            (files, &joined),
+            (files, &merge, &joined),
             rewrite,
             (whole::Settings::AsInObject, Some(|_| true)),
             &rest,

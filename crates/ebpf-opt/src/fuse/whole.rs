@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use ebpf_ir::series::Series;
 use ebpf_ir::{KernelVersion, Object};
+use ebpf_opt_fuse::report::{Merge, NameKind};
 use ebpf_opt_walk::{Conditions, Excess, Program, Surroundings, excess};
 
 use super::Files;
@@ -28,7 +29,7 @@ pub(crate) enum Settings {
 /// Optimizes, writes and verifies. Where that ends in a rejection of one of `joined`, the result is made to
 /// fit if it can be, and if there is an `is_cheap` that takes each of the changes.
 pub(crate) fn finish<'a>(
-    (files, joined): (&Files, &[MadeOf]),
+    (files, merge, joined): (&Files, &Merge, &[MadeOf]),
     rewrite: impl Fn() -> Rewrite<'a>,
     (settings, is_cheap): (Settings, Option<Price>),
     options: &Options,
@@ -46,8 +47,16 @@ pub(crate) fn finish<'a>(
         let (_, is_cheap) = programs.first().zip(is_cheap)?;
         let unverified = Options { verifier: None, ..options.clone() };
         let mut output = unfit.or_else(|| finish_attempt(rewrite(), &unverified, memory).ok())?;
+        let mut careful = options.clone();
+        if !options.inlines_functions() {
+            careful.keep.extend(authors_functions(
+                files,
+                merge,
+                &Object::read(&output.bytes).ok()?,
+            ));
+        }
         let Output { bytes, report } =
-            programs.iter().fold(Fit::new(&output.bytes), Fit::program).fit(options).ok()?;
+            programs.iter().fold(Fit::new(&output.bytes), Fit::program).fit(&careful).ok()?;
         (report.changed && report.changes.iter().all(is_cheap)).then_some(())?;
         (output.bytes, output.report.verification) = (bytes, report.verification);
         check(files, joined, &output, settings, options).ok()?;
@@ -72,6 +81,20 @@ pub(crate) fn finish<'a>(
         Some((output, Some(WarningKind::Fitted.saying(message))))
     };
     fitted().ok_or(error)
+}
+
+/// The subprograms of `output` that the inputs had too. Nobody asked for `fit`, so whatever attaches to
+/// one must still find it. Those that joining made are free to go.
+fn authors_functions(files: &Files, merge: &Merge, output: &Object) -> Vec<String> {
+    let subprograms = |object: &Object| {
+        let ids = object.functions.iter().map(|(id, _)| id).filter(|&id| !object.is_program(id));
+        Vec::from_iter(ids.map(|id| object.function_name(id).into_owned()))
+    };
+    let renames = merge.renames.iter().filter(|it| it.kind == NameKind::Function);
+    let mut known = BTreeSet::from_iter(renames.map(|it| it.to.clone()));
+    known.extend(files.inputs().files.iter().flat_map(|file| subprograms(file.object)));
+    let is_known = |name: &String| known.contains(name) && output.function_named(name).is_some();
+    subprograms(output).into_iter().filter(is_known).collect()
 }
 
 /// Fails if a verifier would reject one of `joined`, and take each of its parts.

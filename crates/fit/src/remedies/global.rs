@@ -55,6 +55,7 @@ fn make_global(case: &Case, id: FuncId) -> Option<Attempt> {
             && truth.live(Point::start(truth.cfg.entry())).contains(Reg::R0);
     (kernel >= GLOBAL_FUNCTIONS
         && object.is_static(id)
+        && !case.settings.keep.contains(&id)
         && !is_callback
         && !moves_packet
         && is_plain)

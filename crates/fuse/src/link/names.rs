@@ -215,14 +215,16 @@ impl Linker<'_> {
     }
 
     /// These names must outlast a change of the other members, so they neither give way to a program's
-    /// namesake nor get a digest. Only a claim whose name is taken is left.
+    /// namesake nor get a digest. Only a claim whose name is taken, or is another's in a skeleton, is left.
     fn name_sections_after_files(&mut self, claims: &mut Vec<Claim>) {
         let labels = labels(self.parts, false);
+        let wanted = |claim: &Claim| claim.spelled(&labels[claim.part]);
+        let existing = self.original_names.iter().copied().chain(self.taken.iter().map(|n| &**n));
+        let mut fields = tally(claims.iter().map(|claim| field_name(&wanted(claim))));
+        existing.for_each(|name| *fields.entry(field_name(name)).or_default() += 1);
         claims.retain(|claim| {
-            let name = claim.spelled(&labels[claim.part]);
-            let is_free = claim.kind == NameKind::Section
-                && !self.taken.contains(&name)
-                && !self.original_names.contains(&*name);
+            let name = wanted(claim);
+            let is_free = claim.kind == NameKind::Section && fields[&field_name(&name)] == 1;
             if is_free {
                 self.give(claim, name);
             }
@@ -258,8 +260,14 @@ impl Claim {
     }
 }
 
+/// What a skeleton calls the map of a section.
+fn field_name(name: &str) -> String {
+    name.trim_start_matches('.').replace('.', "_")
+}
+
+/// What both the kernel and a skeleton keep of a map's name.
 fn shortened(name: &str) -> String {
-    name.chars().take(KERNEL_NAME_BYTES).collect()
+    field_name(&String::from_iter(name.chars().take(KERNEL_NAME_BYTES)))
 }
 
 /// 24 bits of FNV-1a, which unlike the standard library's hash is the same in every release.

@@ -1,5 +1,6 @@
 //! Fusing and inlining, through the library. Tests named `stock_…` also run on Linux 6.1 and 6.12.
 
+mod fitting;
 mod hooks;
 mod limits;
 mod merging;
