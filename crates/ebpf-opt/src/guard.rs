@@ -138,7 +138,7 @@ impl<'a> Guard<'a> {
         // What was added takes `CAP_PERFMON`, so no load without it need be kept working.
         let is_guarded = object.section_named(layout::CONTROL_SECTION).is_some();
         let options = options.clone().privileged(options.privileged || is_guarded);
-        let Output { bytes, report } = rewrite::finish(object, Origins::Repaired, &options)?;
+        let Output { bytes, report } = rewrite::finish(object, Origins::Guarded, &options)?;
         Ok(Output { bytes, report: Report { guarding, optimization: report } })
     }
 }

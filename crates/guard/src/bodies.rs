@@ -7,7 +7,8 @@ use ebpf_ir::analysis::{Environment, Globals, stack_depth};
 use ebpf_ir::btf::{self, Btf, Parameter};
 use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
-    BlockId, Callee, Cfg, FuncId, Loop, Object, Op, Opaque, Order, Place, RegSet, SymbolId, TypeId,
+    BlockId, Callee, Cfg, FuncId, Loop, Object, Op, Opaque, Order, Place, RegSet, SymbolId, Target,
+    TypeId,
 };
 
 use crate::Error;
@@ -41,17 +42,37 @@ pub(crate) struct Bodies {
     externs: HashMap<SymbolId, TypeId>,
 }
 
+struct Shaping {
+    target: Target,
+    unroll: bool,
+    prepare: fn(&mut Cfg),
+}
+
 impl Bodies {
     pub fn lift(
         object: &Object,
         supplied: Vec<FuncId>,
         settings: &Settings,
     ) -> Result<Bodies, Error> {
+        let shaping = Shaping { target: settings.target, unroll: settings.unroll, prepare: |_| {} };
+        Ok(Bodies { supplied, ..Bodies::shaped(object, &shaping)? })
+    }
+
+    /// Lifts each function as it is, but for what `prepare` does to its graph.
+    pub fn lift_prepared(
+        object: &Object,
+        target: Target,
+        prepare: fn(&mut Cfg),
+    ) -> Result<Bodies, Error> {
+        Bodies::shaped(object, &Shaping { target, unroll: false, prepare })
+    }
+
+    fn shaped(object: &Object, settings: &Shaping) -> Result<Bodies, Error> {
         let mut bodies = Bodies {
             globals: Globals::new(object),
             lifted: HashMap::new(),
             opaque: Vec::new(),
-            supplied,
+            supplied: Vec::new(),
             externs: object.btf.as_ref().map(|btf| externs(object, btf)).unwrap_or_default(),
         };
         for program in object.programs() {
@@ -90,7 +111,7 @@ impl Bodies {
         &mut self,
         object: &Object,
         id: FuncId,
-        settings: &Settings,
+        settings: &Shaping,
         callers: &mut Vec<FuncId>,
     ) -> Result<(), Error> {
         if self.lifted.contains_key(&id) || self.opaque.iter().any(|known| known.0 == id) {
@@ -116,6 +137,7 @@ impl Bodies {
         callers.pop();
         cfg.remove_unreachable();
         cfg.long_jumps = true;
+        (settings.prepare)(&mut cfg);
         cfg.for_each_block(|_, block| {
             for insn in &mut block.insns {
                 if let Op::Call { callee, args } = &mut insn.op {

@@ -19,6 +19,7 @@
 mod assemble;
 mod bodies;
 mod cancel;
+mod detours;
 mod edit;
 mod error;
 mod guards;
@@ -39,6 +40,7 @@ mod variables;
 
 use ebpf_ir::Object;
 
+pub use detours::{Standing, add_detours};
 pub use error::Error;
 pub use settings::{DEFAULT_FUEL, MAX_FUEL, OLDEST_KERNEL, OnCancel, Settings};
 

@@ -10,6 +10,7 @@
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
+mod arrivals;
 mod comparison;
 mod failure;
 mod frames;
@@ -30,6 +31,7 @@ mod tnum;
 mod value;
 mod walker;
 
+pub use arrivals::{Arrivals, Sightings};
 pub use comparison::{Objection, Original, kernels};
 pub use failure::Fault;
 pub use joined::{Excess, excess};

@@ -1,11 +1,13 @@
 //! The main loop: one path at a time, depth first, with the other edges waiting. The kernel's `do_check`.
 
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use ebpf_ir::RegSet;
 use ebpf_ir::series::{Ability, Series};
 use rustc_hash::FxHashMap as HashMap;
 
+use crate::arrivals::{Arrivals, Watcher};
 use crate::failure::{Fault, require};
 use crate::frames::deepest_chain;
 use crate::outcome::{Conditions, Failure, Walk};
@@ -27,6 +29,18 @@ impl Program<'_> {
         let mut walker = self.start(conditions);
         walker.run_until(u64::MAX);
         walker.outcome
+    }
+
+    /// Also says what came to each place that `is_watched`.
+    pub fn watch(
+        &self,
+        conditions: Conditions,
+        is_watched: impl Fn(Site) -> bool,
+    ) -> (Walk, BTreeMap<Site, Arrivals>) {
+        let mut walker = self.start(conditions);
+        walker.watcher = Some(Watcher::new(self, is_watched));
+        walker.run_until(u64::MAX);
+        (walker.outcome, walker.watcher.map(|it| it.finish(self)).unwrap_or_default())
     }
 
     /// A walk that has taken no step yet.
@@ -56,6 +70,7 @@ impl Program<'_> {
             due: vec![(0, vec![Value::pointer(Kind::Context)])],
             is_reached: vec![false; self.nodes.len()],
             profile: conditions.profiles.then(Recorder::default),
+            watcher: None,
             outcome: Walk::default(),
             is_over: false,
             has_widened: false,
@@ -129,6 +144,9 @@ impl Walker<'_> {
             self.is_reached[self.pc as usize] = true;
             if let Some(profile) = &mut self.profile {
                 profile.note_step(self.pc, &self.state);
+            }
+            if let Some(watcher) = &mut self.watcher {
+                watcher.note(self.pc, &self.state);
             }
             let node = &self.program.nodes[self.pc as usize];
             let is_prune_point = node.is_prune_point

@@ -4,6 +4,7 @@ use ebpf_ir::series::Series;
 use ebpf_ir::{Reg, RegSet};
 use rustc_hash::FxHashMap as HashMap;
 
+use crate::arrivals::Watcher;
 use crate::failure::{Fault, require};
 use crate::outcome::{Conditions, Failure, Walk};
 use crate::path::{CheckpointId, Path, Position, Wanted};
@@ -63,6 +64,7 @@ pub(crate) struct Walker<'a> {
     pub due: Vec<(u32, Vec<Value>)>,
     pub is_reached: Vec<bool>,
     pub profile: Option<Recorder>,
+    pub watcher: Option<Watcher>,
     /// Its failures are noted as they are met, and the rest once the walk is over.
     pub outcome: Walk,
     pub is_over: bool,

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use ebpf_ir::{FuncId, Object};
+use ebpf_opt_guard::layout::CONTROL_SECTION;
 use ebpf_opt_peephole as peephole;
 
 use super::origins::{Origins, Rewrite};
@@ -46,6 +47,17 @@ pub(super) fn run(
         report.inlined_functions.extend(inlined.map(|function| function.name.clone()));
         if stage == 0 {
             report.kept = kept_functions(&done);
+        }
+    }
+    if matches!(rewrite.origins, Origins::Guarded)
+        && object.section_named(CONTROL_SECTION).is_some()
+    {
+        let standings = ebpf_opt_guard::add_detours(&mut object, options.target())
+            .map_err(Error::in_input(0))?;
+        if std::env::var("DBG").is_ok() {
+            for s in standings {
+                eprintln!("STAND {} {:?}", s.processed, s.rejection.map(|it| (it.0.kernel, it.1)));
+            }
         }
     }
     if options.strip {

@@ -24,8 +24,8 @@ pub(crate) enum Origins<'a> {
         /// A program of the output, with its parts as an input's position and a program there.
         made_of: Vec<(String, Vec<(usize, String)>)>,
     },
-    /// No program may be rejected, whether or not it loaded before.
-    Repaired,
+    /// It comes from `guard`. No program may be rejected, whether or not it loaded before.
+    Guarded,
 }
 
 impl<'a> Origins<'a> {
@@ -33,7 +33,7 @@ impl<'a> Origins<'a> {
     pub(super) fn same_as(&self) -> Option<&'a [u8]> {
         match *self {
             Origins::Unchanged(bytes) | Origins::Raw(bytes, _) => Some(bytes),
-            Origins::Derived { .. } | Origins::Repaired => None,
+            Origins::Derived { .. } | Origins::Guarded => None,
         }
     }
 

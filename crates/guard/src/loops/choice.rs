@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
-use ebpf_ir::dataflow::Forward;
+use ebpf_ir::dataflow::{Backward, Forward};
 use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Terminator, kfuncs};
 
 use super::counters::{self, Counter};
@@ -74,6 +74,8 @@ pub(crate) struct Choice<'a> {
     pub walked: Vec<BlockId>,
     /// The variables that are indexed in loops which are long, or not shown to end.
     pub indexed_at_length: BTreeSet<VariableId>,
+    /// At the start of each block, the numbers whose bounds the verifier may need later.
+    pub bounded: Backward<Places>,
     /// The arguments for which the verifier wants bounds.
     bounded_arguments: Places,
     /// A rough count of the instructions that the verifier visits.
@@ -176,6 +178,7 @@ fn choose_for<'a>(
         }
     }
     choice.cancellable.reverse();
+    choice.bounded = bounded;
     choice.cost = total(&costs, order.blocks());
     choice
 }

@@ -9,8 +9,8 @@ use std::cell::Cell;
 use ebpf_ir::analysis::{Globals, Kind};
 use ebpf_ir::dataflow::{Backward, Forward};
 use ebpf_ir::{
-    Address, AluOp, BlockId, Cfg, Condition, Loop, Object, Op, Operand, Order, ProgramType, Reg,
-    RegSet, Relation, Size, Terminator, Width,
+    Address, AluOp, BlockId, Cfg, Condition, Insn, Loop, Object, Op, Operand, Order, ProgramType,
+    Reg, RegSet, Relation, Size, Terminator, Width,
 };
 
 use crate::bodies::Body;
@@ -161,8 +161,7 @@ pub(super) fn wanted_bounds(
         };
         for (index, insn) in block.insns.iter().enumerate().rev() {
             let (from, to) = Places::flow_of(&insn.op);
-            let masks = matches!(insn.op, Op::Alu { op: AluOp::And, src: Operand::Imm(0..), .. });
-            let is_wanted = set.overlaps(to) && !(masks && masks_suffice);
+            let is_wanted = set.overlaps(to) && !(masks_suffice && masks(&block.insns[..=index]));
             let result_is_wanted = set.overlaps(Reg::R0);
             set = (set - to) | if is_wanted { from } else { Places::EMPTY };
             let Some(fact) = instance.facts.get(&(id, index)) else { continue };
@@ -174,6 +173,18 @@ pub(super) fn wanted_bounds(
         }
         set
     })
+}
+
+/// Whether the last instruction masks a number: with a constant, or with one that was loaded just before.
+fn masks(insns: &[Insn]) -> bool {
+    let Some((Insn { op: Op::Alu { op: AluOp::And, dst, src, .. }, .. }, before)) =
+        insns.split_last()
+    else {
+        return false;
+    };
+    let set_by = before.iter().rfind(|insn| insn.op.defs().contains(*dst)).map(|insn| insn.op);
+    matches!(src, Operand::Imm(0..))
+        || matches!(set_by, Some(Op::Alu { op: AluOp::Mov, src: Operand::Imm(0..), .. }))
 }
 
 fn before_test(condition: Condition, outcome: bool, wanted: Places) -> Places {
