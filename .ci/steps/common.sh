@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 PATH=$PATH:/usr/sbin
-EBPF_OPT=$(realpath "${EBPF_OPT:-target/debug/ebpf-opt}")
+EBPF_OPT=$(realpath -m "${EBPF_OPT:-target/debug/ebpf-opt}")
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -18,12 +18,17 @@ isolated() {
 # These builds run for a moment only, so they are unoptimized, and share their dependencies.
 plain=$PWD/target/plain
 plainly() {
-    CARGO_TARGET_DIR=$plain CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false "$@"
+    env --unset CARGO_PROFILE_DEV_CODEGEN_UNITS CARGO_TARGET_DIR="$plain" CARGO_INCREMENTAL=0 \
+        CARGO_PROFILE_DEV_OPT_LEVEL=0 CARGO_PROFILE_DEV_DEBUG=false "$@"
+}
+
+# A workspace in this folder takes the versions that the product is tested with, where it can.
+start_from_our_versions() {
+    [ "$1/Cargo.lock" -nt Cargo.lock ] || cp Cargo.lock "$1"
 }
 
 build_examples() {
-    # Start from the versions that the product is tested with.
-    [ examples/Cargo.lock -nt Cargo.lock ] || cp Cargo.lock examples/
+    start_from_our_versions examples
     # Clippy stands in for rustc, so that one build also lints them.
     RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings \
         plainly cargo build --quiet --manifest-path examples/Cargo.toml
