@@ -24,7 +24,7 @@ mod maps;
 mod state;
 
 pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
-pub use ebpf_opt_guard::{DEFAULT_FUEL, HEADER, OnCancel};
+pub use ebpf_opt_guard::{DEFAULT_FUEL, DEFAULT_STACKS, HEADER, OnCancel};
 use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
 pub use live::Live;
 use serde::Serialize;
@@ -48,6 +48,8 @@ pub struct Guard<'a> {
     on_cancel: Vec<(Option<String>, OnCancel)>,
     heap_address: u64,
     check_pointers: bool,
+    stacks: u32,
+    stack_bytes: Option<u32>,
 }
 
 /// What was guarded.
@@ -70,6 +72,8 @@ impl<'a> Guard<'a> {
             on_cancel: Vec::new(),
             heap_address: layout::DEFAULT_ADDRESS,
             check_pointers: false,
+            stacks: DEFAULT_STACKS,
+            stack_bytes: None,
         }
     }
 
@@ -103,6 +107,17 @@ impl<'a> Guard<'a> {
         Guard { check_pointers, ..self }
     }
 
+    /// How many runs can have local variables in the heap at once, rounded up to a power of two. Others wait.
+    pub fn stacks(self, stacks: u32) -> Guard<'a> {
+        Guard { stacks, ..self }
+    }
+
+    /// The room that each of those has for recursion, rounded up to a power of two. The default is 128 KiB,
+    /// or 256 KiB where frames are large.
+    pub fn stack_bytes(self, bytes: u32) -> Guard<'a> {
+        Guard { stack_bytes: Some(bytes), ..self }
+    }
+
     /// Guards, then optimizes. [`Options::kernel`] defaults to 6.9 here, and may not be lower.
     /// With [`Options::verify`], every program must be accepted.
     pub fn guard(&self, options: &Options) -> Result<Output<Report>> {
@@ -124,6 +139,8 @@ impl<'a> Guard<'a> {
             fuel: self.fuel,
             on_cancel: self.on_cancel.clone(),
             heap_address: self.heap_address,
+            stacks: self.stacks,
+            stack_bytes: self.stack_bytes,
             unroll,
             check_pointers: self.check_pointers,
         };

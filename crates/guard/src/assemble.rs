@@ -10,9 +10,9 @@ use crate::cancel::{HeapEntry, Table, gates, give_clocks};
 use crate::error::position;
 use crate::guards::HeapMap;
 use crate::heap::Heap;
-use crate::kinds::{Analysis, InstanceId, Role};
+use crate::kinds::{Analysis, Fact, InstanceId, Role};
 use crate::loops::Clock;
-use crate::report::{CancellationPoint, GuardedProgram, Guarding};
+use crate::report::{CancellationPoint, GuardedProgram, Guarding, HeapReport};
 use crate::rewrite::{Plan, line_of};
 use crate::settings::Settings;
 use crate::variables::Variables;
@@ -32,8 +32,10 @@ pub(crate) fn assemble(
     let supplied = bodies.supplied.iter().map(|&id| object.function_name(id).into_owned());
     let mut report =
         Guarding { fuel: settings.fuel, supplied: supplied.collect(), ..Guarding::default() };
-    let prepares_heap = analysis.reaching(|it| !it.heap.is_empty() || !it.addresses.is_empty());
-    let uses_heap = analysis.reaching(|fact| !fact.heap.is_empty());
+    let reaches_heap = |fact: &Fact| !fact.heap.is_empty() || fact.moves_top;
+    let prepares_heap = analysis.reaching(|it| reaches_heap(it) || !it.addresses.is_empty());
+    let (uses_heap, uses_stack) =
+        (analysis.reaching(reaches_heap), analysis.reaching(|it| it.moves_top));
     let in_heap_run = |id| analysis.callers(id).any(|caller| uses_heap[caller]);
     let mut choices = loops::choose(object, bodies, analysis, in_heap_run);
     give_clocks(bodies, analysis, &mut choices, dear);
@@ -68,6 +70,7 @@ pub(crate) fn assemble(
         control,
         heap,
         uses_heap,
+        uses_stack,
         prepares_heap,
         uses_record,
     };
@@ -86,6 +89,8 @@ pub(crate) fn assemble(
     let mut report = assembler.report;
     report.programs.reverse();
     if let Some((entry, variables)) = &plan.heap {
+        let moved = bodies.functions().into_iter().filter(|&id| bodies[id].has_heap_frame);
+        let frames = moved.map(|id| object.function_name(id).into_owned()).collect();
         sections::move_variables(
             object,
             entry.map.symbol,
@@ -93,7 +98,7 @@ pub(crate) fn assemble(
             variables,
             &functions.into_iter().collect(),
         );
-        report.heap = Some(entry.heap.report(variables));
+        report.heap = Some(HeapReport { frames, ..entry.heap.report(variables) });
     }
     Ok(report)
 }

@@ -1,6 +1,6 @@
 //! The functions that programs lead to, lifted once, with what does not depend on their callers.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use ebpf_ir::analysis::{Environment, Globals, stack_depth};
@@ -25,6 +25,8 @@ pub(crate) struct Body {
     pub loops: Loops,
     pub arguments: RegSet,
     pub stack_bytes: usize,
+    /// Whether it has a frame in the heap too, whose end is in [`FRAME_END`](crate::edit::FRAME_END).
+    pub has_heap_frame: bool,
     /// How many rounds each unrolled loop takes at once, by header.
     pub unrolled: HashMap<BlockId, usize>,
     /// The indices of the blocks that unrolling made.
@@ -51,11 +53,16 @@ struct Shaping {
 impl Bodies {
     pub fn lift(
         object: &Object,
-        supplied: Vec<FuncId>,
+        supplied: &[FuncId],
+        with_heap_frames: &BTreeSet<FuncId>,
         settings: &Settings,
     ) -> Result<Bodies, Error> {
         let shaping = Shaping { target: settings.target, unroll: settings.unroll, prepare: |_| {} };
-        Ok(Bodies { supplied, ..Bodies::shaped(object, &shaping)? })
+        let mut bodies = Bodies { supplied: supplied.into(), ..Bodies::shaped(object, &shaping)? };
+        for (id, body) in &mut bodies.lifted {
+            body.has_heap_frame = with_heap_frames.contains(id);
+        }
+        Ok(bodies)
     }
 
     /// Lifts each function as it is, but for what `prepare` does to its graph.
@@ -83,6 +90,10 @@ impl Bodies {
 
     pub fn get(&self, id: FuncId) -> Option<&Body> {
         self.lifted.get(&id)
+    }
+
+    pub fn functions(&self) -> BTreeSet<FuncId> {
+        self.lifted.keys().copied().collect()
     }
 
     /// The result and parameters that BTF gives a function or a kfunc.
@@ -129,7 +140,7 @@ impl Bodies {
         };
         callers.push(id);
         for callee in object.functions[id].code.referenced_functions() {
-            // A timer's callback may name itself. A true recursion is refused where it is followed.
+            // A timer's callback may name itself. So may a recursion that is not yet a loop.
             if !callers.contains(&callee) {
                 self.add(object, callee, settings, callers)?;
             }
@@ -168,8 +179,19 @@ impl Bodies {
             loops = Loops(Loop::all(&cfg, &order).into_iter().map(with_rounds).collect());
         }
         let copies = first_copy..cfg.block_bound();
-        self.lifted
-            .insert(id, Body { cfg, order, loops, arguments, stack_bytes, unrolled, copies });
+        self.lifted.insert(
+            id,
+            Body {
+                cfg,
+                order,
+                loops,
+                arguments,
+                stack_bytes,
+                has_heap_frame: false,
+                unrolled,
+                copies,
+            },
+        );
         Ok(())
     }
 }

@@ -1,6 +1,9 @@
-//! Adding stack words to a function.
+//! Finding stack words and registers for code that is added to a function.
 
-use ebpf_ir::{Address, Cfg, Condition, Op, Operand, Reg, Relation, SymbolId, Wide, Width};
+use ebpf_ir::{
+    Address, Cfg, Condition, Offset, Op, Operand, Reg, RegSet, Relation, Size, SymbolId, Wide,
+    Width,
+};
 
 /// Hands out stack words below those that the function uses.
 pub(crate) struct Stack {
@@ -45,6 +48,37 @@ impl Stack {
         self.spills[index]
     }
 }
+
+/// Registers to work with, and the code that saves and restores them if none is free.
+pub(crate) struct Scratch<const N: usize> {
+    pub regs: [Reg; N],
+    pub save: Vec<Op>,
+    pub restore: Vec<Op>,
+}
+
+impl<const N: usize> Scratch<N> {
+    pub fn new(live: RegSet, avoid: RegSet, stack: &mut Stack) -> Scratch<N> {
+        let in_use = Vec::from_iter(((live & RegSet::WRITABLE) - avoid).iter());
+        let mut candidates =
+            (RegSet::WRITABLE - live - avoid).iter().chain(in_use.into_iter().rev());
+        let regs = [(); N].map(|()| candidates.next().expect("few are avoided"));
+        let borrowed = regs.iter().filter(|&&reg| live.contains(reg)).enumerate();
+        let pair = |(index, &reg): (usize, &Reg)| {
+            let word = stack.spill(index);
+            (Op::store(Size::B8, word, reg), Op::load(Size::B8, reg, word))
+        };
+        let (save, restore) = borrowed.map(pair).unzip();
+        Scratch { regs, save, restore }
+    }
+
+    pub fn around(self, ops: impl IntoIterator<Item = Op>) -> impl Iterator<Item = Op> {
+        self.save.into_iter().chain(ops).chain(self.restore)
+    }
+}
+
+/// The stack word in which a function with a frame in the heap keeps that frame's end. It starts as the
+/// end of the caller's, and each store to it moves the top of the run's stack.
+pub(crate) const FRAME_END: Address = Address { base: Reg::R10, offset: Offset::Const(-8) };
 
 pub(crate) fn in_frame(offset: i16) -> Address {
     Address::new(Reg::R10, offset)

@@ -6,7 +6,7 @@ use ebpf_ir::{FuncId, KernelVersion, LineId, Object};
 use thiserror::Error;
 
 use crate::layout::VERSION;
-use crate::settings::{MAX_FUEL, OLDEST_KERNEL};
+use crate::settings::{MAX_FUEL, MAX_STACKS, OLDEST_KERNEL};
 
 /// A fault in the input or the settings, with the way out.
 #[derive(Clone, Debug, Error, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub enum Error {
     OldKernel(KernelVersion),
     #[error("the fuel must be from 1 to {MAX_FUEL}")]
     Fuel,
+    #[error("there must be from 1 to {} stacks, of up to {} MiB each", MAX_STACKS.0, MAX_STACKS.1 >> 20)]
+    Stacks,
     #[error("the heap's address must be a nonzero multiple of 256 MiB (0x10000000), below 2^47")]
     HeapAddress,
     #[error("no program is called {name:?}; the object has {programs}")]
@@ -41,6 +43,8 @@ pub enum Error {
     Heap(String),
     #[error("{place}: {reason}")]
     Refused { place: String, reason: String },
+    #[error("{0}")]
+    FullFrame(Box<Error>),
     #[error("the programs have too many paths of calls to follow; split the object")]
     TooComplex,
     #[error(transparent)]
@@ -51,7 +55,7 @@ impl Error {
     /// Whether the settings are at fault, and not the object.
     pub fn is_usage(&self) -> bool {
         use Error::*;
-        matches!(self, OldKernel(_) | Fuel | HeapAddress | NoProgram { .. })
+        matches!(self, OldKernel(_) | Fuel | Stacks | HeapAddress | NoProgram { .. })
             || self.program_without_verdict().is_some()
     }
 

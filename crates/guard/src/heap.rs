@@ -9,6 +9,7 @@ use crate::layout::{
     ALLOCATOR_BYTES, CLASSES, FRONT_PADDING, HEAP_SECTION, MAX_BYTES, MIN_BYTES, VERSION, Window,
 };
 use crate::report::HeapReport;
+use crate::stacks::Stacks;
 use crate::variables::{ALLOCATOR, VariableId, Variables};
 
 /// The section in which `HEAP()` puts the layout's version and the size.
@@ -17,8 +18,10 @@ pub(crate) const DECLARATION: &str = ".heap";
 const MAX_IMAGE_BYTES: usize = 64 << 10;
 const CACHE_LINE: u64 = 64;
 
+#[derive(Clone)]
 pub(crate) struct Heap {
     pub window: Window,
+    pub stacks: Option<Stacks>,
     /// The address of each variable that moved.
     pub addresses: BTreeMap<VariableId, u64>,
     pub allocator: u64,
@@ -59,6 +62,7 @@ impl Heap {
         }
         Ok(Some(Heap {
             window: Window { address, bytes: bytes.next_power_of_two().max(MIN_BYTES) },
+            stacks: None,
             addresses: BTreeMap::new(),
             allocator: 0,
             image: Vec::new(),
@@ -69,8 +73,36 @@ impl Heap {
         }))
     }
 
+    /// Puts the stacks at the top, and returns how much lies between the bottom margin and the last block's
+    /// end. Stacks that would take more than a little are added to the size that was declared.
+    fn make_room(&mut self, stacks: Option<Stacks>) -> Result<u64, Error> {
+        let declared = self.window;
+        let room = declared.bytes - Window::REACH_BELOW - declared.reach_above();
+        let Some(stacks) = stacks else { return Ok(room) };
+        let taken = stacks.total_bytes() + stacks.bytes.max(Window::REACH_BELOW);
+        if taken > declared.bytes / 16 {
+            let bytes = declared.bytes + taken;
+            self.window.bytes = (bytes + bytes / 16).next_power_of_two().min(MAX_BYTES);
+        }
+        if taken > MAX_BYTES / 2 + MAX_BYTES / 4 {
+            let Stacks { count, bytes, .. } = stacks;
+            return Err(Error::Heap(format!(
+                "no heap has room for {count} stacks of {bytes} bytes"
+            )));
+        }
+        let start = self.window.bytes - taken;
+        self.stacks = Some(Stacks { start, ..stacks });
+        Ok(room.min(start - self.window.reach_above()))
+    }
+
     /// Places the allocator, then the variables that have initial values, then the others.
-    pub fn lay_out(&mut self, object: &Object, variables: &Variables) -> Result<(), Error> {
+    pub fn lay_out(
+        &mut self,
+        object: &Object,
+        variables: &Variables,
+        stacks: Option<Stacks>,
+    ) -> Result<(), Error> {
+        let (bytes, room) = (self.window.bytes, self.make_room(stacks)?);
         let initial = |id: VariableId| {
             let bytes = object.sections[id.0].bytes().get(id.1 as usize..).unwrap_or_default();
             bytes.get(..variables[id].bytes as usize).unwrap_or_default()
@@ -83,9 +115,8 @@ impl Heap {
         if !order.first().is_some_and(is_allocator) {
             return Err(Error::Heap(format!("it declares a heap, but lacks heap.h's {ALLOCATOR}")));
         }
-        let Window { address, bytes } = self.window;
-        self.allocator = address + self.window.reach_above();
-        let (mut next, end) = (self.allocator, address + bytes - Window::REACH_BELOW);
+        self.allocator = self.window.address + self.window.reach_above();
+        let (mut next, end) = (self.allocator, self.allocator + room);
         for &id in &order {
             let size = variables[id].bytes;
             next = next.next_multiple_of(size.min(CACHE_LINE).next_power_of_two().max(8));
@@ -148,7 +179,8 @@ impl Heap {
         let places = self.addresses.iter().map(|(&id, address)| {
             format!("{} {address} {} ", variables[id].name, variables[id].bytes)
         });
-        let text = format!("{} {}", self.window.bytes, String::from_iter(places));
+        let stacks = self.stacks.map(|it| format!("{} {}", it.count, it.bytes));
+        let text = format!("{} {}", self.window.bytes, String::from_iter(places.chain(stacks)));
         let step = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
         VERSION << 24 | u64::from(text.bytes().fold(0x811c_9dc5, step) >> 8)
     }
@@ -159,6 +191,9 @@ impl Heap {
             address: self.window.address,
             bytes: self.window.bytes,
             free_bytes: self.free_bytes,
+            frames: Vec::new(),
+            stacks: self.stacks.map_or(0, |it| it.count),
+            stack_bytes: self.stacks.map_or(0, |it| it.bytes),
             variables: names.filter(|name| name != ALLOCATOR).collect(),
         }
     }

@@ -3,8 +3,8 @@
 //!
 //! ```text
 //! .data.guard   | the words of Control | image of the heap's first contents |
-//! .bss          | other globals | stamp, padding | margin | allocator, variables | blocks | margin | padding |
-//!                                                ^ the heap's address                              ^ plus its size
+//! .bss          | other globals | stamp, padding | margin | allocator, variables | blocks | stacks | margin | padding |
+//!                                                ^ the heap's address                                       ^ plus its size
 //! ```
 //!
 //! A guard masks a pointer and may then add an offset within the heap's reach. The padding keeps the
@@ -44,6 +44,10 @@ pub const FOREIGN_HEAP: u64 = 2;
 pub const OUT_OF_TIME: u64 = 3;
 /// [`Control::Cancelled`] while user space empties the heap.
 pub const RESETTING: u64 = 4;
+/// [`Control::Cancelled`] after a recursion has filled its stack.
+pub const STACK_OVERFLOW: u64 = 5;
+/// [`Control::Cancelled`] after a run has waited in vain for a stack.
+pub const NO_FREE_STACK: u64 = 6;
 
 /// How far before the heap a word notes the line, plus one, of the last access whose pointer failed
 /// its check. No pointer reaches so far. Accesses that pass write to the word below it.
@@ -71,7 +75,7 @@ pub fn margins(heap_bytes: u64) -> [std::ops::Range<u64>; 2] {
 pub enum Control {
     /// [`MAGIC`] plus [`VERSION`].
     Version,
-    /// The flag: zero, [`OUT_OF_FUEL`], [`FOREIGN_HEAP`], [`OUT_OF_TIME`] or [`RESETTING`].
+    /// The flag: zero, or a cause such as [`OUT_OF_FUEL`].
     Cancelled,
     /// How many runs have been cancelled.
     Cancellations,

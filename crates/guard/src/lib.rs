@@ -8,20 +8,25 @@
 //! |---|---|
 //! | Define `strlen` and its like, where they are called | `library` |
 //! | Tell heap pointers from the kernel's, along every path of calls | `kinds` |
+//! | Move the frames that mix with them, and make loops of recursion | `frames`, `stacks` |
 //! | Move the globals that mix with them, and repeat | `moves`, `heap` |
 //! | Choose the loops that need a cancellation point | `loops` |
 //! | Mask the accesses | `guards` |
 //! | Count fuel and time, stop disabled runs, track resources, and write the pads | `cancel` |
 //! | Make one function of each distinct result | `assemble` |
+//! | If the walk rejects that, move what is indexed or large too, and start again | `attempt` |
+//! | After the optimizer, make the verifier's walk converge | `detours` |
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
 mod assemble;
+mod attempt;
 mod bodies;
 mod cancel;
 mod detours;
 mod edit;
 mod error;
+mod frames;
 mod guards;
 mod heap;
 mod hooks;
@@ -36,19 +41,20 @@ mod resources;
 mod rewrite;
 mod sections;
 mod settings;
+mod stacks;
 mod variables;
 
 use ebpf_ir::Object;
 
 pub use detours::{Standing, add_detours};
 pub use error::Error;
-pub use settings::{DEFAULT_FUEL, MAX_FUEL, OLDEST_KERNEL, OnCancel, Settings};
+pub use settings::{DEFAULT_FUEL, DEFAULT_STACKS, MAX_FUEL, OLDEST_KERNEL, OnCancel, Settings};
 
-use bodies::Bodies;
+use attempt::Attempt;
 use heap::Heap;
-use kinds::Analysis;
+use moves::Reasons;
 use report::Guarding;
-use variables::Variables;
+use settings::MAX_STACKS;
 
 /// The text of `ebpf_opt/heap.h`.
 pub const HEADER: &str = include_str!("heap.h");
@@ -56,33 +62,21 @@ pub const HEADER: &str = include_str!("heap.h");
 /// Rewrites `object`, and says what was done. After an error the object is of no use.
 pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error> {
     check(object, settings)?;
-    let mut heap = Heap::declared_in(object, settings.heap_address)?;
+    let heap = Heap::declared_in(object, settings.heap_address)?;
     let supplied = library::supply(object)?;
-    let mut variables = Variables::of(object);
-    let bodies = Bodies::lift(object, supplied, settings)?;
-    let mut analysis = Analysis::new(object, &bodies, &variables, heap.is_some())?;
-    if let Some(heap) = &mut heap {
-        while variables.settle(
-            object,
-            &analysis,
-            &loops::choose(object, &bodies, &analysis, |_| true),
-        )? {
-            analysis = Analysis::new(object, &bodies, &variables, true)?;
-        }
-        heap.lay_out(object, &variables)?;
+    let attempt = |reasons| Attempt::new(object, heap.clone(), &supplied, reasons, settings);
+    let mut reasons = Reasons::default();
+    let mut outcome = attempt(reasons);
+    // What loads with less in the heap keeps its layout, and its speed.
+    while let Some(more) =
+        heap.as_ref().map(|_| attempt::reasons_for_more(&outcome, reasons, settings))
+        && more != reasons
+    {
+        reasons = more;
+        outcome = attempt(reasons).or_else(|error| outcome.or(Err(error)));
     }
-    analysis.refuse_faults(object)?;
-    let moved = heap.as_ref().map(|heap| (heap, &variables));
-    let unmappable = heap.as_ref().and_then(|_| heap::unmappable(object, &variables));
-    let original = object.clone();
-    let mut report = assemble::assemble(object, &bodies, &analysis, moved, &[], settings)?;
-    let has_loops = !report.cancellation_points.is_empty();
-    let dear = if has_loops { cancel::dear_programs(object) } else { Vec::new() };
-    if !dear.is_empty() {
-        *object = original;
-        report = assemble::assemble(object, &bodies, &analysis, moved, &dear, settings)?;
-    }
-    report.warnings.extend(unmappable);
+    let Attempt { object: guarded, report, .. } = outcome?;
+    *object = guarded;
     Ok(report)
 }
 
@@ -92,6 +86,9 @@ fn check(object: &Object, settings: &Settings) -> Result<(), Error> {
     }
     if !(1..=MAX_FUEL).contains(&settings.fuel) {
         return Err(Error::Fuel);
+    }
+    if !(1..=MAX_STACKS.0).contains(&settings.stacks) || settings.stack_bytes > Some(MAX_STACKS.1) {
+        return Err(Error::Stacks);
     }
     if object.section_named(layout::CONTROL_SECTION).is_some() {
         return Err(Error::AlreadyGuarded);

@@ -4,20 +4,50 @@ use ebpf_ir::btf::{Btf, Kind};
 use ebpf_ir::{Binding, Object, SymbolId, TypeId};
 
 use crate::Error;
+use crate::bodies::Bodies;
 use crate::kinds::Analysis;
-use crate::loops::Choice;
+use crate::loops::{Choice, choose};
 use crate::variables::{ALLOCATOR, VariableId, Variables, is_kernels, type_holds};
 
 /// A verifier can follow a loop over any array of up to this many bytes.
 const LONGEST_WALKED: u64 = 8192;
 
+/// Each word of initial values is a round of a loop for the verifier, so a larger table moves only if it must.
+const LARGEST_TABLE: u64 = 16 << 10;
+
+/// What moves besides that which must. These are tried only where a verifier would reject the result without them.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Reasons {
+    /// Variables and frames that are followed at an offset that varies.
+    pub indexed: bool,
+    /// Large frames.
+    pub large: bool,
+}
+
 impl Variables {
-    /// Takes in what an analysis found, and says whether that calls for another.
+    /// Moves variables until an analysis asks for no more, and returns that.
     pub fn settle(
+        &mut self,
+        object: &Object,
+        bodies: &Bodies,
+        reasons: Reasons,
+    ) -> Result<Analysis, Error> {
+        loop {
+            let analysis = Analysis::new(object, bodies, self, true)?;
+            let choices = choose(object, bodies, &analysis, |_| true);
+            if !self.take_in(object, &analysis, &choices, reasons)? {
+                return Ok(analysis);
+            }
+        }
+    }
+
+    /// Says whether what an analysis found calls for another.
+    fn take_in(
         &mut self,
         object: &Object,
         analysis: &Analysis,
         choices: &[Choice],
+        reasons: Reasons,
     ) -> Result<bool, Error> {
         let before = self.progress();
         self.foreign_offsets.extend(&analysis.foreign_offsets);
@@ -28,7 +58,11 @@ impl Variables {
             // In the heap an array needs no bounds, so the verifier need not count along it.
             let is_too_long = variable.bytes > LONGEST_WALKED
                 && choices.iter().any(|it| it.indexed_at_length.contains(id));
+            let is_indexed = reasons.indexed
+                && analysis.indexed.contains(id)
+                && (variable.bytes <= LARGEST_TABLE || object.sections[id.0].bytes().is_empty());
             variable.name == ALLOCATOR
+                || is_indexed && self.is_movable(object, *id)
                 || !self.initial_pointers(object, *id).is_empty() && analysis.used.contains(id)
                 || !self.with_kernel_pointers.contains(id)
                     && !object.sections[id.0].is_in_family(".rodata")
@@ -67,6 +101,10 @@ impl Variables {
         self[id].symbol.is_some_and(is_shown)
             && !section.is_in_family(".rodata")
             && nonzero.any(|at| pointers.iter().all(|it| !(it.0..it.0 + 8).contains(&at)))
+    }
+
+    pub fn is_movable(&self, object: &Object, id: VariableId) -> bool {
+        !self.with_kernel_pointers.contains(&id) && self.check_movable(object, id).is_ok()
     }
 
     fn check_movable(&self, object: &Object, id: VariableId) -> Result<(), Error> {

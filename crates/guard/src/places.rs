@@ -2,8 +2,8 @@
 
 use std::ops::{BitOr, BitOrAssign, Sub};
 
-use ebpf_ir::dataflow::{Domain, Forward};
-use ebpf_ir::{Address, Cfg, Op, Operand, Order, Reg, RegSet};
+use ebpf_ir::dataflow::{Backward, Domain, Forward};
+use ebpf_ir::{Address, Cfg, Op, Operand, Order, Reg, RegSet, Size};
 
 /// Registers, and the stack words that are addressed from `r10`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +40,11 @@ impl Places {
     /// Adds `places`, or takes them out.
     pub fn set(&mut self, places: Places, are_members: bool) {
         *self = if are_members { *self | places } else { *self - places };
+    }
+
+    /// A bit for each stack word, from `r10` down.
+    pub fn words(self) -> u64 {
+        (self.0 >> Reg::COUNT) as u64
     }
 
     pub fn regs(self) -> RegSet {
@@ -102,5 +107,30 @@ pub(crate) fn spread_forward(
 ) -> Vec<Places> {
     Forward::solve(cfg, order, at_entry, |block, set| {
         cfg[block].insns.iter().for_each(|insn| step(set, &insn.op));
+    })
+}
+
+/// The stack word that `op` reads by name, if any.
+pub(crate) fn word_read_by(op: &Op) -> Places {
+    match *op {
+        Op::Load { from: at, .. } | Op::Atomic { at, .. } => Places::stack_word(at),
+        _ => Places::EMPTY,
+    }
+}
+
+/// The stack words that are read by name before `op`, given those after it.
+pub(crate) fn words_read_before(after: Places, op: &Op) -> Places {
+    let is_whole = matches!(op, Op::Store { size: Size::B8, .. });
+    (after - if is_whole { Places::flow_of(op).1 } else { Places::EMPTY }) | word_read_by(op)
+}
+
+/// At the start of each block, the stack words that are read by name before they are wholly written.
+pub(crate) fn words_read(cfg: &Cfg, order: &Order) -> Backward<Places> {
+    Backward::solve(cfg, order, |block, read: &Backward<Places>| {
+        cfg[block]
+            .insns
+            .iter()
+            .map(|insn| &insn.op)
+            .rfold(read.after(cfg, block), words_read_before)
     })
 }

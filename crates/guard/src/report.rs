@@ -39,6 +39,12 @@ pub struct HeapReport {
     pub free_bytes: u64,
     /// The global variables that now lie in it.
     pub variables: Vec<String>,
+    /// The functions whose local variables now lie in it, or that are recursive.
+    pub frames: Vec<String>,
+    /// How many runs can be in those at once. Others wait.
+    pub stacks: u64,
+    /// The room that each of these runs has.
+    pub stack_bytes: u64,
 }
 
 /// How many masks there are, and how many there would be with one for each access.

@@ -11,8 +11,8 @@ use ebpf_ir::{
 
 use crate::Error;
 use crate::bodies::Bodies;
-use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, Table};
-use crate::edit::Stack;
+use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, StackKeeper, Table};
+use crate::edit::{Stack, in_frame};
 use crate::guards;
 use crate::kinds::{Analysis, Fact, InstanceId, Point, Role};
 use crate::loops::Choice;
@@ -32,7 +32,9 @@ pub(crate) struct Plan<'a> {
     pub heap: Option<(HeapEntry<'a>, &'a Variables)>,
     /// By instance, whether it or a callee reaches the heap.
     pub uses_heap: Vec<bool>,
-    /// Whether they do, or may have a helper read it.
+    /// By instance, whether it or a callee has a frame in the heap.
+    pub uses_stack: Vec<bool>,
+    /// Whether they reach the heap, or may have a helper read it.
     pub prepares_heap: Vec<bool>,
     /// By instance, whether it or a callee reads or writes the record of the run.
     pub uses_record: Vec<bool>,
@@ -76,7 +78,8 @@ impl Plan<'_> {
         cfg.layout.insert(0, start);
 
         let is_root = matches!(instance.role, Role::Program | Role::Detached);
-        let words = is_root.then(|| self.table.words_of(id));
+        let words = is_root.then(|| (self.table.words_of(id), self.uses_stack[id]));
+        let frame = body.has_heap_frame.then(|| in_frame(stack.take(1)));
         let mut canceller = self.uses_record[id].then(|| {
             Canceller::new(&mut cfg, &mut stack, self.control, words, (body, &choice.cancellable))
         });
@@ -93,7 +96,7 @@ impl Plan<'_> {
                 instance,
                 &choice.walked,
                 &body.copies,
-                entry.map,
+                (entry.map, frame),
                 &mut stack,
             );
         }
@@ -104,6 +107,10 @@ impl Plan<'_> {
         }
         if let Some(canceller) = &canceller {
             canceller.write_pads(&mut cfg, &self.table.released_in(id), verdict);
+        }
+        let keeper = self.keeper().zip(canceller.as_ref()).filter(|_| self.uses_stack[id]);
+        if let Some((keeper, canceller)) = keeper {
+            keeper.follow(object, &mut cfg, &mut stack, canceller, (frame, is_root));
         }
 
         let first = cfg.split_block(start, 0);
@@ -118,10 +125,20 @@ impl Plan<'_> {
             (Some(canceller), None) => canceller.begin_call(&mut cursor, self.channel(id)),
             (None, _) => {}
         }
+        if let Some((keeper, canceller)) = keeper.filter(|_| body.has_heap_frame) {
+            let line = body.cfg.insns().find_map(|insn| insn.line);
+            let number = line.map_or(0, |line| object.lines[line].number());
+            keeper.begin(&mut cursor, &mut stack, canceller, (body.arguments, number));
+        }
         cursor.end(Terminator::Jump(first));
         cfg.remove_unreachable();
         self.settle_frame(object, instance.function, &mut cfg, &stack)?;
         Ok((cfg, counts))
+    }
+
+    fn keeper(&self) -> Option<StackKeeper> {
+        let (entry, _) = self.heap.as_ref()?;
+        Some(StackKeeper { map: entry.map, stacks: entry.heap.stacks? })
     }
 
     /// One address cannot stand for two forms of a function.
@@ -155,7 +172,7 @@ impl Plan<'_> {
                  move an array to the heap",
                 stack.bytes
             );
-            return Err(self.refusal(object, function, &reason));
+            return Err(Error::FullFrame(self.refusal(object, function, &reason).into()));
         }
         let reason = "it stores or compares r10 itself, so its frame has no room for guards; \
                       copy r10 to a register first";

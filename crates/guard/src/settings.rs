@@ -9,6 +9,11 @@ pub const DEFAULT_FUEL: u32 = 1_000_000;
 /// Linux 6.12 allows a function this many rounds.
 pub const MAX_FUEL: u32 = 1 << 23;
 
+/// How many runs can have frames in the heap at once, by default.
+pub const DEFAULT_STACKS: u32 = 64;
+/// The most stacks, and the most bytes of one.
+pub const MAX_STACKS: (u32, u32) = (4096, 64 << 20);
+
 /// What the rewrite can be told.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -20,6 +25,10 @@ pub struct Settings {
     pub on_cancel: Vec<(Option<String>, OnCancel)>,
     /// What heap pointers count from.
     pub heap_address: u64,
+    /// How many runs can have frames in the heap at once.
+    pub stacks: u32,
+    /// The room that each has for recursion, if not the usual.
+    pub stack_bytes: Option<u32>,
     /// Whether to repeat the bodies of short loops, which is faster and larger.
     pub unroll: bool,
     /// Whether every access tests its pointer, and notes its line if that is not the heap's.

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use ebpf_opt::guard::{DEFAULT_FUEL, Guard, Guarding, HEADER, OnCancel};
+use ebpf_opt::guard::{DEFAULT_FUEL, DEFAULT_STACKS, Guard, Guarding, HEADER, OnCancel};
 use ebpf_opt::printable;
 
 use crate::failure::{Failure, Outcome, Status};
@@ -38,6 +38,12 @@ pub struct Args {
     /// What heap pointers count from, a multiple of 256 MiB [default: 0x60000000]
     #[arg(long, value_name = "ADDRESS", value_parser = address)]
     heap_address: Option<u64>,
+    /// How many runs can have local variables in the heap at once
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_STACKS)]
+    stacks: u32,
+    /// The room that each of those has for recursion [default: 131072, or twice that for large frames]
+    #[arg(long, value_name = "BYTES")]
+    stack_bytes: Option<u32>,
     /// Note the line of each access through null or a wild pointer, for `heap show`. Slower
     #[arg(long)]
     check_pointers: bool,
@@ -72,6 +78,7 @@ pub fn run(args: Args) -> Outcome {
     let inputs = [Input::read(&input)?];
     let mut guard =
         Guard::new(&inputs[0].bytes).fuel(args.fuel).check_pointers(args.check_pointers);
+    guard = args.stack_bytes.into_iter().fold(guard.stacks(args.stacks), Guard::stack_bytes);
     guard = args.heap_address.into_iter().fold(guard, Guard::heap_address);
     guard = args.on_cancel.into_iter().fold(guard, |guard, (program, verdict)| match program {
         Some(program) => guard.on_cancel_of(program, verdict),
@@ -118,6 +125,14 @@ fn print_heap(report: &Guarding) -> Result<(), Failure> {
         if !names.is_empty() {
             console::print(format_args!("{what}: {}\n", printable(&names.join(", "))))?;
         }
+    }
+    if !heap.frames.is_empty() {
+        console::print(format_args!(
+            "Frames in it, on {} stacks of {} bytes: {}\n",
+            heap.stacks,
+            heap.stack_bytes,
+            printable(&heap.frames.join(", "))
+        ))?;
     }
     let guards = report.guards;
     let (sums, dropped_sums) = (guards.accesses_after_arithmetic, guards.dropped_after_arithmetic);

@@ -70,6 +70,8 @@ fn print(state: &State) -> Result<(), Failure> {
         Some(Cancellation::OutOfFuel { line }) => format!("out of fuel, at line {line}"),
         Some(Cancellation::OutOfTime { line }) => format!("out of time, at line {line}"),
         Some(Cancellation::ForeignHeap) => "the heap was laid out for another object".to_owned(),
+        Some(Cancellation::StackOverflow { line }) => format!("stack overflow, at line {line}"),
+        Some(Cancellation::NoFreeStack { line }) => format!("no stack came free, at line {line}"),
         Some(_) => "a reset has not ended".to_owned(),
     };
     let mut table = Table::new(["State", if state.disabled { "disabled" } else { "running" }]);

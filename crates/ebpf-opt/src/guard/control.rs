@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use ebpf_opt_guard::MAX_FUEL;
 use ebpf_opt_guard::layout::{
-    self, Control as Word, FOREIGN_HEAP, MAGIC, OUT_OF_TIME, RESETTING, VERSION,
+    self, Control as Word, FOREIGN_HEAP, MAGIC, NO_FREE_STACK, OUT_OF_TIME, RESETTING,
+    STACK_OVERFLOW, VERSION,
 };
 use ebpf_opt_verify::{Map, Mapping};
 
@@ -49,6 +50,8 @@ impl Control {
             FOREIGN_HEAP => Some(Cancellation::ForeignHeap),
             OUT_OF_TIME => Some(Cancellation::OutOfTime { line: line() }),
             RESETTING => Some(Cancellation::Resetting),
+            STACK_OVERFLOW => Some(Cancellation::StackOverflow { line: line() }),
+            NO_FREE_STACK => Some(Cancellation::NoFreeStack { line: line() }),
             _ => Some(Cancellation::OutOfFuel { line: line() }),
         }
     }

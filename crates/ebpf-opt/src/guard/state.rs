@@ -21,6 +21,16 @@ pub enum Cancellation {
     },
     /// A reset has begun, and not ended.
     Resetting,
+    /// A recursion filled its stack.
+    StackOverflow {
+        /// The source line of the call, or zero in an object without lines.
+        line: u32,
+    },
+    /// A run waited for as long as its fuel allows, and no other gave a stack back.
+    NoFreeStack {
+        /// The first source line of the function that needed one, or zero in an object without lines.
+        line: u32,
+    },
 }
 
 /// A loaded object at one moment.

@@ -2,18 +2,21 @@
 
 use ebpf_ir::resources::Handle;
 use ebpf_ir::{
-    Address, AluOp, AtomicOp, BlockId, Builder, Callee, Cfg, Op, Operand, Reg, RegSet, Relation,
-    Size, SymbolId, Terminator,
+    Address, AluOp, AtomicOp, Block, BlockId, Builder, Callee, Cfg, Insn, Op, Operand, Reg, RegSet,
+    Relation, Size, SymbolId, Terminator,
 };
 
-use super::scratch::{Scratch, most_saved};
+use super::scratch::most_saved;
 use super::table::{Resource, Table};
 use crate::bodies::Body;
-use crate::edit::{Stack, address_of, in_frame};
+use crate::edit::{Scratch, Stack, address_of, in_frame};
 use crate::kinds::Fact;
 use crate::layout::Control;
 use crate::loops::{Cancellable, Clock, MAX_ROUNDS};
 
+pub(super) const TOP: i16 = -4;
+/// The top until the run has a stack. The verifier would track a zero.
+pub(super) const NO_STACK: i32 = 1;
 const CANCELLED: i16 = 0;
 const DISABLED: i16 = 8;
 pub(super) const LOOKS: i16 = 9;
@@ -90,12 +93,12 @@ pub(crate) struct Canceller {
 }
 
 impl Canceller {
-    /// `words` is the number of resources for a function that owns the record, and none for a callee.
+    /// For a function that owns the record, `words` is the number of resources and whether the run may take a stack.
     pub fn new(
         cfg: &mut Cfg,
         stack: &mut Stack,
         control: SymbolId,
-        words: Option<usize>,
+        words: Option<(usize, bool)>,
         (body, loops): (&Body, &[Cancellable]),
     ) -> Canceller {
         let has_loops = loops.iter().any(|it| it.burns_fuel);
@@ -104,8 +107,9 @@ impl Canceller {
         let saved = most_saved(body, loops.iter().filter(|it| it.clock.is_read()));
         let saves = Vec::from_iter((0..saved.unwrap_or(0)).map(|_| in_frame(stack.take(1))));
         let (record, fuel) = match words {
-            Some(words) => {
-                let start = stack.take(2 + words);
+            Some((words, has_stack)) => {
+                let start =
+                    stack.take(usize::from(has_stack) + 2 + words) + 8 * i16::from(has_stack);
                 (Record::Own(start), Some(in_frame(start + FUEL)))
             }
             None => (
@@ -145,7 +149,7 @@ impl Canceller {
     }
 
     /// Starts the record of a run, with `words` resources. Changes `scratch`.
-    pub fn begin_run(&self, cursor: &mut Builder, scratch: Reg, words: usize) {
+    pub fn begin_run(&self, cursor: &mut Builder, scratch: Reg, (words, has_stack): (usize, bool)) {
         let Record::Own(start) = self.record else { return };
         cursor.ops([
             address_of(scratch, self.control, 0),
@@ -156,6 +160,7 @@ impl Canceller {
             Op::store(Size::B2, in_frame(start + STARTED), 1),
             Op::store(Size::B1, in_frame(start + LOOKS), 1),
         ]);
+        cursor.ops(has_stack.then(|| Op::store(Size::B4, in_frame(start + TOP), NO_STACK)));
         let offsets = (FIRST_RESOURCE..).step_by(8).take(words).chain([CANCELLED]);
         cursor.ops(offsets.map(|offset| Op::store(Size::B8, in_frame(start + offset), 0)));
     }
@@ -174,6 +179,13 @@ impl Canceller {
         cursor.ops([Op::load(Size::B1, scratch, disabled)]);
         cursor.branch(scratch, Relation::Ne, 0, self.stop);
         cursor.ops(restore);
+    }
+
+    /// A block that cancels the run, and notes a line and a cause.
+    pub(super) fn cancelling(&self, cursor: &mut Builder, line: u32, cause: u64) -> BlockId {
+        let ops = [Op::mov(Reg::R1, line as i32), Op::mov(Reg::R3, cause as i32)];
+        let insns = ops.map(|op| Insn::new(op, cursor.line)).into();
+        cursor.cfg.insert_block(None, Block::new(insns, Terminator::Jump(self.cancel)))
     }
 
     /// Takes the record from the caller.
@@ -204,13 +216,7 @@ impl Canceller {
     }
 
     /// Writes a call with what goes before and after it. `r0` is free before, and the arguments after.
-    pub fn call(
-        &mut self,
-        cursor: &mut Builder,
-        stack: &mut Stack,
-        call: ebpf_ir::Insn,
-        duty: &CallDuty,
-    ) {
+    pub fn call(&mut self, cursor: &mut Builder, stack: &mut Stack, call: Insn, duty: &CallDuty) {
         let mut call = call;
         if let Some(lock) = duty.acquires.filter(|it| it.handle == Handle::SpinLock) {
             self.set_word(cursor, Reg::R0, lock, Reg::R1.into());

@@ -4,10 +4,10 @@
 //! spare argument:
 //!
 //! ```text
-//! | cancelled | disabled, looks at the clock, start time, fuel | one stack word for each resource, null unless it is held |
+//! | the top of its stack in the heap, if it has one | cancelled | disabled, looks at the clock, start time, fuel | one stack word for each resource, null unless it is held |
 //! ```
 //!
-//! The second stack word is written in pieces, so the verifier tracks no value there. It does track
+//! The top and the fuel are parts of stack words, so the verifier tracks no value there. It does track
 //! the others, and so checks that each pad releases exactly what is held.
 
 mod canceller;
@@ -16,10 +16,12 @@ mod entry;
 mod gates;
 mod points;
 mod scratch;
+mod stack;
 mod table;
 
 pub(crate) use canceller::{CallDuty, Canceller, Channel};
 pub(crate) use clock::{dear_programs, give_clocks};
 pub(crate) use entry::HeapEntry;
 pub(crate) use gates::gates;
+pub(crate) use stack::StackKeeper;
 pub(crate) use table::Table;

@@ -13,13 +13,12 @@
 //! `may_goto` is what lets the verifier accept the loop. The fuel and the clock are what end it.
 
 use ebpf_ir::{
-    Address, AluOp, Block, BlockId, Builder, Cfg, Condition, Insn, LineId, Op, Reg, RegSet,
-    Relation, Size, Terminator, Width,
+    Address, AluOp, Block, BlockId, Builder, Cfg, Condition, LineId, Op, Reg, RegSet, Relation,
+    Size, Terminator, Width,
 };
 
 use super::canceller::{Canceller, FUEL_BIAS, LOOK_MASK};
-use super::scratch::Scratch;
-use crate::edit::{Stack, address_of, test};
+use crate::edit::{Scratch, Stack, address_of, test};
 use crate::layout::{Control, OUT_OF_FUEL, OUT_OF_TIME};
 use crate::loops::{Cancellable, Clock, Counter, Home};
 
@@ -50,14 +49,11 @@ impl Canceller {
                 *terminator = Terminator::Branch { condition, taken: next, next: taken };
             }
         }
-        let [out_of_fuel, out_of_time] = [OUT_OF_FUEL, OUT_OF_TIME].map(|cause| {
-            let ops = [Op::mov(Reg::R1, number as i32), Op::mov(Reg::R3, cause as i32)];
-            let insns = ops.map(|op| Insn::new(op, line)).into();
-            cfg.insert_block(None, Block::new(insns, Terminator::Jump(self.cancel)))
-        });
         let Scratch { regs: [left], save, restore } = Scratch::new(live, RegSet::EMPTY, stack);
         let mut cursor = Builder::at(cfg, point);
         cursor.line = line;
+        let [out_of_fuel, out_of_time] =
+            [OUT_OF_FUEL, OUT_OF_TIME].map(|cause| self.cancelling(&mut cursor, number, cause));
         cursor.ops(self.hide_counters(stack, target.hidden.iter().filter(|it| it.is_split), live));
         cursor.ops(save);
         let count_down = |cursor: &mut Builder, count: Address| {

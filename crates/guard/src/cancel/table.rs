@@ -69,7 +69,11 @@ impl Table {
                 let before = instance.facts.get(point).map(|fact| &fact.holdings);
                 before.or(instance.holdings.get(&point.0))
             });
-            for holdings in latches.map(|latch| instance.holdings.get(latch)).chain(at_gates) {
+            let at_frames =
+                instance.facts.values().filter(|it| it.moves_top).map(|it| Some(&it.holdings));
+            for holdings in
+                latches.map(|latch| instance.holdings.get(latch)).chain(at_gates).chain(at_frames)
+            {
                 let holdings = holdings.cloned().unwrap_or_default();
                 analysis.callers(id).for_each(|caller| {
                     table.at_risk[caller].get_or_insert_default().join(&holdings)

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use ebpf_ir::dataflow::{Backward, LiveRegisters};
+use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{BlockId, Callee, Cfg, Entity, FuncId, Object, Op, RegSet, Target, Terminator};
 
 use crate::Error;
 use crate::bodies::Bodies;
 use crate::kinds::Analysis;
 use crate::loops::choose;
-use crate::places::Places;
+use crate::places::{Places, word_read_by, words_read};
 use crate::variables::Variables;
 
 /// The start of a block.
@@ -83,13 +83,8 @@ fn split_at_junctions(cfg: &mut Cfg) {
 fn in_function(bodies: &Bodies, function: FuncId) -> Vec<(JunctionId, Junction)> {
     let (cfg, order) = (&bodies[function].cfg, &bodies[function].order);
     let (live, predecessors) = (LiveRegisters::new(cfg, order), order.predecessors(cfg));
-    let loaded =
-        |op: &Op| if let Op::Load { .. } = op { Places::flow_of(op).0 } else { Places::EMPTY };
-    let ever_read = cfg.insns().fold(Places::EMPTY, |all, insn| all | loaded(&insn.op));
-    let read = Backward::solve(cfg, order, |block, read: &Backward<Places>| {
-        let insns = cfg[block].insns.iter().map(|insn| &insn.op);
-        insns.rfold(read.after(cfg, block), |read, op| (read - Places::flow_of(op).1) | loaded(op))
-    });
+    let ever_read = cfg.insns().fold(Places::EMPTY, |all, insn| all | word_read_by(&insn.op));
+    let read = words_read(cfg, order);
     let calls = |block: BlockId| cfg[block].insns.first().is_some_and(|insn| is_call(&insn.op));
     let junction = |&block: &BlockId| {
         let is_loop = cfg[block].insns.is_empty()

@@ -26,7 +26,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ebpf_ir::analysis::Environment;
-use ebpf_ir::{BlockId, Cfg, Entity, Insn, Object, Order, Reg, RegSet};
+use ebpf_ir::{Address, BlockId, Cfg, Entity, Insn, Object, Order, Reg, RegSet};
 pub(crate) use heap_map::HeapMap;
 use needs::{Survey, step_computed};
 use writer::{Position, Translations, Writer};
@@ -37,6 +37,7 @@ use crate::places::Places;
 use crate::report::Guards;
 
 /// Guards the accesses of an instance. The entry block is empty, and calls keep their order within their blocks.
+/// `frame` is the stack word that holds the translation of the end of its frame in the heap.
 /// Also returns where in its block each instruction and terminator now starts.
 pub(crate) fn place(
     cfg: &mut Cfg,
@@ -44,14 +45,14 @@ pub(crate) fn place(
     instance: &Instance,
     walked: &[BlockId],
     copies: &Range<usize>,
-    heap: HeapMap,
+    (heap, frame): (HeapMap, Option<Address>),
     stack: &mut Stack,
 ) -> (Guards, BTreeMap<Point, usize>) {
     let mut starts = BTreeMap::new();
     let (original, order) = (cfg.clone(), Order::new(cfg));
     let survey = Survey::new(&original, &order, env, instance, walked, heap);
     let predecessors = order.predecessors(&original);
-    let mut writer = Writer::new(&survey, object, heap, stack);
+    let mut writer = Writer::new(&survey, object, (heap, frame), stack);
     let mut exits: Vec<Option<(Translations, Places)>> = vec![None; cfg.block_bound()];
     let mut agreed = vec![RegSet::EMPTY; cfg.block_bound()];
     // Brings one edge to the form that was agreed for the block that it leads to.

@@ -4,7 +4,7 @@ use ebpf_ir::{Address, AluOp, Insn, Object, Offset, Op, Operand, Reg, RegSet, Si
 
 use super::heap_map::HeapMap;
 use super::needs::{Need, Needs, Survey, Use};
-use crate::edit::Stack;
+use crate::edit::{FRAME_END, Stack};
 use crate::kinds::Point;
 use crate::layout::{FRONT_PADDING, STRAY_LINE_BELOW};
 use crate::places::Places;
@@ -81,6 +81,7 @@ pub(super) struct Writer<'a> {
     survey: &'a Survey<'a>,
     object: &'a Object,
     heap: HeapMap,
+    frame: Option<Address>,
     stack: &'a mut Stack,
     pub translations: Translations,
     counts: Guards,
@@ -96,13 +97,14 @@ impl<'a> Writer<'a> {
     pub fn new(
         survey: &'a Survey<'a>,
         object: &'a Object,
-        heap: HeapMap,
+        (heap, frame): (HeapMap, Option<Address>),
         stack: &'a mut Stack,
     ) -> Writer<'a> {
         Writer {
             survey,
             object,
             heap,
+            frame,
             stack,
             translations: Translations::default(),
             counts: Guards::default(),
@@ -151,6 +153,11 @@ impl<'a> Writer<'a> {
                 self.count_access(at, reg);
                 self.translate_in_place(at, reg);
             }),
+            (_, _, Op::Load { dst, from: from @ FRAME_END, .. })
+                if after[dst.index()].is_address() =>
+            {
+                (*from, is_translated) = (self.frame.unwrap_or(*from), self.frame.is_some());
+            }
             (Use::Derives(from, need), _, Op::Alu { op: alu, dst, src, .. }) => {
                 let is_lazy =
                     *alu == AluOp::Mov && !self.is_worth_a_shadow(at, from) || !need.is_address();

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ebpf_ir::{Address, BlockId, Callee, Entity, FuncId, LineId, Object, Reg, RegSet, Size};
 
 use super::ids::{InstanceId, Point, SiteId};
+use super::locals::Locals;
 use super::value::{Holdings, Kinds, State, Value};
 use crate::Error;
 use crate::edit::in_frame;
@@ -46,6 +47,10 @@ pub(crate) struct Fact {
     pub bounded: RegSet,
     /// The variables to whose addresses it adds a number that is not a literal.
     pub indexes: BTreeSet<VariableId>,
+    /// Whether it adds a number to a pointer into the stack.
+    pub indexes_stack: bool,
+    /// Whether it moves the top of the run's stack in the heap.
+    pub moves_top: bool,
     /// The function that it calls, or the callbacks among which a helper is given one.
     pub callees: BTreeSet<InstanceId>,
     /// Whether it calls a helper or a kfunc, which may take any time.
@@ -98,6 +103,9 @@ pub(crate) struct Analysis {
     pub mixing: BTreeSet<VariableId>,
     pub given_kernel_pointers: BTreeSet<VariableId>,
     pub used: BTreeSet<VariableId>,
+    /// The variables that are followed at an offset that varies.
+    pub indexed: BTreeSet<VariableId>,
+    pub locals: Locals,
     /// The offsets, in any structure, at which an address from outside may be stored.
     pub foreign_offsets: BTreeSet<i64>,
 }

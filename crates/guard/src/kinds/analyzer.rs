@@ -9,10 +9,12 @@ use ebpf_ir::{
 };
 
 use super::analysis::{Analysis, Fact, Instance, Role};
-use super::ids::InstanceId;
+use super::ids::{InstanceId, Point};
+use super::origin::Origins;
 use super::value::{Kinds, State, Value};
 use crate::Error;
 use crate::bodies::Bodies;
+use crate::edit::FRAME_END;
 use crate::variables::Variables;
 
 /// The instructions that one analysis may visit: some seconds' worth, and ten times the verifier's limit.
@@ -26,6 +28,8 @@ pub(super) struct Analyzer<'a> {
     pub has_heap: bool,
     pub maps: Maps,
     pub program_type: Option<ProgramType>,
+    /// The instruction that is being looked at.
+    pub point: Point,
     steps: usize,
     pub found: Analysis,
 }
@@ -44,6 +48,7 @@ impl Analysis {
             has_heap,
             maps: Maps::new(object),
             program_type: None,
+            point: (BlockId(0), 0),
             steps: 0,
             found: Analysis::default(),
         };
@@ -93,8 +98,12 @@ impl Analyzer<'_> {
     /// Enters an instance in one more state, and returns all that it may leave in.
     pub(super) fn run(&mut self, id: InstanceId, entry: &State) -> Result<Option<State>, Error> {
         let body = &self.bodies[self.found.instances[id].function];
-        let mut pending = BTreeSet::new();
-        if State::merge(&mut self.found.instances[id].entries[body.cfg.entry().index()], entry) {
+        let (mut pending, mut entry) = (BTreeSet::new(), entry.clone());
+        if body.has_heap_frame {
+            let end = entry[Reg::R10].moved(FRAME_END.frame_offset().map(i64::from));
+            entry.write_stack(&end, Value::number(Origins::HEAP));
+        }
+        if State::merge(&mut self.found.instances[id].entries[body.cfg.entry().index()], &entry) {
             pending.insert(0);
         }
         while let Some(position) = pending.pop_first() {
@@ -135,6 +144,7 @@ impl Analyzer<'_> {
             let known = self.found.instances[id].facts.remove(&(block, index)).unwrap_or_default();
             let (Fact { callees, acquires, .. }, holdings) = (known, state.holdings.clone());
             let mut fact = Fact { callees, acquires, holdings, ..Fact::default() };
+            self.point = (block, index);
             self.step(id, insn, &mut state, &mut fact)?;
             let instance = &mut self.found.instances[id];
             if fact.fault.is_some() {

@@ -9,6 +9,8 @@ use super::analyzer::Analyzer;
 use super::origin::Origins;
 use super::value::{Kinds, State, Value};
 
+const DYNPTR_BYTES: i64 = 16;
+
 /// What a helper does with a buffer.
 #[derive(Clone, Copy)]
 enum Buffer {
@@ -50,6 +52,32 @@ fn words(pointer: &Value, bytes: Option<i64>) -> impl Iterator<Item = Value> + u
 }
 
 impl Analyzer<'_> {
+    /// Notes how much of a frame or a variable a helper reaches, and whether the heap would do as well.
+    fn note_reach(&mut self, helper: &Helper, (reg, parameter): (Reg, Parameter), state: &State) {
+        let (pointer, map) = (&state[reg], &state[Reg::R1]);
+        let known = |bytes: u32| (bytes > 0).then_some(bytes.into());
+        let bytes = match parameter {
+            Parameter::Key => known(map.key_bytes),
+            Parameter::Value | Parameter::ValueOut => known(map.value_bytes),
+            Parameter::Word(size) => Some(size.bytes() as i64),
+            Parameter::Dynptr | Parameter::NewDynptr => Some(DYNPTR_BYTES),
+            Parameter::Reads | Parameter::Updates | Parameter::Writes | Parameter::Fills => {
+                state[Reg::ALL[reg.index() + 1]].literal()
+            }
+            // What the callback does with it is followed there.
+            Parameter::CallbackArgument => return self.found.locals.must_stay(pointer),
+            _ => None,
+        };
+        let takes_heap = match helper.format() {
+            Some(format) => reg != format && parameter != Parameter::Reads,
+            None => buffer(helper, parameter).is_some() || helper.has(Effect::ProbesKernel),
+        };
+        match takes_heap {
+            true => self.touch(pointer, bytes),
+            false => self.found.locals.seal(pointer, bytes),
+        }
+    }
+
     pub(super) fn pass_buffer(
         &mut self,
         helper: &Helper,
@@ -57,6 +85,7 @@ impl Analyzer<'_> {
         state: &mut State,
         fact: &mut Fact,
     ) {
+        self.note_reach(helper, (reg, parameter), state);
         let Some(buffer) = buffer(helper, parameter) else { return };
         if state[reg].may_be_heap_buffer() {
             self.follow(state, reg, fact);

@@ -1,6 +1,7 @@
 //! How calls change the kinds, and what they acquire and release.
 
 use ebpf_ir::btf::Kind;
+use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::helpers::{Effect, Helper, Parameter, Returns};
 use ebpf_ir::kfuncs;
 use ebpf_ir::resources::{Handle, Release};
@@ -13,9 +14,13 @@ use super::origin::Origins;
 use super::transfer::returned;
 use super::value::{Kinds, State, Value};
 use crate::Error;
+use crate::bodies::Body;
 use crate::resources::{self, kfunc_name};
 
 const GIVEN: &str = "a pointer into the heap is given to a function that cannot be guarded";
+const RECURSIVE: &str = "this call is recursive, and a frame on its way cannot move into the heap";
+const RECURSIVE_WITHOUT_HEAP: &str =
+    "this call is recursive, which takes a stack in the heap; declare one with HEAP(bytes);";
 
 impl Analyzer<'_> {
     pub(super) fn call(
@@ -30,7 +35,7 @@ impl Analyzer<'_> {
         if let Callee::Function(function) = callee
             && self.bodies.get(function).is_some()
         {
-            return self.call_function(id, line, function, state, fact);
+            return self.call_function(id, function, state, fact);
         }
         fact.calls_kernel = true;
         let mut result = match callee.helper() {
@@ -81,16 +86,21 @@ impl Analyzer<'_> {
     fn call_function(
         &mut self,
         id: InstanceId,
-        line: Option<LineId>,
         function: FuncId,
         state: &mut State,
         fact: &mut Fact,
     ) -> Result<(), Error> {
         let instances = &self.found.instances;
         if self.found.callers(id).any(|caller| instances[caller].function == function) {
-            let reason = "this call is recursive, which guard cannot follow; write a loop instead";
-            return Err(Error::refusal(self.object, instances[id].function, line, reason));
+            fact.fault = Some(if self.has_heap { RECURSIVE } else { RECURSIVE_WITHOUT_HEAP });
+            self.bodies[function]
+                .arguments
+                .iter()
+                .for_each(|reg| self.found.locals.must_move(&state[reg]));
+            returned(state, Value::number(Origins::MEMORY));
+            return Ok(());
         }
+        let (caller, (block, index)) = (instances[id].function, self.point);
         let callee = match fact.callees.first() {
             Some(&callee) => callee,
             None => self.add_instance(function, Role::Called, Some(id))?,
@@ -100,6 +110,18 @@ impl Analyzer<'_> {
         self.bodies[function].arguments.iter().for_each(|reg| entry[reg] = state[reg].clone());
         let exit = self.run(callee, &entry)?;
         let result = exit.as_ref().map(|exit| exit[Reg::R0].clone()).unwrap_or_default();
+        // The verifier lets no function return a pointer into the stack. `memcpy` returns zero instead.
+        let is_read = || {
+            let Body { cfg, order, .. } = &self.bodies[caller];
+            let signature = self.bodies.signature(self.object, Callee::Function(caller));
+            signature.is_none_or(|(returns, _)| self.is_pointer(returns))
+                && LiveRegisters::new(cfg, order).before(cfg, block, index + 1).contains(Reg::R0)
+        };
+        if result.may_be(Kinds::STACK) && (!self.bodies.supplied.contains(&function) || is_read()) {
+            self.found.locals.must_move(&result);
+        }
+        let is_zeroed = result.may_be(Kinds::STACK) && self.bodies.supplied.contains(&function);
+        let result = if is_zeroed { Value::at(Kinds::LITERAL, 0) } else { result };
         if let Some((returns, parameters)) =
             self.bodies.signature(self.object, Callee::Function(function))
         {
@@ -156,9 +178,22 @@ impl Analyzer<'_> {
         let Some(((result, parameters), btf)) =
             self.bodies.signature(self.object, callee).zip(self.object.btf.as_ref())
         else {
+            args.iter().for_each(|reg| self.found.locals.seal(&state[reg], None));
             return Value::of(Kinds::UNKNOWN);
         };
         for (parameter, reg) in parameters.iter().zip(args.iter()) {
+            let pointee = btf.pointee(parameter.ty).map(|ty| btf.resolve(ty));
+            let is_kernels = pointee.is_some_and(|ty| {
+                ["bpf_iter_", "bpf_dynptr"].iter().any(|it| btf.name(ty).starts_with(it))
+            });
+            match callee {
+                Callee::Function(_) => self.found.locals.seal(&state[reg], None),
+                _ if is_kernels || kfunc_name(self.object, callee).contains("irq") => {
+                    let bytes = pointee.and_then(|ty| btf.size_of(ty));
+                    self.found.locals.seal(&state[reg], bytes.map(|bytes| bytes as i64))
+                }
+                _ => self.touch(&state[reg], None),
+            }
             if self.is_pointer(parameter.ty) && state[reg].may_be_heap_buffer() {
                 match callee {
                     Callee::Function(_) => fact.fault = self.has_heap.then_some(GIVEN),

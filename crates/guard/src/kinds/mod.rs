@@ -11,10 +11,12 @@ mod buffers;
 mod callbacks;
 mod calls;
 mod ids;
+mod locals;
 mod origin;
 mod transfer;
 mod value;
 
 pub(crate) use analysis::{Analysis, Fact, Instance, Passed, Role, Site};
-pub(crate) use ids::{InstanceId, Point, SiteId};
+pub(crate) use ids::{InstanceId, Local, Point, SiteId};
+pub(crate) use locals::{FrameWords, LocalUse, Locals};
 pub(crate) use value::Holdings;

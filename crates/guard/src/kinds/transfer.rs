@@ -13,10 +13,11 @@ use super::ids::InstanceId;
 use super::origin::Origins;
 use super::value::{Kinds, State, Value};
 use crate::Error;
+use crate::edit::FRAME_END;
 use crate::variables::{VariableId, is_kptr, type_holds};
 
-const MIXED: &str = "this pointer is into the heap on one path, and into the stack, the packet or \
-    a map on another; copy the data, or handle each case in a function of its own. If the compiler merged \
+const MIXED: &str = "this pointer is into the heap on one path, and on another into the packet, \
+    a map, or stack that cannot move; copy the data, or handle each case in a function of its own. If the compiler merged \
     two accesses, put asm volatile(\"\" ::: \"memory\") after one";
 const STORED: &str = "a kernel pointer is stored in the heap, where the verifier loses track of it; \
     store a copy of the data, or a key to look it up by";
@@ -29,7 +30,7 @@ fn map_value(object: &Object, map: &MapDefinition) -> Value {
     let holds_sockets = map.is(BPF_MAP_TYPE_SOCKMAP) || map.is(BPF_MAP_TYPE_SOCKHASH);
     let holds_objects = holds_sockets || type_holds(object, map.value_type, is_kptr);
     let kinds = if holds_objects { Kinds::OBJECT_MAP } else { Kinds::MAP };
-    Value { value_bytes: map.value_size, ..Value::of(kinds) }
+    Value { key_bytes: map.key_size, value_bytes: map.value_size, ..Value::of(kinds) }
 }
 
 impl Analyzer<'_> {
@@ -40,8 +41,12 @@ impl Analyzer<'_> {
         state: &mut State,
         fact: &mut Fact,
     ) -> Result<(), Error> {
-        if let Some((at, _)) = insn.op.access() {
+        let function = self.found.instances[id].function;
+        if let Some((at, size)) = insn.op.access() {
             self.follow(state, at.base, fact);
+            self.touch(&target(state, at), Some(size.bytes() as i64));
+            fact.moves_top = self.bodies[function].has_heap_frame
+                && matches!(insn.op, Op::Store { to: FRAME_END, .. });
             // Any number may be stored at that offset, but this one is also used as a kernel's type.
             let is_foreign = matches!(at.offset, Offset::Core(_))
                 && state[at.base].origins.overlaps(Origins::STORED);
@@ -66,7 +71,11 @@ impl Analyzer<'_> {
             Op::Cast { dst, .. } => state[dst] = Value::of(Kinds::UNKNOWN),
             Op::Wide { dst, value } => state[dst] = self.wide(id, value),
             Op::Load { size, dst, from, .. } => state[dst] = self.loaded(state, from, size),
-            Op::Store { size, to, src } => self.store(state, to, size, operand(state, src), fact),
+            Op::Store { size, to, src } => {
+                let value = operand(state, src);
+                self.found.locals.store(function, &target(state, to), size, &value);
+                self.store(state, to, size, value, fact)
+            }
             Op::Atomic { size, at, src, .. } => {
                 let mut value = state[src].clone();
                 value.join(&Value::of(Kinds::NUMBER));
@@ -79,7 +88,21 @@ impl Analyzer<'_> {
             Op::PacketLoad { .. } => returned(state, Value::of(Kinds::NUMBER)),
             Op::Call { callee, args } => self.call(id, insn.line, callee, args, state, fact)?,
         }
+        if let Op::Alu { dst, src, .. } = insn.op {
+            if src == Reg::R10.into() && state[dst].may_be(Kinds::STACK) {
+                state[dst].locals.insert((function, self.point));
+            }
+            self.found.locals.form(&state[dst]);
+        }
         Ok(())
+    }
+
+    /// Notes how far from a pointer memory is reached.
+    pub(super) fn touch(&mut self, pointer: &Value, bytes: Option<i64>) {
+        self.found.locals.touch(pointer, bytes);
+        if pointer.exact.is_none() {
+            self.found.indexed.extend(&pointer.variables);
+        }
     }
 
     /// Notes that memory is reached through `reg`.
@@ -94,6 +117,7 @@ impl Analyzer<'_> {
                 fact.fault.or(pointer.origins.overlaps(Origins::FOREIGN).then_some(FOREIGN));
         } else if pointer.may_be(Kinds::NUMBER) {
             self.mix(pointer);
+            self.found.locals.must_move(pointer);
             fact.fault = fact.fault.or(pointer.may_be(Kinds::KERNEL).then_some(MIXED));
         }
     }
@@ -103,12 +127,17 @@ impl Analyzer<'_> {
         let may_point = |value: &Value| value.may_be(Kinds::POINTER | Kinds::UNKNOWN);
         if left.literal().or(right.literal()).is_none() {
             fact.indexes = &left.variables | &right.variables;
+            fact.indexes_stack = left.may_be(Kinds::STACK) || right.may_be(Kinds::STACK);
         }
         // What is added to a heap pointer is a number, whatever else it might have been.
         let is_heap = |value: &Value| value.is_scalar() && value.origins.overlaps(Origins::HEAP);
         let is_indexed = is_heap(left) || is_heap(right) && op == AluOp::Add;
         match (left.may_be(Kinds::POINTER), right.may_be(Kinds::POINTER), op) {
-            (true, true, AluOp::Sub) => Value::of(Kinds::NUMBER),
+            (true, true, AluOp::Sub) => {
+                let locals = &left.locals | &right.locals;
+                self.found.locals.form(&Value { locals, ..Value::default() });
+                Value::of(Kinds::NUMBER)
+            }
             (true, ..) => {
                 fact.bounded = src.reg().into();
                 left.moved(right.literal().map(|by| op.apply(Width::W64, 0, by as u64) as i64))
@@ -129,8 +158,12 @@ impl Analyzer<'_> {
 
     /// The result of arithmetic that no pointer survives.
     fn computed(&mut self, left: &Value, right: &Value, op: AluOp, width: Width) -> Value {
-        self.mix(left);
-        self.mix(right);
+        for value in [left, right] {
+            self.mix(value);
+            if op != AluOp::Mov && op != AluOp::Sub {
+                self.found.locals.must_move(value);
+            }
+        }
         let is_literal = |value: &Value| value.is_scalar() && !value.may_be(Kinds::NUMBER);
         match left.literal().zip(right.literal()) {
             Some((a, b)) => Value::at(Kinds::LITERAL, op.apply(width, a as u64, b as u64) as i64),
@@ -261,6 +294,15 @@ impl Analyzer<'_> {
             self.keep(&value, local(to));
         } else if pointer.exact.is_none() || !pointer.may_be(Kinds::STACK) {
             self.mix(&value);
+        }
+        // The verifier keeps track of a pointer into the stack only in a known word of the present frame.
+        let is_own = pointer.stack.is_some_and(|(frame, _)| frame + 1 == state.frames.len());
+        let is_followed_again = fact.heap.contains(to.base) || !pointer.variables.is_empty();
+        if size == Size::B8
+            && (is_followed_again
+                || pointer.may_be(Kinds::STACK) && !(is_own && pointer.exact.is_some()))
+        {
+            self.found.locals.must_move(&value);
         }
         let mut bytes = [0; 8];
         let bytes = &mut bytes[..size.bytes()];

@@ -5,7 +5,7 @@ use std::ops::{BitOr, Index, IndexMut};
 
 use ebpf_ir::{FuncId, Reg};
 
-use super::ids::{InstanceId, SiteId};
+use super::ids::{InstanceId, Local, SiteId};
 use super::origin::Origins;
 use crate::variables::VariableId;
 
@@ -32,7 +32,9 @@ impl Kinds {
     pub const OBJECT_MAP: Kinds = Kinds(1 << 9);
     pub const FUNCTION: Kinds = Kinds(1 << 10);
 
-    /// What the verifier regards as a pointer, and that cannot move into the heap.
+    /// Pointers to what cannot move into the heap.
+    pub const FIXED: Kinds = Kinds(0x3f << 5);
+    /// Those, and pointers into the stack.
     pub const KERNEL: Kinds = Kinds(0x7f << 4);
     pub const POINTER: Kinds = Kinds(0xff << 3);
 }
@@ -54,12 +56,14 @@ pub(super) struct Value {
     pub exact: Option<i64>,
     /// For a pointer into the stack: the frame, and the last offset that was exact.
     pub stack: Option<(usize, i64)>,
+    pub locals: BTreeSet<Local>,
     pub variables: BTreeSet<VariableId>,
     /// The calls that may have acquired it.
     pub sites: BTreeSet<SiteId>,
     /// Whether it may be null although what was acquired is not, as the result of a cast may.
     pub is_cast: bool,
-    /// For a map: the size of its values.
+    /// For a map: the size of its keys, and of its values.
+    pub key_bytes: u32,
     pub value_bytes: u32,
     /// The functions that it may point to, each with the instance that took the address.
     pub functions: BTreeSet<(InstanceId, FuncId)>,
@@ -124,6 +128,8 @@ impl Value {
         self.origins = self.origins | other.origins;
         self.stack = self.stack.or(other.stack);
         self.is_cast |= other.is_cast;
+        self.key_bytes = self.key_bytes.max(other.key_bytes);
+        self.locals.extend(&other.locals);
         self.value_bytes = self.value_bytes.max(other.value_bytes);
         self.variables.extend(&other.variables);
         self.sites.extend(&other.sites);

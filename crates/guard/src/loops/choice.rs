@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use ebpf_ir::dataflow::{Backward, Forward};
-use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Terminator, kfuncs};
+use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Size, Terminator, kfuncs};
 
-use super::counters::{self, Counter};
+use super::counters::{self, Counter, Home};
 use crate::bodies::{Bodies, Body};
+use crate::edit::FRAME_END;
 use crate::kinds::{Analysis, Instance, InstanceId};
 use crate::places::Places;
 use crate::variables::VariableId;
@@ -76,6 +77,8 @@ pub(crate) struct Choice<'a> {
     pub indexed_at_length: BTreeSet<VariableId>,
     /// At the start of each block, the numbers whose bounds the verifier may need later.
     pub bounded: Backward<Places>,
+    /// The places that hold such a number anywhere.
+    pub ever_bounded: Places,
     /// The arguments for which the verifier wants bounds.
     bounded_arguments: Places,
     /// A rough count of the instructions that the verifier visits.
@@ -121,9 +124,9 @@ fn choose_for<'a>(
             callees[id].bounded_arguments
         })
     };
-    let bounded = wanted(true, bounded_results.unwrap_or(&unheeded));
+    let (bounded, ever_bounded) = wanted(true, bounded_results.unwrap_or(&unheeded));
     let scratch = bounded_results.map(<[_]>::to_vec);
-    let through_masks = scratch.as_deref().map(|results| wanted(false, results));
+    let through_masks = scratch.as_deref().map(|results| wanted(false, results).0);
     let mut costs = vec![0usize; cfg.block_bound()];
     cfg.blocks().for_each(|(id, block)| costs[id.index()] = block.insns.len() + 1);
     for (&(block, _), fact) in &instance.facts {
@@ -136,7 +139,10 @@ fn choose_for<'a>(
     };
     let mut choice = Choice { bounded_arguments: bounded[cfg.entry()], ..Choice::default() };
     for (shape, rounds) in loops.0.iter().rev() {
-        let counters = counters::counters(cfg, order, shape);
+        let mut counters = counters::counters(cfg, order, shape);
+        // The verifier knows nothing of it as it is, and a store there has a meaning.
+        counters
+            .retain(|it| !body.has_heap_frame || it.home != Home::StackWord(FRAME_END, Size::B8));
         let all = counters.iter().fold(Places::EMPTY, |all, counter| all | counter.home.place());
         // What indexes the stack, the packet or a map is only safe as far as the verifier counts it.
         let indexes = all.overlaps(bounded[shape.header] | instance.pointers_at(shape.header));
@@ -178,7 +184,7 @@ fn choose_for<'a>(
         }
     }
     choice.cancellable.reverse();
-    choice.bounded = bounded;
+    (choice.bounded, choice.ever_bounded) = (bounded, ever_bounded);
     choice.cost = total(&costs, order.blocks());
     choice
 }

@@ -132,14 +132,15 @@ pub(super) struct Assumptions<'a> {
     pub bounded_results: &'a [Cell<bool>],
 }
 
-/// At the start of each block, the numbers whose present bounds the verifier may need later.
+/// At the start of each block, the numbers whose present bounds the verifier may need later,
+/// and the places that hold one anywhere.
 pub(super) fn wanted_bounds(
     object: &Object,
     body: &Body,
     (id, instance): (InstanceId, &Instance),
     Assumptions { masks_suffice, bounded_results }: Assumptions,
     of_callee: impl Fn(InstanceId) -> Places,
-) -> Backward<Places> {
+) -> (Backward<Places>, Places) {
     use ProgramType::*;
     let result_is_checked = match instance.role {
         Role::Called => bounded_results[id].get(),
@@ -149,30 +150,35 @@ pub(super) fn wanted_bounds(
                 || ty.has_scalar_context()
         }),
     };
-    Backward::solve(&body.cfg, &body.order, |id: BlockId, wanted: &Backward<Places>| {
-        let block = &body.cfg[id];
-        let mut set = match block.terminator {
-            Terminator::Exit if result_is_checked => Reg::R0.into(),
-            Terminator::Branch { condition, taken, next } => {
-                before_test(condition, true, wanted[taken])
-                    | before_test(condition, false, wanted[next])
+    let mut ever = Places::EMPTY;
+    let wanted =
+        Backward::solve(&body.cfg, &body.order, |id: BlockId, wanted: &Backward<Places>| {
+            let block = &body.cfg[id];
+            let mut set = match block.terminator {
+                Terminator::Exit if result_is_checked => Reg::R0.into(),
+                Terminator::Branch { condition, taken, next } => {
+                    before_test(condition, true, wanted[taken])
+                        | before_test(condition, false, wanted[next])
+                }
+                _ => wanted.after(&body.cfg, id),
+            };
+            for (index, insn) in block.insns.iter().enumerate().rev() {
+                let (from, to) = Places::flow_of(&insn.op);
+                let is_wanted =
+                    set.overlaps(to) && !(masks_suffice && masks(&block.insns[..=index]));
+                let result_is_wanted = set.overlaps(Reg::R0);
+                set = (set - to) | if is_wanted { from } else { Places::EMPTY };
+                ever |= set;
+                let Some(fact) = instance.facts.get(&(id, index)) else { continue };
+                set |= fact.bounded;
+                for &callee in &fact.callees {
+                    bounded_results[callee].update(|known| known || result_is_wanted);
+                    set |= of_callee(callee).regs() & insn.op.uses();
+                }
             }
-            _ => wanted.after(&body.cfg, id),
-        };
-        for (index, insn) in block.insns.iter().enumerate().rev() {
-            let (from, to) = Places::flow_of(&insn.op);
-            let is_wanted = set.overlaps(to) && !(masks_suffice && masks(&block.insns[..=index]));
-            let result_is_wanted = set.overlaps(Reg::R0);
-            set = (set - to) | if is_wanted { from } else { Places::EMPTY };
-            let Some(fact) = instance.facts.get(&(id, index)) else { continue };
-            set |= fact.bounded;
-            for &callee in &fact.callees {
-                bounded_results[callee].update(|known| known || result_is_wanted);
-                set |= of_callee(callee).regs() & insn.op.uses();
-            }
-        }
-        set
-    })
+            set
+        });
+    (wanted, ever)
 }
 
 /// Whether the last instruction masks a number: with a constant, or with one that was loaded just before.

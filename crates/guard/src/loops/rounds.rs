@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ebpf_ir::analysis::{Environment, Flow, State};
 use ebpf_ir::dataflow::Forward;
-use ebpf_ir::{BlockId, Cfg, Loop, Op, Order, Reg, Terminator, Width};
+use ebpf_ir::{BlockId, Cfg, Entity, Loop, Op, Order, Reg, Terminator, Width};
 
 use crate::kinds::Point;
 
@@ -21,7 +21,11 @@ impl Loops {
     pub fn find(cfg: &Cfg, order: &Order, env: &Environment) -> Loops {
         let all = Loop::all(cfg, order);
         let states = if all.is_empty() { HashMap::new() } else { entry_states(cfg, order, env) };
+        let predecessors = order.predecessors(cfg);
         let count = |it: &Loop| {
+            // Going round from the header says nothing of a loop that is also entered elsewhere.
+            let mut ways_in = it.blocks[1..].iter().flat_map(|block| &predecessors[block.index()]);
+            ways_in.all(|&from| it.contains(from)).then_some(())?;
             walk_rounds((cfg, order), &all, it, states.get(&it.header)?, env, |_, _| {})
         };
         let rounds: Vec<_> = all.iter().map(count).collect();
