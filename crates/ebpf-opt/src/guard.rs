@@ -15,6 +15,8 @@
 #[cfg(feature = "verify")]
 mod allocator;
 #[cfg(feature = "verify")]
+mod bitmap;
+#[cfg(feature = "verify")]
 mod control;
 #[cfg(feature = "verify")]
 mod heap;

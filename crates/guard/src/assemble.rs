@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use ebpf_ir::btf::{Kind, STATIC};
 use ebpf_ir::{Binding, Cfg, Code, FuncId, Object, Section, Warning, WarningKind};
 
+use crate::allocator::Allocator;
 use crate::bodies::{Bodies, name_of};
 use crate::cancel::{HeapEntry, Table, gates, give_clocks};
 use crate::error::position;
@@ -39,6 +40,8 @@ pub(crate) fn assemble(
     let in_heap_run = |id| analysis.callers(id).any(|caller| uses_heap[caller]);
     let mut choices = loops::choose(object, bodies, analysis, in_heap_run);
     give_clocks(bodies, analysis, &mut choices, dear);
+    let allocator = Allocator::find(object, analysis);
+    allocator.adjust_loops(&mut choices);
     let gates = gates(bodies, analysis);
     let table = Table::new(object, analysis, &choices, &gates)?;
     let uses_record = users_of_record(analysis, &table);
@@ -63,6 +66,7 @@ pub(crate) fn assemble(
     let plan = Plan {
         bodies,
         analysis,
+        allocator,
         choices,
         gates,
         table,
@@ -86,6 +90,7 @@ pub(crate) fn assemble(
         };
         functions[id] = assembler.add(object, &plan, id, &functions, verdict)?;
     }
+    plan.allocator.verify_once(object, bodies, analysis, &functions, &plan.uses_record)?;
     let mut report = assembler.report;
     report.programs.reverse();
     if let Some((entry, variables)) = &plan.heap {
@@ -231,7 +236,9 @@ impl Assembler {
         {
             return Ok(known.2);
         }
-        self.report.guards += guards;
+        if !plan.allocator.has(id) {
+            self.report.guards += guards;
+        }
         let name = object.function_name(original).into_owned();
         let is_unchanged = cfg.insns().eq(plan.bodies[original].cfg.insns());
         let takes_place = match instance.role {

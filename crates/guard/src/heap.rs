@@ -7,6 +7,7 @@ use ebpf_ir::{Contents, Object, Warning, WarningKind};
 use crate::Error;
 use crate::layout::{
     ALLOCATOR_BYTES, CLASSES, FRONT_PADDING, HEAP_SECTION, MAX_BYTES, MIN_BYTES, VERSION, Window,
+    bitmap_bytes,
 };
 use crate::report::HeapReport;
 use crate::stacks::Stacks;
@@ -14,6 +15,8 @@ use crate::variables::{ALLOCATOR, VariableId, Variables};
 
 /// The section in which `HEAP()` puts the layout's version and the size.
 pub(crate) const DECLARATION: &str = ".heap";
+/// What `HEAP()` calls that, if the allocator of its header keeps a bitmap.
+const WITH_BITMAP: &str = "heap_with_bitmap";
 /// The verifier walks the loop that copies the image.
 const MAX_IMAGE_BYTES: usize = 64 << 10;
 const CACHE_LINE: u64 = 64;
@@ -116,12 +119,15 @@ impl Heap {
             return Err(Error::Heap(format!("it declares a heap, but lacks heap.h's {ALLOCATOR}")));
         }
         self.allocator = self.window.address + self.window.reach_above();
-        let (mut next, end) = (self.allocator, self.allocator + room);
+        let (mut next, mut end) = (self.allocator, self.allocator + room);
         for &id in &order {
             let size = variables[id].bytes;
             next = next.next_multiple_of(size.min(CACHE_LINE).next_power_of_two().max(8));
             self.addresses.insert(id, next);
             next = next.saturating_add(size).min(end + 1);
+        }
+        if object.symbol_named(WITH_BITMAP).is_some() {
+            end -= bitmap_bytes(end - self.allocator);
         }
         // After its first word, each block is aligned to 16.
         let first_block = next.next_multiple_of(CACHE_LINE) + 8;

@@ -3,8 +3,8 @@
 //!
 //! ```text
 //! .data.guard   | the words of Control | image of the heap's first contents |
-//! .bss          | other globals | stamp, padding | margin | allocator, variables | blocks | stacks | margin | padding |
-//!                                                ^ the heap's address                                       ^ plus its size
+//! .bss          | other globals | stamp, padding | margin | allocator, variables | blocks, bitmap | stacks | margin | padding |
+//!                                                ^ the heap's address                                               ^ plus its size
 //! ```
 //!
 //! A guard masks a pointer and may then add an offset within the heap's reach. The padding keeps the
@@ -57,6 +57,16 @@ pub const STRAY_LINE_BELOW: u64 = 2040;
 pub const CLASSES: u64 = 96;
 /// The size of `struct heap_allocator`.
 pub const ALLOCATOR_BYTES: u64 = (CLASSES + 2) * 8;
+
+/// The words of the allocator's bitmap that share a ceiling.
+pub const CHUNK_WORDS: u64 = 256;
+
+/// What the bitmap takes from the end of so many bytes. It is an odd multiple of 8, which makes
+/// the allocator's `end` one: that is the sign of a bitmap, and all the same to code that knows of none.
+pub(crate) fn bitmap_bytes(bytes: u64) -> u64 {
+    let words = bytes / 1024 + 1;
+    ((words + words / CHUNK_WORDS + 2) | 1) * 8
+}
 
 /// The bytes from the stamp to the end of the map, for a heap of this size.
 pub fn map_bytes(heap_bytes: u64) -> u64 {

@@ -19,6 +19,7 @@
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
+mod allocator;
 mod assemble;
 mod attempt;
 mod bodies;

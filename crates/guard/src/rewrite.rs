@@ -10,6 +10,7 @@ use ebpf_ir::{
 };
 
 use crate::Error;
+use crate::allocator::Allocator;
 use crate::bodies::Bodies;
 use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, StackKeeper, Table};
 use crate::edit::{Stack, in_frame};
@@ -23,6 +24,7 @@ use crate::variables::Variables;
 pub(crate) struct Plan<'a> {
     pub bodies: &'a Bodies,
     pub analysis: &'a Analysis,
+    pub allocator: Allocator,
     pub choices: Vec<Choice<'a>>,
     /// By instance, where a disabled run stops.
     pub gates: Vec<Vec<Point>>,
@@ -82,6 +84,7 @@ impl Plan<'_> {
         let frame = body.has_heap_frame.then(|| in_frame(stack.take(1)));
         let mut canceller = self.uses_record[id].then(|| {
             Canceller::new(&mut cfg, &mut stack, self.control, words, (body, &choice.cancellable))
+                .with_discount(self.allocator.discount(self.analysis, id))
         });
         if let Some(canceller) = &canceller {
             self.add_points(object, &mut cfg, &mut stack, id, canceller);
@@ -294,8 +297,10 @@ impl Plan<'_> {
         let callee = fact.callees.first().copied().filter(|&callee| self.uses_record[callee]);
         let channel =
             callee.map(|it| fact.callback_argument.map_or(self.channel(it), Channel::Boxed));
+        let is_opaque = callee.is_some_and(|it| self.allocator.has(it));
+        let duty = CallDuty { is_opaque, ..CallDuty::of(fact, &self.table, channel) };
         match canceller {
-            Some(it) => it.call(cursor, stack, insn, &CallDuty::of(fact, &self.table, channel)),
+            Some(it) => it.call(cursor, stack, insn, &duty),
             None => cursor.insns([insn]),
         }
         cursor.ops(afterwards.into_iter().flatten());

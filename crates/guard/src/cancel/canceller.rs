@@ -22,7 +22,7 @@ const DISABLED: i16 = 8;
 pub(super) const LOOKS: i16 = 9;
 pub(super) const STARTED: i16 = 10;
 const FUEL: i16 = 12;
-const FIRST_RESOURCE: i16 = 16;
+pub(crate) const FIRST_RESOURCE: i16 = 16;
 
 /// A point burns up to [`MAX_ROUNDS`] at once, so the count stops at this or below and never skips zero.
 pub(super) const FUEL_BIAS: i32 = MAX_ROUNDS as i32 - 1;
@@ -59,6 +59,8 @@ enum Record {
 pub(crate) struct CallDuty<'a> {
     pub channel: Option<Channel>,
     pub can_cancel: bool,
+    /// Whether the verifier may check the callee on its own, and so forget what the record holds.
+    pub is_opaque: bool,
     pub acquires: Option<&'a Resource>,
     pub releases: Vec<&'a Resource>,
 }
@@ -68,6 +70,7 @@ impl<'a> CallDuty<'a> {
         CallDuty {
             channel,
             can_cancel: fact.callees.iter().any(|&callee| table.can_cancel(callee)),
+            is_opaque: false,
             acquires: table.resources(&fact.acquires).pop(),
             releases: table.resources(&fact.releases),
         }
@@ -90,6 +93,8 @@ pub(crate) struct Canceller {
     stop: BlockId,
     unwind: BlockId,
     boxed: Option<i16>,
+    /// Two to this power of its rounds, and of its callees', burn one unit of its caller's fuel.
+    discount: i32,
 }
 
 impl Canceller {
@@ -125,7 +130,12 @@ impl Canceller {
         // Until the pads are written, they must not make any register look live.
         cursor.block = cancel;
         cursor.ops([Op::mov(Reg::R0, 0)]);
-        Canceller { control, record, fuel, passes, saves, cancel, stop, unwind, boxed: None }
+        let (boxed, discount) = (None, 0);
+        Canceller { control, record, fuel, passes, saves, cancel, stop, unwind, boxed, discount }
+    }
+
+    pub fn with_discount(self, discount: i32) -> Canceller {
+        Canceller { discount, ..self }
     }
 
     /// A field of the record. May put the record's address in `scratch` to reach it.
@@ -203,7 +213,13 @@ impl Canceller {
         };
         cursor.ops([Op::store(Size::B8, word, record)]);
         if let Some(own) = self.fuel {
-            cursor.ops(copy_fuel(own, Reg::R0, Address::new(record, FUEL)));
+            let [load, store] = copy_fuel(own, Reg::R0, Address::new(record, FUEL));
+            let scale = [
+                Op::alu32(AluOp::Lsh, Reg::R0, self.discount),
+                Op::alu32(AluOp::Add, Reg::R0, FUEL_BIAS - (FUEL_BIAS << self.discount)),
+            ];
+            let scale = scale.into_iter().filter(|_| self.discount > 0);
+            cursor.ops([load].into_iter().chain(scale).chain([store]));
         }
     }
 
@@ -211,7 +227,14 @@ impl Canceller {
     pub fn before_exit(&self, cursor: &mut Builder) {
         if let Some(own) = self.own_fuel() {
             let shared = self.field(cursor, Reg::R1, FUEL);
-            cursor.ops(copy_fuel(shared, Reg::R2, own));
+            let [load, store] = copy_fuel(shared, Reg::R2, own);
+            // It rounds up, so that fuel which is left never looks gone.
+            let scale = [
+                Op::alu32(AluOp::Add, Reg::R2, (FUEL_BIAS + 1) * ((1 << self.discount) - 1)),
+                Op::alu32(AluOp::Rsh, Reg::R2, self.discount),
+            ];
+            let scale = scale.into_iter().filter(|_| self.discount > 0);
+            cursor.ops([load].into_iter().chain(scale).chain([store]));
         }
     }
 
@@ -241,6 +264,7 @@ impl Canceller {
             let cancelled = self.field(cursor, Reg::R1, CANCELLED);
             cursor.ops([Op::load(Size::B8, Reg::R2, cancelled)]);
             cursor.branch(Reg::R2, Relation::Ne, 0, self.unwind);
+            cursor.ops(duty.is_opaque.then(|| Op::store(Size::B8, cancelled, 0)));
             cursor.ops(
                 self.own_fuel()
                     .into_iter()

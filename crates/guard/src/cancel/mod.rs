@@ -19,7 +19,7 @@ mod scratch;
 mod stack;
 mod table;
 
-pub(crate) use canceller::{CallDuty, Canceller, Channel};
+pub(crate) use canceller::{CallDuty, Canceller, Channel, FIRST_RESOURCE};
 pub(crate) use clock::{dear_programs, give_clocks};
 pub(crate) use entry::HeapEntry;
 pub(crate) use gates::gates;

@@ -11,6 +11,7 @@ mod heap;
 mod library;
 mod network;
 mod reports;
+mod sizes;
 mod stores;
 mod support;
 mod verdicts;
@@ -24,7 +25,7 @@ fn stock_kernel() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, bytes| std::fs::write(folder.path().join(name), bytes).unwrap();
     let others = ["sketches", "memcached", "loops", "holding", "pointers"];
-    let faults = ["firewall", "slow", "null", "addresses", "library", "settings"];
+    let faults = ["firewall", "slow", "null", "addresses", "library", "settings", "sizes"];
     let stores = stores::STORES.iter().chain(&stores::OTHER_COMPILERS);
     for name in stores.chain(&others).chain(&faults) {
         write(name, support::guarded(name).bytes);

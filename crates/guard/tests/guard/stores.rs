@@ -203,5 +203,12 @@ fn a_heap_that_the_first_release_filled_is_taken_over_whole() {
     }
     let (root, mut found) = (new.heap().read_u64(new.variable("root")).unwrap(), Vec::new());
     black_height(&new.heap(), root, new.variable("leaf"), &mut found);
-    assert_eq!(found, Vec::from_iter(model));
+    assert_eq!(found, Vec::from_iter(model.clone()));
+
+    // Its blocks are freed and used again, along with those that it had freed itself.
+    model.keys().for_each(|&key| assert_eq!(ask(&new, DELETE, key, 0), Ok((DONE, 0))));
+    let fresh_bytes = || new.live().state().unwrap().heap.unwrap().fresh_bytes;
+    let before = fresh_bytes();
+    assert_eq!(exercise(&new, "its successor", 500, 0), model);
+    assert_eq!(fresh_bytes(), before);
 }
