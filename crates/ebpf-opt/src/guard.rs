@@ -12,6 +12,7 @@
 //! With the `verify` feature, `Control` and `Heap` reach a loaded object's flag and heap, and
 //! [`Live`] finds those of one that another process has loaded.
 
+mod acceptance;
 #[cfg(feature = "verify")]
 mod allocator;
 #[cfg(feature = "verify")]
@@ -27,7 +28,7 @@ mod state;
 
 pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
 pub use ebpf_opt_guard::{DEFAULT_FUEL, DEFAULT_STACKS, HEADER, OnCancel};
-use ebpf_opt_guard::{OLDEST_KERNEL, Settings, layout};
+use ebpf_opt_guard::{OLDEST_KERNEL, Settings, dear_programs, layout};
 pub use live::Live;
 use serde::Serialize;
 pub use state::{Cancellation, HeapState, State};
@@ -38,6 +39,7 @@ pub use {
 };
 
 pub use crate::location::Location;
+use crate::rescue::rescue;
 use crate::rewrite::{self, Origins};
 use crate::{Error, ErrorKind, KernelVersion, Level, Options, Output, Result, input};
 
@@ -121,21 +123,50 @@ impl<'a> Guard<'a> {
     }
 
     /// Guards, then optimizes. [`Options::kernel`] defaults to 6.9 here, and may not be lower.
-    /// With [`Options::verify`], every program must be accepted.
+    /// The error is [`ErrorKind::Rejected`] if our model of the verifier, or a kernel of [`Options::verify`],
+    /// rejects any program.
     pub fn guard(&self, options: &Options) -> Result<Output<Report>> {
         let options =
             Options { default_kernel: Some(KernelVersion(OLDEST_KERNEL)), ..options.clone() };
         let unroll = matches!(options.level, Level::Speed | Level::Fast);
-        match self.attempt(&options, unroll) {
-            // Unrolled loops give the verifier more paths to follow.
-            Err(error) if unroll && !error.rejected_programs().is_empty() => {
-                self.attempt(&options, false)
-            }
-            result => result,
-        }
+        let is_rejection = |error: &Error| !error.rejected_programs().is_empty();
+        let checked = |unroll, is_careful| {
+            let (guarding, output, is_guarded) = self.attempt(&options, unroll, is_careful)?;
+            is_guarded.then(|| acceptance::check(&output, &options)).transpose()?;
+            Ok((guarding, output))
+        };
+        // Unrolled loops give the verifier more paths to follow, and passes may cost it what it knew.
+        let (guarding, Output { bytes, report }) = checked(unroll, false)
+            .or_else(|error| if is_rejection(&error) { checked(false, true) } else { Err(error) })
+            .or_else(|error| self.fitted(&error, &options).ok_or(error))?;
+        Ok(Output { bytes, report: Report { guarding, optimization: report } })
     }
 
-    fn attempt(&self, options: &Options, unroll: bool) -> Result<Output<Report>> {
+    /// What `fit` makes of the programs that were rejected. It has no more to offer a loop than they have had.
+    fn fitted(&self, error: &Error, options: &Options) -> Option<(Guarding, Output)> {
+        let programs =
+            Some(error.rejected_programs()).filter(|it| !it.is_empty() && !error.is_too_costly)?;
+        let unverified = Options { verifier: None, ..options.clone() };
+        let (mut guarding, output, _) = self.attempt(&unverified, false, true).ok()?;
+        // Whatever attaches to one of the author's functions must still find it.
+        let (input, guarded) =
+            (input::read(self.object, 0).ok()?, input::read(&output.bytes, 0).ok()?);
+        let names = input.functions.iter().map(|(id, _)| input.function_name(id).into_owned());
+        let mut options = options.clone().privileged(true);
+        options.keep.extend(names.filter(|name| guarded.function_named(name).is_some()));
+        let (output, warning) = rescue(output, programs, &options, |_| true)?;
+        acceptance::check(&output, &options).ok()?;
+        guarding.warnings.push(warning);
+        Some((guarding, output))
+    }
+
+    /// Also says whether any code was added.
+    fn attempt(
+        &self,
+        options: &Options,
+        unroll: bool,
+        is_careful: bool,
+    ) -> Result<(Guarding, Output, bool)> {
         let settings = Settings {
             target: options.target(),
             fuel: self.fuel,
@@ -157,7 +188,9 @@ impl<'a> Guard<'a> {
         // What was added takes `CAP_PERFMON`, so no load without it need be kept working.
         let is_guarded = object.section_named(layout::CONTROL_SECTION).is_some();
         let options = options.clone().privileged(options.privileged || is_guarded);
-        let Output { bytes, report } = rewrite::finish(object, Origins::Guarded, &options)?;
-        Ok(Output { bytes, report: Report { guarding, optimization: report } })
+        let dear = if is_guarded && !is_careful { dear_programs(&object) } else { Vec::new() };
+        let unwalked = dear.into_iter().map(|id| object.function_name(id).into_owned()).collect();
+        let origins = Origins::Guarded { has_code: is_guarded, unwalked };
+        Ok((guarding, rewrite::finish(object, origins, &options)?, is_guarded))
     }
 }

@@ -52,6 +52,7 @@ pub mod profile;
 mod proof;
 mod provenance;
 mod report;
+mod rescue;
 mod rewrite;
 pub mod seccomp;
 mod settings;

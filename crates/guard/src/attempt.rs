@@ -13,7 +13,7 @@ use crate::report::Guarding;
 use crate::settings::Settings;
 use crate::stacks::Stacks;
 use crate::variables::Variables;
-use crate::{Error, assemble, cancel};
+use crate::{Error, assemble, judge};
 
 /// Enough of a walk to have seen the frames of most functions.
 const GLANCE: u64 = 50_000;
@@ -53,7 +53,7 @@ impl Attempt {
         let mut object = input.clone();
         let mut report = assemble::assemble(&mut object, &bodies, &analysis, moved, &[], settings)?;
         let has_loops = !report.cancellation_points.is_empty();
-        let dear = if has_loops { cancel::dear_programs(&object) } else { Vec::new() };
+        let dear = if has_loops { judge::dear_programs(&object) } else { Vec::new() };
         if !dear.is_empty() {
             object = input.clone();
             report = assemble::assemble(&mut object, &bodies, &analysis, moved, &dear, settings)?;
@@ -86,8 +86,7 @@ pub(crate) fn reasons_for_more(
             (Conditions::new(settings.target.kernel), attempt.has_indexes && !reasons.indexed);
         let walk = program.walk(if asks { whole } else { Conditions { budget: GLANCE, ..whole } });
         let stack_bytes: u32 = walk.deepest_chain.iter().map(|frame| frame.1).sum();
-        let fails =
-            walk.rejection().is_some() || walk.failures.iter().any(|it| it.fault.ends_walk());
+        let fails = judge::failure(&walk).is_some();
         match asks && fails {
             true => return Reasons { indexed: true, ..reasons },
             false => reasons.large |= stack_bytes > FRAME_BYTES.into(),

@@ -31,6 +31,7 @@ mod frames;
 mod guards;
 mod heap;
 mod hooks;
+mod judge;
 mod kinds;
 pub mod layout;
 mod library;
@@ -47,8 +48,9 @@ mod variables;
 
 use ebpf_ir::Object;
 
-pub use detours::{Standing, add_detours};
+pub use detours::add_detours;
 pub use error::Error;
+pub use judge::{dear_programs, rejection};
 pub use settings::{DEFAULT_FUEL, DEFAULT_STACKS, MAX_FUEL, OLDEST_KERNEL, OnCancel, Settings};
 
 use attempt::Attempt;

@@ -79,6 +79,9 @@ impl Optimizer<'_> {
         // A remedy changes functions that other programs share. Each program gets one search, and is then left whole.
         loop {
             due.retain(|program| members[program].iter().any(|id| attempt.work.contains_key(id)));
+            due.retain(|&id| {
+                !self.options.unwalked.iter().any(|it| *it == original.function_name(id))
+            });
             let searched: HashSet<FuncId> =
                 back_offs.iter().map(|back_off| back_off.program).collect();
             let review = Review {

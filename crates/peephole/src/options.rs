@@ -30,6 +30,8 @@ pub struct Options {
     pub keep: Vec<String>,
     /// Functions that are not rewritten at all.
     pub leave: Vec<String>,
+    /// Programs that are not walked, as the caller will change them further and then does that itself.
+    pub unwalked: Vec<String>,
     /// Read-only variables to freeze, with their values.
     pub set: Vec<Setting>,
     /// Numbers that a loader finds by their value, and replaces.

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use ebpf_ir::series::Series;
-use ebpf_ir::{KernelVersion, Object};
+use ebpf_ir::Object;
 use ebpf_opt_fuse::report::{Merge, NameKind};
 use ebpf_opt_walk::{Conditions, Excess, Program, Surroundings, excess};
 
 use super::Files;
-use crate::fit::{Change, Fit};
+use crate::fit::Change;
+use crate::rescue::{has_accepted, rescue};
 use crate::rewrite::{Memory, Rewrite, finish_attempt};
-use crate::verify::{Verdict, Verification};
-use crate::{Error, ErrorKind, Options, Output, Result, Warning, WarningKind};
+use crate::{Error, ErrorKind, Options, Output, Result, Warning};
 
 /// A program of the output, with its parts as an input's position and a program there.
 pub(crate) type MadeOf = (String, Vec<(usize, String)>);
@@ -46,7 +45,7 @@ pub(crate) fn finish<'a>(
     let fitted = || {
         let (_, is_cheap) = programs.first().zip(is_cheap)?;
         let unverified = Options { verifier: None, ..options.clone() };
-        let mut output = unfit.or_else(|| finish_attempt(rewrite(), &unverified, memory).ok())?;
+        let output = unfit.or_else(|| finish_attempt(rewrite(), &unverified, memory).ok())?;
         let mut careful = options.clone();
         if !options.inlines_functions() {
             careful.keep.extend(authors_functions(
@@ -55,30 +54,9 @@ pub(crate) fn finish<'a>(
                 &Object::read(&output.bytes).ok()?,
             ));
         }
-        let Output { bytes, report } =
-            programs.iter().fold(Fit::new(&output.bytes), Fit::program).fit(&careful).ok()?;
-        (report.changed && report.changes.iter().all(is_cheap)).then_some(())?;
-        (output.bytes, output.report.verification) = (bytes, report.verification);
+        let (output, warning) = rescue(output, programs, &careful, is_cheap)?;
         check(files, joined, &output, settings, options).ok()?;
-        let object = Object::read(&output.bytes).ok()?;
-        output.report.slots_after = object.slots();
-        for program in &mut output.report.programs {
-            let functions =
-                object.function_named(&program.name).map(|id| object.reachable_functions(id));
-            program.slots_after = functions
-                .into_iter()
-                .flatten()
-                .map(|id| object.functions[id].code.slots.len())
-                .sum();
-        }
-        let remedies = BTreeSet::from_iter(report.changes.iter().map(|change| change.remedy));
-        let message = format!(
-            "{} passed a limit of the verifier's, and was made to fit at {} places: {}",
-            programs.join(", "),
-            report.changes.len(),
-            Vec::from_iter(remedies).join(", ")
-        );
-        Some((output, Some(WarningKind::Fitted.saying(message))))
+        Some((output, Some(warning)))
     };
     fitted().ok_or(error)
 }
@@ -139,16 +117,6 @@ fn check(
     } else {
         Err(Error::rejection(&reasons.join("\n"), rejected, false))
     }
-}
-
-/// The walk is an estimate, so a real kernel of the same series has the last word.
-fn has_accepted(answer: &Verification, program: &str, conditions: Conditions) -> bool {
-    let is_alike = |kernel: KernelVersion| Series::new(kernel) == Series::new(conditions.kernel);
-    let mut verdicts = answer.programs.iter();
-    answer.kernel.parse().is_ok_and(is_alike)
-        && (answer.low_capabilities || conditions.privileged)
-        && !conditions.any_settings
-        && verdicts.any(|it| it.name == program && it.verdict == Verdict::Accepted)
 }
 
 fn describe(program: &str, parts: &[(usize, String)], excess: &Excess) -> String {

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 
 use ebpf_ir::{FuncId, Object};
-use ebpf_opt_guard::layout::CONTROL_SECTION;
 use ebpf_opt_peephole as peephole;
 
 use super::origins::{Origins, Rewrite};
@@ -38,6 +37,9 @@ pub(super) fn run(
         let mut settings = settings(&object, options);
         settings.skip.extend(skip);
         settings.leave = leave;
+        if let Origins::Guarded { unwalked, .. } = &rewrite.origins {
+            settings.unwalked.clone_from(unwalked);
+        }
         let done = proving::optimize(&mut object, settings, options, &mut report.proof)?;
         report.changed |= done.changed;
         add_passes(&mut report.passes, &done);
@@ -49,16 +51,8 @@ pub(super) fn run(
             report.kept = kept_functions(&done);
         }
     }
-    if matches!(rewrite.origins, Origins::Guarded)
-        && object.section_named(CONTROL_SECTION).is_some()
-    {
-        let standings = ebpf_opt_guard::add_detours(&mut object, options.target())
-            .map_err(Error::in_input(0))?;
-        if std::env::var("DBG").is_ok() {
-            for s in standings {
-                eprintln!("STAND {} {:?}", s.processed, s.rejection.map(|it| (it.0.kernel, it.1)));
-            }
-        }
+    if let Origins::Guarded { has_code: true, .. } = rewrite.origins {
+        ebpf_opt_guard::add_detours(&mut object, options.target()).map_err(Error::in_input(0))?;
     }
     if options.strip {
         report.changed |= crate::strip::trim_types(&mut object) || object.had_dwarf;

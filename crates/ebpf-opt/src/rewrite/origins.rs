@@ -25,7 +25,12 @@ pub(crate) enum Origins<'a> {
         made_of: Vec<(String, Vec<(usize, String)>)>,
     },
     /// It comes from `guard`. No program may be rejected, whether or not it loaded before.
-    Guarded,
+    Guarded {
+        /// Whether anything was added, so that detours may be due after the passes.
+        has_code: bool,
+        /// The programs whose walk means nothing until they have those.
+        unwalked: Vec<String>,
+    },
 }
 
 impl<'a> Origins<'a> {
@@ -33,7 +38,7 @@ impl<'a> Origins<'a> {
     pub(super) fn same_as(&self) -> Option<&'a [u8]> {
         match *self {
             Origins::Unchanged(bytes) | Origins::Raw(bytes, _) => Some(bytes),
-            Origins::Derived { .. } | Origins::Guarded => None,
+            Origins::Derived { .. } | Origins::Guarded { .. } => None,
         }
     }
 

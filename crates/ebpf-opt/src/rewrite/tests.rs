@@ -106,7 +106,9 @@ fn a_derived_program_that_never_loads_is_an_error_only_if_its_parts_do() {
     let program = &output.report.verification[0].programs[0];
     assert_eq!((program.verdict, program.original_fails), (Verdict::Rejected, true));
     assert_eq!(
-        settle(&input, Origins::Guarded, |_, _| true).unwrap_err().kind(),
+        settle(&input, Origins::Guarded { has_code: false, unwalked: Vec::new() }, |_, _| true)
+            .unwrap_err()
+            .kind(),
         ErrorKind::Rejected
     );
 }

@@ -9,10 +9,8 @@ use ebpf_ir::analysis::FRAME_BYTES;
 use ebpf_ir::helpers::KTIME_GET_NS;
 use ebpf_ir::resources::Handle;
 use ebpf_ir::{
-    Address, AluOp, AtomicOp, BlockId, Builder, Callee, FuncId, KernelVersion, Object, Op, Reg,
-    RegSet, Relation, Size,
+    Address, AluOp, AtomicOp, BlockId, Builder, Callee, FuncId, Op, Reg, RegSet, Relation, Size,
 };
-use ebpf_opt_walk::{Conditions, Program, Surroundings};
 
 use super::canceller::{Canceller, LOOKS, STARTED};
 use super::scratch::{clobbered, most_saved};
@@ -25,9 +23,6 @@ const TICK_BITS: i32 = 20;
 const LIMIT_TICKS: i32 = 200;
 /// Time counts from this look, some 25,000 passes into a run. The kernel never ends a shorter one.
 const FIRST_LOOK: i32 = 100;
-/// The verifier that pays most for a clock, and the work that a program with one in every loop may take.
-const DEAREST_KERNEL: KernelVersion = KernelVersion::new(6, 12);
-const AFFORDABLE: u64 = 50_000;
 /// What the rewrite may add to a frame without the clock, and the kernel for its `may_goto`.
 const OTHER_BYTES: usize = 48;
 
@@ -49,18 +44,9 @@ fn have_room(bodies: &Bodies, analysis: &Analysis, choices: &[Choice]) -> Vec<bo
     have_room
 }
 
-/// The programs of a guarded object that cannot afford a clock in every loop. Each is a second way
-/// round, which takes 6.12 up to five times the work, or keeps it from ever converging.
-pub(crate) fn dear_programs(guarded: &Object) -> Vec<FuncId> {
-    let surroundings = Surroundings::new(guarded);
-    let conditions =
-        Conditions { budget: AFFORDABLE, keeps_going: true, ..Conditions::new(DEAREST_KERNEL) };
-    let cost = |id| Program::link(guarded, &surroundings, id).walk(conditions).processed;
-    guarded.programs().filter(|&id| cost(id) >= AFFORDABLE).collect()
-}
-
 /// Gives a clock to each loop that can have one, but in the `dear` programs only to those that call
-/// the kernel. No helper may be called under a `bpf_spin_lock`.
+/// the kernel: a clock is a second way round, which takes 6.12 up to five times the work.
+/// No helper may be called under a `bpf_spin_lock`.
 pub(crate) fn give_clocks(
     bodies: &Bodies,
     analysis: &Analysis,

@@ -20,7 +20,7 @@ mod stack;
 mod table;
 
 pub(crate) use canceller::{CallDuty, Canceller, Channel, FIRST_RESOURCE};
-pub(crate) use clock::{dear_programs, give_clocks};
+pub(crate) use clock::give_clocks;
 pub(crate) use entry::HeapEntry;
 pub(crate) use gates::gates;
 pub(crate) use stack::StackKeeper;

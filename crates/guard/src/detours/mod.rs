@@ -19,4 +19,4 @@ mod detour;
 mod junctions;
 mod search;
 
-pub use search::{Standing, add_detours};
+pub use search::add_detours;

@@ -1,16 +1,16 @@
 //! Adds detours where the walk shows that paths pile up, until it is cheap.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use ebpf_ir::{Cfg, Code, Entity, FuncId, Object, SymbolId, Target};
 use ebpf_opt_walk::{
-    Arrivals, Conditions, Failure, Holder, MAX_PROCESSED, Program, Site, Surroundings, Walk,
-    kernels,
+    Arrivals, Conditions, Fault, Holder, MAX_PROCESSED, Program, Site, Surroundings, Walk, kernels,
 };
 
 use super::detour::Detour;
 use super::junctions::{JunctionId, Junctions};
 use crate::Error;
+use crate::judge::{failure, rejection};
 
 /// A program that costs no more than this is left as it is.
 const COMFORTABLE: u64 = 20_000;
@@ -23,78 +23,42 @@ const FEW_PATHS: u64 = 4;
 
 type Plan = BTreeMap<JunctionId, Detour>;
 
-/// What the verifiers are expected to make of one program.
-#[derive(Clone, Copy, Debug)]
-pub struct Standing {
-    /// The program.
-    pub program: FuncId,
-    /// The most instructions that any of them processes.
-    pub processed: u64,
-    /// The first that rejects it, and why.
-    pub rejection: Option<(Conditions, Failure)>,
-}
-
 /// Adds detours to the programs of a guarded object that need them.
-pub fn add_detours(object: &mut Object, target: Target) -> Result<Vec<Standing>, Error> {
-    let surroundings = Surroundings::new(object);
-    let programs = Vec::from_iter(object.programs());
-    let loads = Vec::from_iter(kernels(target).into_iter().map(Conditions::new));
-    let walk = |object: &Object, program, conditions| {
-        Program::link(object, &surroundings, program).walk(conditions)
-    };
-    let is_comfortable = |object: &Object, program, conditions: Conditions| {
-        let walk = walk(object, program, Conditions { budget: COMFORTABLE, ..conditions });
-        !walk.failures.iter().any(|it| it.fault.ends_walk())
-    };
-    let (original, mut junctions) = (object.clone(), None);
-    let mut knowledge = Knowledge::default();
-    for &program in &programs {
-        for &conditions in &loads {
-            if is_comfortable(object, program, conditions) {
+pub fn add_detours(object: &mut Object, target: Target) -> Result<(), Error> {
+    let (original, surroundings) = (object.clone(), Surroundings::new(object));
+    let (mut junctions, mut knowledge) = (None, Knowledge::default());
+    for program in original.programs() {
+        let mut loads = VecDeque::from_iter(kernels(target).into_iter().map(Conditions::new));
+        while let Some(conditions) = loads.pop_front() {
+            let linked = Program::link(object, &surroundings, program);
+            let walk = linked.walk(Conditions { budget: COMFORTABLE, ..conditions });
+            // A loader may switch on loops that the object's own settings leave out.
+            if walk.reads_settings && !conditions.any_settings {
+                loads.push_back(Conditions { any_settings: true, ..conditions });
+            }
+            if End::of(&walk) != End::Unfinished {
                 continue;
             }
             let junctions = match &junctions {
                 Some(junctions) => junctions,
                 None => junctions.insert(Junctions::find(&original, target)?),
             };
-            let search = Search {
-                original: &original,
-                surroundings: &surroundings,
-                junctions,
-                program,
-                conditions,
-                fuel: FUEL,
-            };
-            search.improve(&mut knowledge)?;
-            *object = apply(&original, junctions, &knowledge.plan)?.0;
+            let (original, surroundings) = (&original, &surroundings);
+            let fuel = if conditions.any_settings { FUEL / 8 } else { FUEL };
+            Search { original, surroundings, junctions, program, conditions, fuel }
+                .improve(&mut knowledge)?;
+            *object = apply(original, junctions, &knowledge.plan)?.0;
         }
     }
-    let standing = |object: &Object, program| {
-        let mut standing = Standing { program, processed: 0, rejection: None };
-        for &conditions in &loads {
-            let walk = walk(object, program, conditions);
-            standing.processed = standing.processed.max(walk.processed);
-            standing.rejection = failure(&walk).map(|failure| (conditions, failure));
-            if standing.rejection.is_some() {
-                break;
-            }
-        }
-        standing
-    };
-    let standings = Vec::from_iter(programs.iter().map(|&program| standing(object, program)));
     // Programs share functions, so what serves one could harm another.
-    let is_harmed = |it: &Standing| {
-        it.rejection.is_some() && standing(&original, it.program).rejection.is_none()
+    let is_harmed = |program| {
+        rejection(object, program, target).is_some()
+            && rejection(&original, program, target).is_none()
     };
-    if knowledge.plan.is_empty() || !standings.iter().any(is_harmed) {
-        return Ok(standings);
+    if !knowledge.plan.is_empty() && original.programs().any(is_harmed) {
+        *object = original;
     }
-    *object = original.clone();
-    Ok(programs.iter().map(|&program| standing(object, program)).collect())
-}
-
-fn failure(walk: &Walk) -> Option<Failure> {
-    walk.rejection().or(walk.failures.iter().copied().find(|it| it.fault.ends_walk()))
+    Ok(())
 }
 
 /// What lasts from one program's search to the next.
@@ -125,10 +89,9 @@ enum End {
 
 impl End {
     fn of(walk: &Walk) -> End {
-        use ebpf_opt_walk::Fault::{EndlessLoop, StackTooDeep};
         match failure(walk).map(|it| it.fault) {
-            None | Some(StackTooDeep) => End::Accepted(walk.processed),
-            Some(fault) if fault.ends_walk() && fault != EndlessLoop => End::Unfinished,
+            None | Some(Fault::StackTooDeep) => End::Accepted(walk.processed),
+            Some(fault) if fault.ends_walk() => End::Unfinished,
             Some(_) => End::Faulty,
         }
     }
