@@ -43,6 +43,9 @@ use crate::rescue::rescue;
 use crate::rewrite::{self, Origins};
 use crate::{Error, ErrorKind, KernelVersion, Level, Options, Output, Result, input};
 
+/// A walk that takes this long is unlikely to converge without detours.
+const HOPELESS: u64 = 200_000;
+
 /// An object that is to be guarded.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -188,7 +191,8 @@ impl<'a> Guard<'a> {
         // What was added takes `CAP_PERFMON`, so no load without it need be kept working.
         let is_guarded = object.section_named(layout::CONTROL_SECTION).is_some();
         let options = options.clone().privileged(options.privileged || is_guarded);
-        let dear = if is_guarded && !is_careful { dear_programs(&object) } else { Vec::new() };
+        let dear =
+            if is_guarded && !is_careful { dear_programs(&object, HOPELESS) } else { Vec::new() };
         let unwalked = dear.into_iter().map(|id| object.function_name(id).into_owned()).collect();
         let origins = Origins::Guarded { has_code: is_guarded, unwalked };
         Ok((guarding, rewrite::finish(object, origins, &options)?, is_guarded))

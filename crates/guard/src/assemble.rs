@@ -113,8 +113,12 @@ fn users_of_record(analysis: &Analysis, table: &Table) -> Vec<bool> {
     let mut users = analysis
         .reaching(|fact| !table.resources(fact.acquires.iter().chain(&fact.releases)).is_empty());
     users.iter_mut().enumerate().for_each(|(id, uses)| *uses |= table.can_cancel(id));
-    // The callbacks of one call get the same argument, so all of them take the record or none.
+    // With the record, a callback's argument goes in a box on the stack.
     let facts = analysis.instances.iter().flat_map(|instance| instance.facts.values());
+    for &callback in facts.clone().filter(|it| it.boxes_argument).flat_map(|it| &it.callees) {
+        analysis.callers(callback).for_each(|id| users[id] = true);
+    }
+    // The callbacks of one call get the same argument, so all of them take the record or none.
     let shared =
         Vec::from_iter(facts.map(|fact| &fact.callees).filter(|callees| callees.len() > 1));
     let disagree = |users: &[bool], callees: &BTreeSet<InstanceId>| {

@@ -18,6 +18,9 @@ use crate::{Error, assemble, judge};
 /// Enough of a walk to have seen the frames of most functions.
 const GLANCE: u64 = 50_000;
 
+/// The work that a program with a clock in every loop may take.
+const AFFORDABLE: u64 = 50_000;
+
 pub(crate) struct Attempt {
     pub object: Object,
     pub report: Guarding,
@@ -53,7 +56,7 @@ impl Attempt {
         let mut object = input.clone();
         let mut report = assemble::assemble(&mut object, &bodies, &analysis, moved, &[], settings)?;
         let has_loops = !report.cancellation_points.is_empty();
-        let dear = if has_loops { judge::dear_programs(&object) } else { Vec::new() };
+        let dear = if has_loops { judge::dear_programs(&object, AFFORDABLE) } else { Vec::new() };
         if !dear.is_empty() {
             object = input.clone();
             report = assemble::assemble(&mut object, &bodies, &analysis, moved, &dear, settings)?;

@@ -3,9 +3,8 @@
 use ebpf_ir::{FuncId, KernelVersion, Object, Target};
 use ebpf_opt_walk::{Conditions, Failure, Program, Surroundings, Walk, kernels};
 
-/// The verifier that pays most for a loop, and the work from which a program is dear to it.
+/// The verifier that pays most for a loop.
 const DEAREST_KERNEL: KernelVersion = KernelVersion::new(6, 12);
-const AFFORDABLE: u64 = 50_000;
 
 /// Where the kernel would stop, or the walk did.
 pub(crate) fn failure(walk: &Walk) -> Option<Failure> {
@@ -24,11 +23,10 @@ pub fn rejection(
     loads.find_map(|conditions| Some((conditions, failure(&program.walk(conditions))?)))
 }
 
-/// The programs whose walk is long without detours, or does not converge at all.
-pub fn dear_programs(guarded: &Object) -> Vec<FuncId> {
+/// The programs whose walk does not end within `budget` instructions.
+pub fn dear_programs(guarded: &Object, budget: u64) -> Vec<FuncId> {
     let surroundings = Surroundings::new(guarded);
-    let conditions =
-        Conditions { budget: AFFORDABLE, keeps_going: true, ..Conditions::new(DEAREST_KERNEL) };
+    let conditions = Conditions { budget, keeps_going: true, ..Conditions::new(DEAREST_KERNEL) };
     let is_dear = |&id: &FuncId| {
         let walk = Program::link(guarded, &surroundings, id).walk(conditions);
         walk.failures.iter().any(|it| it.fault.ends_walk())

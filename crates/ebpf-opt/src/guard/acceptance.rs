@@ -39,7 +39,8 @@ fn describe(object: &Object, program: &str, conditions: Conditions, failure: Fai
         }
         _ => {
             "the packet, maps, settings and frames that cannot move into the heap remain the \
-             verifier's, so check what indexes them, or copy the data into the heap first"
+             verifier's, so check what indexes them, or copy the data into the heap first. A global \
+             with initial values counts as a setting unless it is static"
         }
     };
     format!(

@@ -8,7 +8,7 @@ use ebpf_ir::{BlockId, Callee, Cfg, Entity, FuncId, Object, Op, RegSet, Target, 
 use crate::Error;
 use crate::bodies::Bodies;
 use crate::kinds::Analysis;
-use crate::loops::choose;
+use crate::loops::wanted_everywhere;
 use crate::places::{Places, word_read_by, words_read};
 use crate::variables::Variables;
 
@@ -37,9 +37,9 @@ impl Junctions {
         let bodies = Bodies::lift_prepared(object, target, split_at_junctions)?;
         let analysis = Analysis::new(object, &bodies, &Variables::of(object), false)?;
         let mut all = BTreeMap::new();
-        let choices = choose(object, &bodies, &analysis, |_| false);
+        let wanted = wanted_everywhere(object, &bodies, &analysis, true);
         let mut by_function = BTreeMap::new();
-        for (instance, choice) in analysis.instances.iter().zip(&choices) {
+        for (instance, wanted) in analysis.instances.iter().zip(wanted) {
             let blocks: &Vec<BlockId> = by_function.entry(instance.function).or_insert_with(|| {
                 let found = in_function(&bodies, instance.function);
                 let blocks = found.iter().map(|it| it.0.1).collect();
@@ -50,11 +50,10 @@ impl Junctions {
                 let junction = all.get_mut(&(instance.function, block)).expect("it was added");
                 let first = instance.facts.get(&(block, 0)).map(|fact| &fact.holdings);
                 let holdings = first.or(instance.holdings.get(&block));
-                junction.bounded |= choice.bounded[block];
+                junction.bounded |= wanted.at[block];
                 junction.holds |= holdings.is_some_and(|it| !it.held.is_empty());
             }
         }
-        drop(choices);
         Ok(Junctions { bodies, all })
     }
 }

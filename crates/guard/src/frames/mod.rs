@@ -24,7 +24,7 @@ use ebpf_ir::{FuncId, Object};
 use crate::Error;
 use crate::bodies::Bodies;
 use crate::kinds::{Analysis, LocalUse};
-use crate::loops::choose;
+use crate::loops::wanted_everywhere;
 use crate::moves::Reasons;
 use crate::settings::Settings;
 use crate::variables::Variables;
@@ -114,10 +114,10 @@ fn bounded_words(
     let facts = analysis.instances.iter_mut().flat_map(|instance| instance.facts.values_mut());
     facts.filter(|fact| fact.indexes_stack).for_each(|fact| fact.bounded = Default::default());
     let mut words = BTreeMap::new();
-    for (instance, choice) in
-        analysis.instances.iter().zip(choose(object, bodies, analysis, |_| false))
+    for (instance, wanted) in
+        analysis.instances.iter().zip(wanted_everywhere(object, bodies, analysis, false))
     {
-        *words.entry(instance.function).or_default() |= choice.ever_bounded.words();
+        *words.entry(instance.function).or_default() |= wanted.ever.words();
     }
     words
 }

@@ -57,6 +57,8 @@ pub(crate) struct Fact {
     pub calls_kernel: bool,
     /// The register in which a helper takes the argument for its callback.
     pub callback_argument: Option<Reg>,
+    /// Whether that may lead into the heap, though the helper takes only the stack.
+    pub boxes_argument: bool,
     pub acquires: Option<SiteId>,
     pub releases: BTreeSet<SiteId>,
     pub(super) fault: Option<&'static str>,

@@ -65,6 +65,9 @@ impl Analysis {
                 analyzer.run(id, &state)?;
             }
         }
+        if has_heap {
+            analyzer.review()?;
+        }
         Ok(analyzer.found)
     }
 }
@@ -93,6 +96,21 @@ impl Analyzer<'_> {
             exit: None,
         });
         Ok(self.found.instances.len() - 1)
+    }
+
+    /// Notes again how frames and variables are used, now that no first round of a loop passes for all.
+    fn review(&mut self) -> Result<(), Error> {
+        (self.found.locals, self.found.indexed, self.steps) = Default::default();
+        for id in 0..self.found.instances.len() {
+            let root =
+                std::iter::successors(Some(id), |&id| self.found.instances[id].parent).last();
+            self.program_type =
+                root.and_then(|it| self.object.program_type(self.found.instances[it].function));
+            for &block in self.bodies[self.found.instances[id].function].order.blocks() {
+                self.run_block(id, block)?;
+            }
+        }
+        Ok(())
     }
 
     /// Enters an instance in one more state, and returns all that it may leave in.

@@ -65,7 +65,7 @@ impl Analyzer<'_> {
                 state[Reg::ALL[reg.index() + 1]].literal()
             }
             // What the callback does with it is followed there.
-            Parameter::CallbackArgument => return self.found.locals.must_stay(pointer),
+            Parameter::CallbackArgument => return,
             _ => None,
         };
         let takes_heap = match helper.format() {

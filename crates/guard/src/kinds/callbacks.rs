@@ -61,6 +61,7 @@ impl Analyzer<'_> {
             };
             fact.callees.insert(callback);
             fact.callback_argument = Some(argument);
+            fact.boxes_argument = self.has_heap && state[argument].may_be_heap_buffer();
             // Each round may leave more in the frames for the next to find.
             loop {
                 let mut entry = entry(gets, state);

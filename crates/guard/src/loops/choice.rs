@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
-use ebpf_ir::dataflow::{Backward, Forward};
-use ebpf_ir::{BlockId, Callee, Cfg, Entity, Loop, Object, Op, Order, Size, Terminator, kfuncs};
+use ebpf_ir::{BlockId, Entity, Loop, Object, Size, Terminator};
 
+use super::bounds::{Assumptions, is_bounded_by_kernel, wanted_bounds};
 use super::counters::{self, Counter, Home};
 use crate::bodies::{Bodies, Body};
 use crate::edit::FRAME_END;
@@ -19,20 +19,6 @@ const WALK_LIMIT: usize = 1_000_000;
 const WALK_LIMIT_WITH_HEAP: usize = 4_000;
 /// About how often the verifier goes round a loop that has `may_goto`.
 const ROUNDS_TO_CONVERGE: usize = 2;
-
-/// Whether every round passes a `may_goto` or steps an iterator.
-fn is_bounded_by_kernel(shape: &Loop, object: &Object, cfg: &Cfg, order: &Order) -> bool {
-    let steps_iterator = |op: &Op| {
-        let Op::Call { callee: Callee::Extern(symbol), .. } = *op else { return false };
-        kfuncs::effect(object.symbol_name(symbol)) == kfuncs::Effect::AdvancesIterator
-    };
-    let mut unchecked = Forward::once(cfg, order, shape.header, true);
-    unchecked.sweep(cfg, &shape.blocks, |id, is_unchecked| {
-        *is_unchecked &= !matches!(cfg[id].terminator, Terminator::MayGoto { .. })
-            && !cfg[id].insns.iter().any(|insn| steps_iterator(&insn.op));
-    });
-    *unchecked.waiting(shape.header) != Some(true)
-}
 
 /// A loop that gets a cancellation point.
 pub(crate) struct Cancellable<'a> {
@@ -75,10 +61,6 @@ pub(crate) struct Choice<'a> {
     pub walked: Vec<BlockId>,
     /// The variables that are indexed in loops which are long, or not shown to end.
     pub indexed_at_length: BTreeSet<VariableId>,
-    /// At the start of each block, the numbers whose bounds the verifier may need later.
-    pub bounded: Backward<Places>,
-    /// The places that hold such a number anywhere.
-    pub ever_bounded: Places,
     /// The arguments for which the verifier wants bounds.
     bounded_arguments: Places,
     /// A rough count of the instructions that the verifier visits.
@@ -119,14 +101,13 @@ fn choose_for<'a>(
     let limit = if bounded_results.is_some() { WALK_LIMIT } else { WALK_LIMIT_WITH_HEAP };
     let unheeded = vec![Cell::new(false); callees.len()];
     let wanted = |masks_suffice, bounded_results| {
-        let assumptions = counters::Assumptions { masks_suffice, bounded_results };
-        counters::wanted_bounds(object, body, (id, instance), assumptions, |id| {
-            callees[id].bounded_arguments
-        })
+        let assumptions = Assumptions { masks_suffice, counts_loops: false, bounded_results };
+        wanted_bounds(object, body, (id, instance), assumptions, |id| callees[id].bounded_arguments)
+            .at
     };
-    let (bounded, ever_bounded) = wanted(true, bounded_results.unwrap_or(&unheeded));
+    let bounded = wanted(true, bounded_results.unwrap_or(&unheeded));
     let scratch = bounded_results.map(<[_]>::to_vec);
-    let through_masks = scratch.as_deref().map(|results| wanted(false, results).0);
+    let through_masks = scratch.as_deref().map(|results| wanted(false, results));
     let mut costs = vec![0usize; cfg.block_bound()];
     cfg.blocks().for_each(|(id, block)| costs[id.index()] = block.insns.len() + 1);
     for (&(block, _), fact) in &instance.facts {
@@ -184,7 +165,6 @@ fn choose_for<'a>(
         }
     }
     choice.cancellable.reverse();
-    (choice.bounded, choice.ever_bounded) = (bounded, ever_bounded);
     choice.cost = total(&costs, order.blocks());
     choice
 }

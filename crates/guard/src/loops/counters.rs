@@ -4,17 +4,14 @@
 //! covers. A counter that starts at a known number never gives such a state. One that starts at an
 //! unknown number does at once, but can no longer index anything except the heap.
 
-use std::cell::Cell;
-
 use ebpf_ir::analysis::{Globals, Kind};
 use ebpf_ir::dataflow::{Backward, Forward};
 use ebpf_ir::{
-    Address, AluOp, BlockId, Cfg, Condition, Insn, Loop, Object, Op, Operand, Order, ProgramType,
-    Reg, RegSet, Relation, Size, Terminator, Width,
+    Address, AluOp, BlockId, Cfg, Loop, Op, Order, Reg, RegSet, Size, Terminator, Width,
 };
 
 use crate::bodies::Body;
-use crate::kinds::{Instance, InstanceId, Role};
+use crate::kinds::{Instance, Role};
 use crate::places::Places;
 
 /// A register or a stack word whose next value is computed from its last.
@@ -121,85 +118,4 @@ pub(super) fn may_have_known_limit(
     is_read_only
         || matches!(instance.role, Role::Called)
             && tested[body.cfg.entry()].overlaps(body.arguments)
-}
-
-/// What [`wanted_bounds`] takes for granted.
-#[derive(Clone, Copy)]
-pub(super) struct Assumptions<'a> {
-    /// Whether a mask is all the bound that an index needs.
-    pub masks_suffice: bool,
-    /// For each instance, whether a caller wants bounds for its result. Those found are added.
-    pub bounded_results: &'a [Cell<bool>],
-}
-
-/// At the start of each block, the numbers whose present bounds the verifier may need later,
-/// and the places that hold one anywhere.
-pub(super) fn wanted_bounds(
-    object: &Object,
-    body: &Body,
-    (id, instance): (InstanceId, &Instance),
-    Assumptions { masks_suffice, bounded_results }: Assumptions,
-    of_callee: impl Fn(InstanceId) -> Places,
-) -> (Backward<Places>, Places) {
-    use ProgramType::*;
-    let result_is_checked = match instance.role {
-        Role::Called => bounded_results[id].get(),
-        Role::Callback(_) | Role::Detached => true,
-        Role::Program => !object.program_type(instance.function).is_some_and(|ty| {
-            matches!(ty, Xdp | SchedCls | SchedAct | SocketFilter | Syscall)
-                || ty.has_scalar_context()
-        }),
-    };
-    let mut ever = Places::EMPTY;
-    let wanted =
-        Backward::solve(&body.cfg, &body.order, |id: BlockId, wanted: &Backward<Places>| {
-            let block = &body.cfg[id];
-            let mut set = match block.terminator {
-                Terminator::Exit if result_is_checked => Reg::R0.into(),
-                Terminator::Branch { condition, taken, next } => {
-                    before_test(condition, true, wanted[taken])
-                        | before_test(condition, false, wanted[next])
-                }
-                _ => wanted.after(&body.cfg, id),
-            };
-            for (index, insn) in block.insns.iter().enumerate().rev() {
-                let (from, to) = Places::flow_of(&insn.op);
-                let is_wanted =
-                    set.overlaps(to) && !(masks_suffice && masks(&block.insns[..=index]));
-                let result_is_wanted = set.overlaps(Reg::R0);
-                set = (set - to) | if is_wanted { from } else { Places::EMPTY };
-                ever |= set;
-                let Some(fact) = instance.facts.get(&(id, index)) else { continue };
-                set |= fact.bounded;
-                for &callee in &fact.callees {
-                    bounded_results[callee].update(|known| known || result_is_wanted);
-                    set |= of_callee(callee).regs() & insn.op.uses();
-                }
-            }
-            set
-        });
-    (wanted, ever)
-}
-
-/// Whether the last instruction masks a number: with a constant, or with one that was loaded just before.
-fn masks(insns: &[Insn]) -> bool {
-    let Some((Insn { op: Op::Alu { op: AluOp::And, dst, src, .. }, .. }, before)) =
-        insns.split_last()
-    else {
-        return false;
-    };
-    let set_by = before.iter().rfind(|insn| insn.op.defs().contains(*dst)).map(|insn| insn.op);
-    matches!(src, Operand::Imm(0..))
-        || matches!(set_by, Some(Op::Alu { op: AluOp::Mov, src: Operand::Imm(0..), .. }))
-}
-
-fn before_test(condition: Condition, outcome: bool, wanted: Places) -> Places {
-    let holds = if outcome { Some(condition.relation) } else { condition.relation.negated() };
-    match (holds, condition.right) {
-        (Some(Relation::Lt | Relation::Le | Relation::Eq), Operand::Imm(_)) => {
-            wanted - condition.left
-        }
-        _ if wanted.overlaps(condition.uses()) => wanted | condition.uses(),
-        _ => wanted,
-    }
 }
