@@ -1,7 +1,6 @@
 //! The cache at XDP against memcached, on the same kind of veth pair and with the same clients.
 
 use std::net::UdpSocket;
-use std::process::{Child, Command};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -10,37 +9,14 @@ use anyhow::{Result, ensure};
 use ebpf_opt::guard::{CONTROL_MAP, HEAP_MAP, Heap};
 use ebpf_opt_verify::attach::generic_xdp;
 
-use crate::network::{INTERFACE, SERVER, count, memcaslap, run, thread_id, with_pair};
+use crate::network::{INTERFACE, SERVER, count, memcaslap, spread, with_pair};
+use crate::servers::Server;
 use crate::{expiry, guarded};
 
 const SECONDS: u64 = 2;
 const ROUNDS: usize = 3;
 const KEYS: usize = 10_000;
 const FRAME: [u8; 8] = [0, 0, 0, 0, 0, 1, 0, 0];
-
-/// Lets this thread, and what it starts, use every processor. A new namespace holds it to one.
-fn spread(processors: usize) {
-    run(&format!("taskset -c -p 0-{} {}", processors - 1, thread_id()));
-}
-
-struct Memcached(Child);
-
-impl Memcached {
-    fn start(processors: usize) -> Memcached {
-        spread(processors);
-        let flags = format!("-u root -l 10.0.0.1 -p 11211 -U 11211 -t {processors}");
-        Memcached(
-            Command::new("memcached").args(flags.split(' ')).spawn().expect("memcached starts"),
-        )
-    }
-}
-
-impl Drop for Memcached {
-    fn drop(&mut self) {
-        _ = self.0.kill();
-        _ = self.0.wait();
-    }
-}
 
 /// Gets per second from a client that keeps this many under way, and checks each answer.
 fn plain_client(window: usize) -> Result<f64> {
@@ -84,7 +60,7 @@ fn clients(processors: usize) -> Result<[f64; 3]> {
         })
     };
     let plain = [on_each_processor(1)?, on_each_processor(32)?];
-    let flags = format!("-T {processors} -c {} -t {SECONDS}s", processors * 8);
+    let flags = format!("--udp -T {processors} -c {} -t {SECONDS}s", processors * 8);
     let report = memcaslap(&flags);
     let hits = count(&report, "cmd_get") - count(&report, "get_misses");
     Ok([hits as f64 / SECONDS as f64, plain[0], plain[1]])
@@ -112,7 +88,11 @@ pub fn measure() -> Result<()> {
     let (bytes, processors) = (guarded("memcached")?.bytes, thread::available_parallelism()?.get());
     let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
-        let theirs = with_pair(|| Memcached::start(processors), || clients(processors))?;
+        let memcached = || {
+            spread(processors);
+            Server::memcached("10.0.0.1", 11211, processors)
+        };
+        let theirs = with_pair(memcached, || clients(processors))?;
         rounds.push((at_xdp(&bytes, processors)?, theirs));
     }
     println!("| Client | XDP, hits a second | memcached | Ratio |\n|---|--:|--:|--:|");

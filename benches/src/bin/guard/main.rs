@@ -6,6 +6,9 @@ mod cache;
 mod expiry;
 #[path = "../../../../crates/guard/tests/guard/network.rs"]
 mod network;
+mod redis;
+#[path = "../../../../crates/guard/tests/guard/servers.rs"]
+mod servers;
 mod structures;
 
 use anyhow::Result;
@@ -25,11 +28,18 @@ enum Measure {
     Structures,
     /// Gets per second, against memcached. Needs root, iproute2, memcached and libmemcached-tools
     Cache,
+    /// Requests per second, against redis-server. Needs root, two idle cores, iproute2, libbpf-dev and redis-server
+    Redis,
 }
 
 #[derive(Parser)]
 struct Args {
-    #[arg(long, value_enum, value_delimiter = ',', default_value = "guards,structures,cache")]
+    #[arg(
+        long,
+        value_enum,
+        value_delimiter = ',',
+        default_value = "guards,structures,cache,redis"
+    )]
     measure: Vec<Measure>,
     /// The compiler for both sides
     #[arg(long, default_value = "clang-19")]
@@ -77,6 +87,7 @@ fn main() -> Result<()> {
             Measure::Guards => guards()?,
             Measure::Structures => ebpf_opt_verify::isolated(|| structures::measure(&args.clang))??,
             Measure::Cache => cache::measure()?,
+            Measure::Redis => redis::measure()?,
         }
         println!();
     }

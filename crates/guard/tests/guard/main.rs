@@ -10,9 +10,13 @@ mod generated;
 mod heap;
 mod library;
 mod network;
+mod redis;
+mod redis_commands;
 mod reports;
 mod sizes;
+mod servers;
 mod stores;
+mod streams;
 mod support;
 mod verdicts;
 

@@ -19,8 +19,17 @@ pub fn run(line: &str) -> String {
     text
 }
 
-pub fn thread_id() -> String {
+fn thread_id() -> String {
     fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().to_string_lossy().into_owned()
+}
+
+/// Lets this thread, and what it starts, use every processor. A new namespace holds it to one.
+pub fn spread(processors: usize) {
+    confine(&format!("0-{}", processors - 1));
+}
+
+pub fn confine(processors: &str) {
+    run(&format!("taskset -c -p {processors} {}", thread_id()));
 }
 
 /// Runs `serve` in the server's namespace, and then `ask` in the client's while what `serve` returned lives.
@@ -56,7 +65,7 @@ pub fn with_pair<S, T: Send>(
 pub fn memcaslap(flags: &str) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "key\n32 32 1\nvalue\n32 32 1\ncmd\n0 0.1\n1 0.9\n").unwrap();
-    run(&format!("timeout 60 memcaslap -s {SERVER} --udp -F {} {flags}", file.path().display()))
+    run(&format!("timeout 60 memcaslap -s {SERVER} -F {} {flags}", file.path().display()))
 }
 
 /// One of the counts in memcaslap's report.
