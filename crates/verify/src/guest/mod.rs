@@ -28,7 +28,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// QEMU only takes from the host what the guest touches.
 const BASE_MEMORY_MIB: usize = 2048;
 const CONSOLE_LINES: usize = 12;
-const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check";
+/// Feature 141 is `cmpxchg16b`. After one, QEMU 7.2 can fill the flags with an address, and Linux panics.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 quiet panic=-1 cryptomgr.notests no_timer_check clearcpuid=141";
 
 /// An x86-64 kernel image, and how to boot it.
 #[derive(Clone, Debug)]
