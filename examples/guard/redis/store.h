@@ -54,7 +54,7 @@ static __always_inline char *string_of(struct key *key)
 	return key->name + key->entry.length;
 }
 
-static __noinline void remove_key(struct key *key)
+static __always_inline void remove_key(struct key *key)
 {
 	if (key->set) {
 		key->set->next_discarded = store->discarded;
@@ -118,7 +118,7 @@ static __noinline bool put_string(struct key *old, const struct text *name, cons
 	return true;
 }
 
-static __noinline struct key *add_sorted_set(const struct text *name)
+static __always_inline struct key *add_sorted_set(const struct text *name)
 {
 	struct sorted_set *set = heap_calloc(1, sizeof(*set));
 	struct key *key = set ? new_key(name, 0) : NULL;
@@ -156,7 +156,7 @@ static __noinline struct member *add_member(struct sorted_set *set, const struct
 /* Undoes add_member() for those of the pairs' members that never got a score, and add_sorted_set() if
  * none did.
  */
-static __noinline void tidy_up(struct key *key, const struct text *pairs, const struct text *end)
+static __always_inline void tidy_up(struct key *key, const struct text *pairs, const struct text *end)
 {
 	for (; pairs < end; pairs += 2) {
 		struct member *member = find_member(key->set, &pairs[1]);

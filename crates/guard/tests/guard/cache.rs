@@ -30,7 +30,7 @@ fn ask(cache: &Running, request: &str) -> String {
 #[test]
 fn kernel_cache_speaks_the_protocol_and_expires() {
     need_kernel!();
-    let cache = Running::new("memcached");
+    let cache = Running::of(guarded_server("memcached"));
     let (heap, root) = (cache.heap(), cache.variable("cache"));
     assert_eq!(expire(&heap, root, NOW).unwrap(), 0);
     let long = format!("long 0 1000\r\n{}\r\n", "x".repeat(1000));
@@ -74,7 +74,7 @@ fn kernel_cache_speaks_the_protocol_and_expires() {
 #[test]
 fn real_clients_use_the_cache_over_a_veth_pair() {
     need_kernel!();
-    let cache = Running::new("memcached");
+    let cache = Running::of(guarded_server("memcached"));
     let (heap, root) = (cache.heap(), cache.variable("cache"));
     let serve = || generic_xdp(cache.loaded.program("serve").unwrap(), INTERFACE);
     let slap = || memcaslap("--udp -T 1 -c 4 -x 20000 --verify=1");

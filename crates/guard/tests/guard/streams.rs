@@ -11,9 +11,16 @@ use fastrand::Rng;
 
 use crate::network::{run, spread};
 use crate::servers::{Server, build, connect};
-use crate::support::{PREPARED, guarded};
+use crate::support::{PREPARED, guarded, prepared};
 
 pub const LOOPBACK: &str = "127.0.0.1";
+
+/// Guarding a server takes seconds, so all tests share the result.
+pub fn guarded_server(name: &str) -> Vec<u8> {
+    static ONCE: [OnceLock<Vec<u8>>; 2] = [const { OnceLock::new() }; 2];
+    let guard = || prepared(name).unwrap_or_else(|| guarded(name).bytes);
+    ONCE[usize::from(name == "redis")].get_or_init(guard).clone()
+}
 
 /// The folder with the example's loader and guarded object.
 pub fn built(name: &str) -> PathBuf {
@@ -25,7 +32,7 @@ pub fn built(name: &str) -> PathBuf {
     ONCE[usize::from(name == "redis")].get_or_init(|| {
         let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
         fs::create_dir_all(&folder).unwrap();
-        build(&repository, name, &guarded(name).bytes, "-O0", &folder);
+        build(&repository, name, &guarded_server(name), "-O0", &folder);
     });
     folder
 }
