@@ -13,8 +13,8 @@ mod network;
 mod redis;
 mod redis_commands;
 mod reports;
-mod sizes;
 mod servers;
+mod sizes;
 mod stores;
 mod streams;
 mod support;
@@ -28,12 +28,13 @@ fn stock_kernel() {
     // Guarding under emulation would take most of the time.
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, bytes| std::fs::write(folder.path().join(name), bytes).unwrap();
-    let others = ["sketches", "memcached", "loops", "holding", "pointers"];
+    let others = ["sketches", "loops", "holding", "pointers"];
     let faults = ["firewall", "slow", "null", "addresses", "library", "settings", "sizes"];
     let stores = stores::STORES.iter().chain(&stores::OTHER_COMPILERS);
     for name in stores.chain(&others).chain(&faults) {
         write(name, support::guarded(name).bytes);
     }
+    write("memcached", streams::guarded_server("memcached"));
     (0..generated::CASES_IN_GUEST)
         .for_each(|seed| write(&seed.to_string(), generated::guarded_case(seed)));
     testing::on_stock_kernel("6.18", &["verdicts::kernel_"], |command| {

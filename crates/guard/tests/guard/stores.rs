@@ -59,7 +59,7 @@ fn exercise(store: &Running, name: &str, operations: usize, residue: u64) -> BTr
 #[test]
 fn kernel_rejects_each_example_as_written() {
     need_kernel!();
-    for name in STORES.iter().chain(&["sketches", "memcached"]) {
+    for name in STORES.iter().chain(&["sketches"]) {
         let report = ebpf_opt_verify::verify(&fixture(name), &Default::default()).unwrap();
         assert!(
             matches!(report.programs[0].verdict, ebpf_opt_verify::Verdict::Rejected(_)),
