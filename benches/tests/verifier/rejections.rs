@@ -114,3 +114,16 @@ fn a_narrow_store_over_a_guess_needs_no_privilege() {
     let conditions = Conditions { privileged: false, ..Conditions::new(KernelVersion::new(6, 1)) };
     assert_eq!(Program::link(&object, &surroundings, id).walk(conditions).failures, []);
 }
+
+#[test]
+fn only_linux_6_18_holds_a_large_sum_against_an_index() {
+    let code = "LOOK_UP; if r0 == 0 goto out; r1 = r6; r1 += 0x60000000; r1 &= 63; r0 += r1";
+    let case = case(Fault::LeftoverOffset, code, "", "");
+    let faults = [(6, 12), (6, 18), (7, 3)]
+        .map(|(major, minor)| case.walk("", KernelVersion::new(major, minor)));
+    assert_eq!(faults, [None, Some(case.fault), None]);
+
+    let options = ebpf_opt::Options::new().privileged(true);
+    let fitted = ebpf_opt::fit::Fit::new(&case.object("").write().unwrap()).fit(&options).unwrap();
+    assert_eq!(Vec::from_iter(fitted.report.changes.iter().map(|it| it.remedy)), ["forget-sum"]);
+}

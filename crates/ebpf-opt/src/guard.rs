@@ -28,7 +28,7 @@ mod state;
 
 pub use ebpf_opt_guard::report::{CancellationPoint, GuardedProgram, Guarding, Guards, HeapReport};
 pub use ebpf_opt_guard::{DEFAULT_FUEL, DEFAULT_STACKS, HEADER, OnCancel};
-use ebpf_opt_guard::{OLDEST_KERNEL, Settings, dear_programs, layout};
+use ebpf_opt_guard::{Guarded, OLDEST_KERNEL, Settings, layout};
 pub use live::Live;
 use serde::Serialize;
 pub use state::{Cancellation, HeapState, State};
@@ -42,9 +42,6 @@ pub use crate::location::Location;
 use crate::rescue::rescue;
 use crate::rewrite::{self, Origins};
 use crate::{Error, ErrorKind, KernelVersion, Level, Options, Output, Result, input};
-
-/// A walk that takes this long is unlikely to converge without detours.
-const HOPELESS: u64 = 200_000;
 
 /// An object that is to be guarded.
 #[derive(Clone, Debug)]
@@ -134,8 +131,9 @@ impl<'a> Guard<'a> {
         let unroll = matches!(options.level, Level::Speed | Level::Fast);
         let is_rejection = |error: &Error| !error.rejected_programs().is_empty();
         let checked = |unroll, is_careful| {
-            let (guarding, output, is_guarded) = self.attempt(&options, unroll, is_careful)?;
-            is_guarded.then(|| acceptance::check(&output, &options)).transpose()?;
+            let Attempt { guarding, output, stuck_frames } =
+                self.attempt(&options, unroll, is_careful)?;
+            stuck_frames.map(|stuck| acceptance::check(&output, &stuck, &options)).transpose()?;
             Ok((guarding, output))
         };
         // Unrolled loops give the verifier more paths to follow, and passes may cost it what it knew.
@@ -150,7 +148,7 @@ impl<'a> Guard<'a> {
         let programs =
             Some(error.rejected_programs()).filter(|it| !it.is_empty() && !error.is_too_costly)?;
         let unverified = Options { verifier: None, ..options.clone() };
-        let (mut guarding, output, _) = self.attempt(&unverified, false, true).ok()?;
+        let Attempt { mut guarding, output, .. } = self.attempt(&unverified, false, true).ok()?;
         // Whatever attaches to one of the author's functions must still find it.
         let (input, guarded) =
             (input::read(self.object, 0).ok()?, input::read(&output.bytes, 0).ok()?);
@@ -158,18 +156,13 @@ impl<'a> Guard<'a> {
         let mut options = options.clone().privileged(true);
         options.keep.extend(names.filter(|name| guarded.function_named(name).is_some()));
         let (output, warning) = rescue(output, programs, &options, |_| true)?;
-        acceptance::check(&output, &options).ok()?;
+        acceptance::check(&output, &[], &options).ok()?;
         guarding.warnings.push(warning);
         Some((guarding, output))
     }
 
-    /// Also says whether any code was added.
-    fn attempt(
-        &self,
-        options: &Options,
-        unroll: bool,
-        is_careful: bool,
-    ) -> Result<(Guarding, Output, bool)> {
+    /// Unless it `is_careful`, passes may make a program dearer to verify.
+    fn attempt(&self, options: &Options, unroll: bool, is_careful: bool) -> Result<Attempt> {
         let settings = Settings {
             target: options.target(),
             fuel: self.fuel,
@@ -180,21 +173,25 @@ impl<'a> Guard<'a> {
             unroll,
             check_pointers: self.check_pointers,
         };
-        let mut object = input::read(self.object, 0)?;
-        let guarding =
-            ebpf_opt_guard::guard(&mut object, &settings).map_err(|cause| {
-                match cause.is_usage() {
-                    true => Error::new(ErrorKind::Usage, cause),
-                    false => Error::in_input(0)(cause),
-                }
+        let guarded = ebpf_opt_guard::guard(input::read(self.object, 0)?, &settings);
+        let Guarded { object, report: guarding, judged_last, stuck_frames } =
+            guarded.map_err(|cause| match cause.is_usage() {
+                true => Error::new(ErrorKind::Usage, cause),
+                false => Error::in_input(0)(cause),
             })?;
         // What was added takes `CAP_PERFMON`, so no load without it need be kept working.
-        let is_guarded = object.section_named(layout::CONTROL_SECTION).is_some();
-        let options = options.clone().privileged(options.privileged || is_guarded);
-        let dear =
-            if is_guarded && !is_careful { dear_programs(&object, HOPELESS) } else { Vec::new() };
-        let unwalked = dear.into_iter().map(|id| object.function_name(id).into_owned()).collect();
-        let origins = Origins::Guarded { has_code: is_guarded, unwalked };
-        Ok((guarding, rewrite::finish(object, origins, &options)?, is_guarded))
+        let has_code = object.section_named(layout::CONTROL_SECTION).is_some();
+        let options = options.clone().privileged(options.privileged || has_code);
+        let unwalked = judged_last.into_iter().filter(|_| !is_careful);
+        let unwalked = unwalked.map(|id| object.function_name(id).into_owned()).collect();
+        let output = rewrite::finish(object, Origins::Guarded { has_code, unwalked }, &options)?;
+        Ok(Attempt { guarding, output, stuck_frames: has_code.then_some(stuck_frames) })
     }
+}
+
+struct Attempt {
+    guarding: Guarding,
+    output: Output,
+    /// Why frames have not moved into the heap, unless nothing at all was added.
+    stuck_frames: Option<Vec<String>>,
 }

@@ -27,7 +27,7 @@ pub(crate) fn assemble(
     bodies: &Bodies,
     analysis: &Analysis,
     heap: Option<(&Heap, &Variables)>,
-    dear: &[FuncId],
+    (dear, is_strained): (&[FuncId], bool),
     settings: &Settings,
 ) -> Result<Guarding, Error> {
     let supplied = bodies.supplied.iter().map(|&id| object.function_name(id).into_owned());
@@ -38,7 +38,7 @@ pub(crate) fn assemble(
     let (uses_heap, uses_stack) =
         (analysis.reaching(reaches_heap), analysis.reaching(|it| it.moves_top));
     let in_heap_run = |id| analysis.callers(id).any(|caller| uses_heap[caller]);
-    let mut choices = loops::choose(object, bodies, analysis, in_heap_run);
+    let mut choices = loops::choose(object, bodies, analysis, in_heap_run, is_strained);
     give_clocks(bodies, analysis, &mut choices, dear);
     let allocator = Allocator::find(object, analysis);
     allocator.adjust_loops(&mut choices);

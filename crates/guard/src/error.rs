@@ -70,6 +70,14 @@ impl Error {
         }
     }
 
+    /// Adds a line to a refusal for each of its possible causes.
+    pub(crate) fn with_notes(mut self, notes: &[String]) -> Error {
+        if let Error::Refused { reason, .. } = &mut self {
+            reason.extend(notes.iter().map(|note| format!("\n  Note: {note}")));
+        }
+        self
+    }
+
     pub(crate) fn refusal(
         object: &Object,
         function: FuncId,

@@ -15,7 +15,7 @@
 //! | Count fuel and time, stop disabled runs, track resources, and write the pads | `cancel` |
 //! | Make one function of each distinct result | `assemble` |
 //! | If the walk rejects that, move what is indexed or large too, and start again | `attempt` |
-//! | After the optimizer, make the verifier's walk converge | `detours` |
+//! | After the optimizer, make the verifier's walk converge | `detours`, `sums` |
 //!
 //! This crate is internal to `ebpf-opt`, whose library is the stable interface.
 
@@ -44,43 +44,48 @@ mod rewrite;
 mod sections;
 mod settings;
 mod stacks;
+mod sums;
 mod variables;
 
-use ebpf_ir::Object;
+use ebpf_ir::{Object, Target};
 
-pub use detours::add_detours;
+pub use attempt::Guarded;
 pub use error::Error;
-pub use judge::{dear_programs, rejection};
+pub use judge::rejection;
 pub use settings::{DEFAULT_FUEL, DEFAULT_STACKS, MAX_FUEL, OLDEST_KERNEL, OnCancel, Settings};
 
-use attempt::Attempt;
+use attempt::{attempt, reasons_for_more};
 use heap::Heap;
 use moves::Reasons;
-use report::Guarding;
 use settings::MAX_STACKS;
 
 /// The text of `ebpf_opt/heap.h`.
 pub const HEADER: &str = include_str!("heap.h");
 
-/// Rewrites `object`, and says what was done. After an error the object is of no use.
-pub fn guard(object: &mut Object, settings: &Settings) -> Result<Guarding, Error> {
-    check(object, settings)?;
-    let heap = Heap::declared_in(object, settings.heap_address)?;
-    let supplied = library::supply(object)?;
-    let attempt = |reasons| Attempt::new(object, heap.clone(), &supplied, reasons, settings);
+/// Rewrites `object`.
+pub fn guard(mut object: Object, settings: &Settings) -> Result<Guarded, Error> {
+    check(&object, settings)?;
+    let heap = Heap::declared_in(&object, settings.heap_address)?;
+    let supplied = library::supply(&mut object)?;
+    let attempt = |reasons| attempt(&object, heap.clone(), &supplied, reasons, settings);
     let mut reasons = Reasons::default();
     let mut outcome = attempt(reasons);
     // What loads with less in the heap keeps its layout, and its speed.
-    while let Some(more) =
-        heap.as_ref().map(|_| attempt::reasons_for_more(&outcome, reasons, settings))
-        && more != reasons
-    {
-        reasons = more;
+    loop {
+        let more = reasons_for_more(&outcome, reasons, settings);
+        if more == std::mem::replace(&mut reasons, more) {
+            return outcome;
+        }
         outcome = attempt(reasons).or_else(|error| outcome.or(Err(error)));
     }
-    let Attempt { object: guarded, report, .. } = outcome?;
-    *object = guarded;
-    Ok(report)
+}
+
+/// The last step, after the optimizer. What it does for the verifier, passes would undo.
+pub fn finish(object: &mut Object, target: Target) -> Result<(), Error> {
+    if object.symbol_named(sections::STAMP).is_some() {
+        sums::subtract_large_constants(object);
+    }
+    detours::add_detours(object, target)
 }
 
 fn check(object: &Object, settings: &Settings) -> Result<(), Error> {

@@ -18,7 +18,8 @@ const LARGEST_TABLE: u64 = 16 << 10;
 /// What moves besides that which must. These are tried only where a verifier would reject the result without them.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Reasons {
-    /// Variables and frames that are followed at an offset that varies.
+    /// Variables and frames that are followed at an offset that varies. Then only the shortest loops go
+    /// without a cancellation point, too.
     pub indexed: bool,
     /// Large frames.
     pub large: bool,
@@ -34,7 +35,7 @@ impl Variables {
     ) -> Result<Analysis, Error> {
         loop {
             let analysis = Analysis::new(object, bodies, self, true)?;
-            let choices = choose(object, bodies, &analysis, |_| true);
+            let choices = choose(object, bodies, &analysis, |_| true, false);
             if !self.take_in(object, &analysis, &choices, reasons)? {
                 return Ok(analysis);
             }

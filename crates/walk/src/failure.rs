@@ -9,6 +9,8 @@ use thiserror::Error;
 pub enum Fault {
     #[error("an index without a bound is added to a pointer")]
     UnboundedIndex,
+    #[error("an index once had a large constant added, which the verifier takes for a part of it")]
+    LeftoverOffset,
     #[error("the size of a buffer has no bound")]
     UnboundedSize,
     #[error("the size of a buffer may be zero, which the helper does not take")]

@@ -59,6 +59,8 @@ pub(crate) struct Value {
     pub is_precise: bool,
     /// Whether a number is that of its link plus `offset`.
     pub is_sum: bool,
+    /// Whether a number once had an `offset` that no pointer may have. Linux 6.18 keeps it when the link ends.
+    pub had_large_offset: bool,
     /// Values with the same id, other than zero, learn from each other's tests.
     pub id: u32,
     /// The acquired resource that it stands for, or zero.
@@ -90,6 +92,7 @@ impl Value {
             is_setting: false,
             is_precise: false,
             is_sum: false,
+            had_large_offset: false,
             id: 0,
             resource: 0,
             offset: 0,
@@ -134,7 +137,7 @@ impl Value {
     }
 
     pub fn unlink(&mut self) {
-        (self.id, self.is_sum, self.offset) = (0, false, 0);
+        (self.id, self.is_sum, self.offset, self.had_large_offset) = (0, false, 0, false);
     }
 
     /// Whether both are the same to the verifier, their ids apart.

@@ -8,7 +8,7 @@ use crate::rescue::has_accepted;
 use crate::{Error, Options, Output, Result, input};
 
 /// Fails if the walk rejects a program that no kernel of that series has accepted.
-pub(super) fn check(output: &Output, options: &Options) -> Result<()> {
+pub(super) fn check(output: &Output, notes: &[String], options: &Options) -> Result<()> {
     let object = input::read(&output.bytes, 0)?;
     let (mut reasons, mut rejected, mut is_too_costly) = (Vec::new(), Vec::new(), false);
     for program in object.programs() {
@@ -23,6 +23,7 @@ pub(super) fn check(output: &Output, options: &Options) -> Result<()> {
             rejected.push(name);
         }
     }
+    reasons.extend(notes.iter().map(|note| format!("  Note: {note}")));
     match rejected.is_empty() {
         true => Ok(()),
         false => Err(Error::rejection(&reasons.join("\n"), rejected, is_too_costly).at(0)),

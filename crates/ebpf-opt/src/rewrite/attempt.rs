@@ -52,7 +52,7 @@ pub(super) fn run(
         }
     }
     if let Origins::Guarded { has_code: true, .. } = rewrite.origins {
-        ebpf_opt_guard::add_detours(&mut object, options.target()).map_err(Error::in_input(0))?;
+        ebpf_opt_guard::finish(&mut object, options.target()).map_err(Error::in_input(0))?;
     }
     if options.strip {
         report.changed |= crate::strip::trim_types(&mut object) || object.had_dwarf;

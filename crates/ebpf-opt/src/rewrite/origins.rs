@@ -28,7 +28,7 @@ pub(crate) enum Origins<'a> {
     Guarded {
         /// Whether anything was added, so that detours may be due after the passes.
         has_code: bool,
-        /// The programs whose walk means nothing until they have those.
+        /// The programs that are walked only after that.
         unwalked: Vec<String>,
     },
 }

@@ -8,6 +8,7 @@ mod ends;
 mod global;
 mod inline;
 mod instructions;
+mod leftover;
 mod length;
 mod loops;
 mod may_goto;
@@ -73,6 +74,7 @@ pub(crate) static REMEDIES: &[Remedy] = &[
     Remedy { name: "restate-range",   body: Body::Against(BOUNDS, range::propose) },
     Remedy { name: "restate-length",  body: Body::Against(&[UncheckedPacket], length::propose) },
     Remedy { name: "pointer-bits",    body: Body::Against(&[PointerArithmetic, UnboundedIndex], pointer_bits::propose) },
+    Remedy { name: "forget-sum",      body: Body::Against(&[LeftoverOffset], leftover::propose) },
     Remedy { name: "dead-path",       body: Body::Against(dead_path::FAULTS, dead_path::propose) },
     Remedy { name: "global-function", body: Body::Against(WORK, global::propose) },
     Remedy { name: "converge",        body: Body::Against(&[TooMuchWork], converge::propose) },

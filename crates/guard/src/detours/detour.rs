@@ -65,6 +65,15 @@ impl Detour {
         self.steps.retain(|step| keeps(step.0));
     }
 
+    /// Sets the stack words that it reads, as a function's first act. Where one is first read unset, Linux 6.18
+    /// may trace it back to a frame that has no such word yet, and then stops with "verifier bug".
+    pub fn preparation(&self) -> impl Iterator<Item = Op> {
+        self.steps.iter().filter_map(|step| match *step {
+            (Holder::StackWord(index), Step::Level) => Some(Op::store(Size::B8, word(index), 0)),
+            _ => None,
+        })
+    }
+
     /// Puts it at the start of `block`.
     pub fn write(&self, cfg: &mut Cfg, block: BlockId) {
         let line = cfg[block].insns.first().map_or(cfg[block].terminator_line, |insn| insn.line);

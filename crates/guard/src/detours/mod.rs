@@ -19,4 +19,4 @@ mod detour;
 mod junctions;
 mod search;
 
-pub use search::add_detours;
+pub(crate) use search::add_detours;

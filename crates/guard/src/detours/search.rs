@@ -1,8 +1,8 @@
 //! Adds detours where the walk shows that paths pile up, until it is cheap.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
-use ebpf_ir::{Cfg, Code, Entity, FuncId, Object, SymbolId, Target};
+use ebpf_ir::{Block, Cfg, Code, Entity, FuncId, Insn, Object, SymbolId, Target, Terminator};
 use ebpf_opt_walk::{
     Arrivals, Conditions, Fault, Holder, MAX_PROCESSED, Program, Site, Surroundings, Walk, kernels,
 };
@@ -24,7 +24,7 @@ const FEW_PATHS: u64 = 4;
 type Plan = BTreeMap<JunctionId, Detour>;
 
 /// Adds detours to the programs of a guarded object that need them.
-pub fn add_detours(object: &mut Object, target: Target) -> Result<(), Error> {
+pub(crate) fn add_detours(object: &mut Object, target: Target) -> Result<(), Error> {
     let (original, surroundings) = (object.clone(), Surroundings::new(object));
     let (mut junctions, mut knowledge) = (None, Knowledge::default());
     for program in original.programs() {
@@ -45,8 +45,10 @@ pub fn add_detours(object: &mut Object, target: Target) -> Result<(), Error> {
             };
             let (original, surroundings) = (&original, &surroundings);
             let fuel = if conditions.any_settings { FUEL / 8 } else { FUEL };
-            Search { original, surroundings, junctions, program, conditions, fuel }
-                .improve(&mut knowledge)?;
+            let search = Search { original, surroundings, junctions, program, conditions, fuel };
+            if !search.improve(&mut knowledge)? && !conditions.any_settings {
+                break;
+            }
             *object = apply(original, junctions, &knowledge.plan)?.0;
         }
     }
@@ -98,11 +100,12 @@ impl End {
 }
 
 impl Search<'_> {
-    fn improve(mut self, known: &mut Knowledge) -> Result<(), Error> {
+    /// Says whether the walk then comes to an end.
+    fn improve(mut self, known: &mut Knowledge) -> Result<bool, Error> {
         let functions = self.original.reachable_functions(self.program);
         let mut own = self.junctions.all.iter().filter(|it| functions.contains(&it.0.0));
         if own.any(|it| it.1.holds) && self.end(&known.plan, MAX_PROCESSED)? != End::Unfinished {
-            return Ok(());
+            return Ok(true);
         }
         let (mut plan, mut limit) = (known.plan.clone(), FIRST_LIMIT);
         let (start, mut least) = (plan.clone(), None);
@@ -138,7 +141,7 @@ impl Search<'_> {
             }
             _ => {}
         }
-        Ok(())
+        Ok(least.is_some())
     }
 
     /// The plan with what it has missed, and with the loops where paths pile up, or else the other such places.
@@ -237,6 +240,11 @@ fn apply(
         let mut cfg = junctions.bodies[function].cfg.clone();
         let detours = own.iter().filter_map(|id| Some((id.1, plan.get(id)?)));
         detours.clone().for_each(|(block, detour)| detour.write(&mut cfg, block));
+        let (mut seen, entry) = (HashSet::new(), cfg.entry());
+        let first = detours.clone().flat_map(|it| it.1.preparation()).filter(|&op| seen.insert(op));
+        let first =
+            cfg.add_block(Block::new(first.map(Insn::from).collect(), Terminator::Jump(entry)));
+        cfg.layout.insert(0, first);
         let (code, starts) = lower(cfg)?;
         sites.extend(own.iter().map(|&id| (Site { function, slot: starts[id.1.index()] }, id)));
         if detours.count() > 0 || code.slots.len() != original.functions[function].code.slots.len()

@@ -9,9 +9,14 @@ use ebpf_ir::helpers::TAIL_CALL;
 use ebpf_ir::{Callee, FuncId, Object, Op};
 
 use crate::bodies::Body;
-use crate::kinds::{FrameWords, Local, LocalUse, Locals};
+use crate::kinds::{FrameWords, Local, LocalUse, Locals, Point};
 use crate::places::{Places, words_read, words_read_before};
 use crate::variables::Variables;
+
+const ENTANGLED: &str = "it has a variable that holds a kernel pointer or must lie on the stack, and that \
+    cannot be told apart from the others; give that variable a function of its own, or pass its fields singly";
+const LEAVES: &str = "it makes a tail call or a legacy packet load, and may use the frame afterwards; \
+    move the variables into a __noinline function";
 
 pub(super) struct Division {
     /// The stack words that are read from the stack.
@@ -21,6 +26,8 @@ pub(super) struct Division {
     /// The pointers that go on leading into the stack.
     pub pinned: BTreeSet<Local>,
     pub heap_bytes: u64,
+    /// Whether the run ends with the function, so that nothing need be given back.
+    pub is_outermost: bool,
 }
 
 pub(super) struct Divider<'a> {
@@ -96,8 +103,8 @@ impl<'a> Divider<'a> {
         function: FuncId,
         body: &Body,
         bounded: u64,
-        is_recursive: bool,
-    ) -> Option<Division> {
+        (is_recursive, is_program): (bool, bool),
+    ) -> Result<Division, &'static str> {
         let (kernels, extents) = (self.kernels(function), self.extents(function));
         let moving = self.uses(function, false).fold(0, |all, it| all | it.formed | it.touched);
         let has_pointers = self.uses(function, false).next().is_some();
@@ -116,9 +123,11 @@ impl<'a> Divider<'a> {
             };
             is_recursive || pinned.may_stray() || strays().any(meets)
         };
-        let is_divisible = !body.cfg.insns().any(|insn| may_leave(&insn.op))
-            && !self.uses(function, true).any(may_overlap)
-            && (may_be_element == 0 || strays().next().is_none());
+        if self.uses(function, true).any(may_overlap)
+            || may_be_element != 0 && strays().next().is_some()
+        {
+            return Err(ENTANGLED);
+        }
         let mirrored = bounded & !variables & !unread & !kernels;
         let staying =
             if is_recursive && !has_pointers { u64::MAX } else { extents | kernels | mirrored };
@@ -127,7 +136,18 @@ impl<'a> Divider<'a> {
             Some(_) => FRAME_BYTES.into(),
             None => u64::from(u64::BITS - (moving | named & !staying).leading_zeros()) * 8,
         };
-        is_divisible.then(|| Division {
+        let is_used = |point: Point, op: &Op| {
+            let word = op.access().map_or(0, |(at, _)| Places::stack_word(at).words());
+            word & (!staying | mirrored) != 0 || self.locals.may_use.contains(&(function, point))
+        };
+        let mut ways_out = points(body).filter(|it| may_leave(it.1));
+        if ways_out
+            .any(|(point, _)| is_recursive || is_program && is_followed_by(body, point, is_used))
+        {
+            return Err(LEAVES);
+        }
+        Ok(Division {
+            is_outermost: is_program,
             staying,
             mirrored: if strays().next().is_some() { mirrored } else { 0 },
             pinned: self.pinned.iter().copied().filter(|local| local.0 == function).collect(),
@@ -139,6 +159,23 @@ impl<'a> Divider<'a> {
 /// Whether `op` may end the function without an exit, where its frame would be given back.
 pub(crate) fn may_leave(op: &Op) -> bool {
     matches!(op, Op::PacketLoad { .. } | Op::Call { callee: Callee::Helper(TAIL_CALL), .. })
+}
+
+fn points(body: &Body) -> impl Iterator<Item = (Point, &Op)> {
+    let blocks = body.cfg.blocks();
+    blocks.flat_map(|(id, block)| {
+        block.insns.iter().zip(0..).map(move |(insn, at)| ((id, at), &insn.op))
+    })
+}
+
+/// Whether `test` holds for an instruction that may run after the one at `start`.
+fn is_followed_by(body: &Body, start: Point, test: impl Fn(Point, &Op) -> bool) -> bool {
+    let (mut later, mut pending) = (BTreeSet::new(), vec![start.0]);
+    while let Some(block) = pending.pop() {
+        pending.extend(body.cfg[block].terminator.successors().filter(|&next| later.insert(next)));
+    }
+    let is_later = |point: Point| later.contains(&point.0) || point.0 == start.0 && point > start;
+    points(body).any(|(point, op)| is_later(point) && test(point, op))
 }
 
 /// The stack words that are accessed by name, and those of them with a store that only a pointer can be meant to read.

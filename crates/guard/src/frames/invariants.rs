@@ -4,14 +4,17 @@
 use std::collections::BTreeMap;
 
 use ebpf_ir::dataflow::{Domain, Forward};
-use ebpf_ir::{Callee, Entity, FuncId, Op, Operand, Reg, RegSet, Size, Wide};
+use ebpf_ir::{AluOp, Callee, Entity, FuncId, Op, Operand, Reg, RegSet, Size, Wide, Width};
 
 use crate::bodies::Bodies;
 use crate::kinds::Point;
 use crate::loops::Home;
 
+/// A value, and what has been added to it.
+pub(super) type Invariant = (Base, i32);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Invariant {
+pub(super) enum Base {
     /// What the outermost call was given in this register.
     Argument(Reg),
     Wide(Wide),
@@ -35,7 +38,11 @@ impl Invariants {
     fn step(&mut self, op: &Op) {
         let copy = |to: Home, from: Home| Some((to, self.get(from)?));
         let new = match *op {
-            Op::Wide { dst, value } => Some((Home::Register(dst), Invariant::Wide(value))),
+            Op::Wide { dst, value } => Some((Home::Register(dst), (Base::Wide(value), 0))),
+            Op::Alu { op: AluOp::Add, width: Width::W64, dst, src: Operand::Imm(more) } => {
+                let sum = |(base, added): Invariant| Some((base, added.checked_add(more)?));
+                self.get(Home::Register(dst)).and_then(sum).map(|it| (Home::Register(dst), it))
+            }
             Op::Load { size: size @ Size::B8, dst, from, .. } => {
                 copy(Home::Register(dst), Home::StackWord(from, size))
             }
@@ -60,7 +67,7 @@ pub(super) fn at_calls(
     entry: FuncId,
 ) -> BTreeMap<(FuncId, Point), (FuncId, Invariants)> {
     let arguments =
-        RegSet::ARGUMENTS.iter().map(|it| (Home::Register(it), Invariant::Argument(it)));
+        RegSet::ARGUMENTS.iter().map(|it| (Home::Register(it), (Base::Argument(it), 0)));
     let mut entries = BTreeMap::from([(entry, Invariants(arguments.collect()))]);
     loop {
         let (before, mut calls) = (entries.clone(), BTreeMap::new());

@@ -43,6 +43,8 @@ pub(crate) struct Frames {
     /// What all of them take, each counted once.
     pub bytes: u64,
     pub is_recursive: bool,
+    /// A sentence for each that should lie there, and cannot.
+    pub stuck: Vec<String>,
 }
 
 /// Changes the code of an object that has a heap.
@@ -75,15 +77,28 @@ pub(crate) fn move_frames(
             bounded_words(object, &bodies, &mut analysis)
         };
         let divider = Divider::new(object, &variables, &analysis.locals);
-        let relocate = |&function: &FuncId| {
-            let is_recursive = cycles.iter().flatten().any(|&it| it == function);
-            let body = &bodies[function];
-            let division =
-                divider.divide(function, body, *bounded.get(&function)?, is_recursive)?;
-            (is_recursive || division.heap_bytes > 0).then_some(())?;
-            Some((function, relocation::relocate(function, body, &division)?, division.heap_bytes))
-        };
-        let moved = Vec::from_iter(due.iter().filter_map(relocate));
+        let mut moved = Vec::new();
+        frames.stuck.clear();
+        for (&function, &bounded) in bounded.iter().filter(|it| due.contains(it.0)) {
+            let (body, is_recursive) =
+                (&bodies[function], cycles.iter().flatten().any(|&it| it == function));
+            match divider.divide(
+                function,
+                body,
+                bounded,
+                (is_recursive, object.is_program(function)),
+            ) {
+                Ok(division) if is_recursive || division.heap_bytes > 0 => {
+                    let cfg = relocation::relocate(function, body, &division);
+                    moved.extend(cfg.map(|cfg| (function, cfg, division.heap_bytes)));
+                }
+                Ok(_) => {}
+                Err(reason) => frames.stuck.push(format!(
+                    "the local variables of {} cannot move into the heap, as {reason}",
+                    object.function_name(function)
+                )),
+            }
+        }
         for (function, cfg, bytes) in &moved {
             object.functions[*function].code = cfg.lower()?;
             frames.functions.insert(*function);

@@ -11,12 +11,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use ebpf_ir::dataflow::LiveRegisters;
 use ebpf_ir::{
-    Address, BlockId, Builder, Callee, Cfg, Entity, FuncId, Object, Op, Reg, RegSet, Relation,
-    Size, Terminator,
+    Address, AluOp, BlockId, Builder, Callee, Cfg, Entity, FuncId, Object, Op, Reg, RegSet,
+    Relation, Size, Terminator,
 };
 use petgraph::graph::DiGraph;
 
-use super::invariants::{Invariant, Invariants, at_calls};
+use super::invariants::{Base, Invariants, at_calls};
 use super::relocation::{frame_end, step};
 use crate::Error;
 use crate::bodies::{Bodies, Body};
@@ -122,8 +122,8 @@ impl<'a> Merger<'a> {
                 Home::StackWord(at, _) => (Reg::R6, Reg::R2, Some(at)),
             };
             restoring.push(match known.get(home) {
-                Some(Invariant::Wide(value)) => Op::Wide { dst: to, value },
-                Some(Invariant::Argument(reg)) => {
+                Some((Base::Wide(value), _)) => Op::Wide { dst: to, value },
+                Some((Base::Argument(reg), _)) => {
                     let kept =
                         self.arguments.entry(reg).or_insert_with(|| in_frame(self.stack.take(1)));
                     Op::load(Size::B8, to, *kept)
@@ -134,6 +134,8 @@ impl<'a> Merger<'a> {
                     Op::load(Size::B8, to, slot(Reg::R1))
                 }
             });
+            let added = known.get(home).map(|it| it.1).filter(|&added| added != 0);
+            restoring.extend(added.map(|added| Op::alu64(AluOp::Add, to, added)));
             restoring.extend(word.map(|at| Op::store(Size::B8, at, to)));
         }
 

@@ -5,7 +5,7 @@ use ebpf_ir::{
     Address, AluOp, Block, Cfg, FuncId, Insn, Op, Operand, Reg, RegSet, Size, Terminator, Width,
 };
 
-use super::division::Division;
+use super::division::{Division, may_leave};
 use crate::bodies::Body;
 use crate::edit::{FRAME_END, Scratch, Stack, in_frame};
 use crate::places::Places;
@@ -45,14 +45,25 @@ pub(super) fn relocate(function: FuncId, body: &Body, division: &Division) -> Op
         (!block.terminator.uses().contains(Reg::R10)).then_some(())?;
         let mut live = live.before(&body.cfg, id, block.insns.len());
         let mut backwards = Vec::new();
-        if block.terminator == Terminator::Exit && bytes > 0 {
+        if block.terminator == Terminator::Exit && bytes > 0 && !division.is_outermost {
             backwards
                 .push(step(Reg::R1, -bytes).map(|op| Insn::new(op, block.terminator_line)).into());
         }
         for (index, insn) in block.insns.iter().enumerate().rev() {
             live = (live - insn.op.defs()) | insn.op.uses();
             let is_pinned = division.pinned.contains(&(function, (id, index)));
-            let ops = relocator.rewrite(insn.op, is_pinned, live)?.into_iter();
+            let mut ops = relocator.rewrite(insn.op, is_pinned, live)?;
+            if may_leave(&insn.op) && !division.is_outermost {
+                // If the function goes on, it finds its frame as it left it.
+                let scratch @ Scratch { regs: [reg], .. } =
+                    Scratch::new(live, RegSet::EMPTY, &mut relocator.stack);
+                ops = scratch
+                    .around(step(reg, -bytes))
+                    .chain(ops)
+                    .chain(step(Reg::R1, bytes))
+                    .collect();
+            }
+            let ops = ops.into_iter();
             backwards.push(Vec::from_iter(ops.map(|op| Insn::new(op, insn.line))));
         }
         cfg[id].insns = backwards.into_iter().rev().flatten().collect();

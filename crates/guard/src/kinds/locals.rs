@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ebpf_ir::{FuncId, Size};
 
-use super::ids::Local;
+use super::ids::{Local, Point};
 use super::value::{Kinds, Value};
 use crate::variables::VariableId;
 
@@ -43,6 +43,8 @@ pub(crate) struct FrameWords {
 pub(crate) struct Locals {
     pub uses: BTreeMap<Local, LocalUse>,
     pub words: BTreeMap<FuncId, FrameWords>,
+    /// The instructions that may reach a frame in the heap through a pointer.
+    pub may_use: BTreeSet<(FuncId, Point)>,
 }
 
 /// The stack words in which `bytes` at a pointer lie. Where its offset varies, the last that was known stands for it.

@@ -19,8 +19,8 @@ use crate::variables::{VariableId, is_kptr, type_holds};
 const MIXED: &str = "this pointer is into the heap on one path, and on another into the packet, \
     a map, or stack that cannot move; copy the data, or handle each case in a function of its own. If the compiler merged \
     two accesses, put asm volatile(\"\" ::: \"memory\") after one";
-const STORED: &str = "a kernel pointer is stored in the heap, where the verifier loses track of it; \
-    store a copy of the data, or a key to look it up by";
+const STORED: &str = "a kernel pointer is stored in the heap or kept across a recursive call, and the verifier \
+    would lose track of it; store a copy of the data, or a key to look it up by";
 const FOREIGN: &str = "this pointer comes from the kernel or a process, so following it would read \
     the heap instead; use bpf_probe_read_kernel, BPF_CORE_READ or bpf_get_current_task_btf. If it \
     does lead into the heap, say so with heap_pointer()";
@@ -52,6 +52,7 @@ impl Analyzer<'_> {
                 && state[at.base].origins.overlaps(Origins::STORED);
             fact.fault = fact.fault.or((is_foreign && !fact.heap.is_empty()).then_some(FOREIGN));
         }
+        let has_local = insn.op.uses().iter().any(|reg| !state[reg].locals.is_empty());
         match insn.op {
             Op::Alu { op: AluOp::Mov, width: Width::W64, dst, src } => {
                 state[dst] = operand(state, src)
@@ -88,6 +89,13 @@ impl Analyzer<'_> {
             Op::PacketLoad { .. } => returned(state, Value::of(Kinds::NUMBER)),
             Op::Call { callee, args } => self.call(id, insn.line, callee, args, state, fact)?,
         }
+        if has_local
+            || !fact.heap.is_empty()
+            || !fact.callees.is_empty()
+            || !fact.addresses.is_empty()
+        {
+            self.found.locals.may_use.insert((function, self.point));
+        }
         if let Op::Alu { dst, src, .. } = insn.op {
             if src == Reg::R10.into() && state[dst].may_be(Kinds::STACK) {
                 state[dst].locals.insert((function, self.point));
@@ -100,6 +108,9 @@ impl Analyzer<'_> {
     /// Notes how far from a pointer memory is reached.
     pub(super) fn touch(&mut self, pointer: &Value, bytes: Option<i64>) {
         self.found.locals.touch(pointer, bytes);
+        if pointer.may_be(Kinds::FIXED) {
+            self.found.locals.must_stay(pointer);
+        }
         if pointer.exact.is_none() {
             self.found.indexed.extend(&pointer.variables);
         }

@@ -17,6 +17,8 @@ use crate::variables::VariableId;
 /// cancellation point anyway. A program without a heap may have loaded as it was, and is spared.
 const WALK_LIMIT: usize = 1_000_000;
 const WALK_LIMIT_WITH_HEAP: usize = 4_000;
+/// The same where it has been found to have too much work, as it walks such a loop anew for each way in.
+const WALK_LIMIT_UNDER_STRAIN: usize = 400;
 /// About how often the verifier goes round a loop that has `may_goto`.
 const ROUNDS_TO_CONVERGE: usize = 2;
 
@@ -73,6 +75,7 @@ pub(crate) fn choose<'a>(
     bodies: &'a Bodies,
     analysis: &Analysis,
     uses_heap: impl Fn(InstanceId) -> bool,
+    is_strained: bool,
 ) -> Vec<Choice<'a>> {
     let mut choices = Vec::from_iter(analysis.instances.iter().map(|_| Choice::default()));
     let bounded_results = vec![Cell::new(false); choices.len()];
@@ -82,7 +85,8 @@ pub(crate) fn choose<'a>(
         for instance in analysis.instances.iter().enumerate().rev() {
             // Only a program without a heap can have loaded as it was, and it must still load.
             let results = (!uses_heap(instance.0)).then_some(&bounded_results[..]);
-            choices[instance.0] = choose_for(object, bodies, instance, &choices, results);
+            choices[instance.0] =
+                choose_for(object, bodies, instance, &choices, (results, is_strained));
         }
         if known == bounded_results {
             return choices;
@@ -95,10 +99,14 @@ fn choose_for<'a>(
     bodies: &'a Bodies,
     (id, instance): (InstanceId, &Instance),
     callees: &[Choice],
-    bounded_results: Option<&[Cell<bool>]>,
+    (bounded_results, is_strained): (Option<&[Cell<bool>]>, bool),
 ) -> Choice<'a> {
     let body @ Body { cfg, order, loops, .. } = &bodies[instance.function];
-    let limit = if bounded_results.is_some() { WALK_LIMIT } else { WALK_LIMIT_WITH_HEAP };
+    let limit = match (bounded_results, is_strained) {
+        (Some(_), _) => WALK_LIMIT,
+        (None, false) => WALK_LIMIT_WITH_HEAP,
+        (None, true) => WALK_LIMIT_UNDER_STRAIN,
+    };
     let unheeded = vec![Cell::new(false); callees.len()];
     let wanted = |masks_suffice, bounded_results| {
         let assumptions = Assumptions { masks_suffice, counts_loops: false, bounded_results };

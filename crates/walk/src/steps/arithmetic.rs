@@ -57,7 +57,8 @@ impl Walker<'_> {
             let value = self.link(src);
             self.put(dst, Value { range: value.range.low_half(self.series), ..value });
         } else {
-            self.set(dst, value.turned_into(value.range.low_half(self.series)));
+            let low = value.turned_into(value.range.low_half(self.series));
+            self.set(dst, Value { had_large_offset: value.had_large_offset, ..low });
         }
         Ok(())
     }
@@ -138,15 +139,19 @@ impl Walker<'_> {
                 && left.is_fixed_by_load()
                 && right.is_fixed_by_load(),
             is_precise: left.is_precise,
+            had_large_offset: left.had_large_offset && !op.is_division(),
             ..Value::scalar(left.range.apply(op, width, &right.range, self.series))
         };
         if (op, width) == (AluOp::Add, Width::W64)
             && left.id != 0
-            && !left.is_sum
             && self.series.has(Ability::LinkedSums)
-            && let Some(offset) = right.as_constant().and_then(|addend| i32::try_from(addend).ok())
+            && let Some(addend) = right.as_constant()
         {
-            (result.id, result.is_sum, result.offset) = (left.id, true, offset);
+            let offset = i32::try_from(addend).ok().filter(|_| !left.is_sum);
+            result.had_large_offset = offset.is_some_and(|it| i64::from(it) >= MAX_OFFSET);
+            if let Some(offset) = offset {
+                (result.id, result.is_sum, result.offset) = (left.id, true, offset);
+            }
         }
         result
     }
@@ -173,6 +178,10 @@ impl Walker<'_> {
         }
         let is_sane = |offset: i64| -MAX_OFFSET < offset && offset < MAX_OFFSET;
         require(moved.is_guess || is_sane(by.range.wide.smin), Fault::UnboundedIndex)?;
+        // Debian's 6.12 has the mend, and so has 7.3.
+        let keeps_offsets =
+            self.series.has(Ability::Negation) && !self.series.has(Ability::CombinedCopies);
+        require(!(keeps_offsets && by.had_large_offset), Fault::LeftoverOffset)?;
         if let Some(constant) = by.as_constant() {
             moved.offset = op.apply(Width::W64, pointer.offset as u64, constant) as i32;
         } else {
