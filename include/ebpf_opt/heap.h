@@ -22,6 +22,18 @@
 
 typedef unsigned long long heap__word;
 
+/* Changes a word that still is as it was seen. */
+HEAP__INLINE int heap__exchange(heap__word *word, heap__word seen, heap__word changed)
+{
+	heap__word found = __sync_val_compare_and_swap(word, seen, changed);
+
+#ifdef __bpf__
+	/* Or clang makes a flag of the comparison, and branches twice. */
+	__asm__("" : "+r"(found));
+#endif
+	return found == seen;
+}
+
 /* Zero is unlocked. A lock may be a global variable or lie in the heap. */
 typedef struct heap_lock {
 	heap__word held;
@@ -30,7 +42,7 @@ typedef struct heap_lock {
 /* Returns 1 if it took the lock, and 0 if another holds it. */
 HEAP__INLINE int heap_trylock(heap_lock_t *lock)
 {
-	return !HEAP__READ(lock->held) && !__sync_val_compare_and_swap(&lock->held, 0, 1);
+	return !HEAP__READ(lock->held) && heap__exchange(&lock->held, 0, 1);
 }
 
 /* Waiting burns fuel. Where user space may hold the lock, use heap_trylock(). */
@@ -235,7 +247,7 @@ HEAP__INLINE int heap__change(heap__word *word, heap__word seen, heap__word low)
 {
 	heap__word changed = (seen | HEAP__POSITION) + 1 + (low & HEAP__POSITION);
 
-	return __sync_val_compare_and_swap(word, seen, changed) == seen;
+	return heap__exchange(word, seen, changed);
 }
 
 /* Takes the first block off a list that was `seen` so. Returns its position, or zero. */
@@ -260,9 +272,11 @@ HEAP__INLINE int heap__push(heap__word *list, heap__word *block, heap__word long
 
 HEAP__INLINE heap__word heap__reuse(heap__word size_class)
 {
-	heap__word *list = &HEAP__ALLOCATOR->free[size_class & 127];
-	heap__word seen;
+	heap__word *list, seen;
 
+	/* With the mask, the verifier need not count along in a loop over the classes. */
+	HEAP__ANEW(size_class);
+	list = &HEAP__ALLOCATOR->free[size_class & 127];
 	do
 		seen = HEAP__READ(*list);
 	while (seen & HEAP__POSITION && !heap__pop(list, seen));
@@ -278,7 +292,7 @@ HEAP__INLINE heap__word heap__carve(heap__word bytes)
 		position = HEAP__READ(allocator->next);
 		if (position + bytes > allocator->end)
 			return 0;
-	} while (__sync_val_compare_and_swap(&allocator->next, position, position + bytes) != position);
+	} while (!heap__exchange(&allocator->next, position, position + bytes));
 	return position;
 }
 
@@ -334,21 +348,36 @@ HEAP__INLINE void heap__loosen_lists(void)
 			size_class++, taken = 0;
 }
 
+/* All ones if `one` is less, for numbers below 2^63. Every branch in a search doubles the verifier's work. */
+HEAP__INLINE heap__word heap__if_less(heap__word one, heap__word other)
+{
+	heap__word mask = (long long)(one - other) >> 63;
+
+	HEAP__ANEW(mask);
+	return mask;
+}
+
 /* A word of the bitmap, with the fresh units and all after them. */
 HEAP__INLINE heap__word heap__unused(heap__word word)
 {
 	heap__word fresh = HEAP__READ(HEAP__ALLOCATOR->next) / 16;
 
-	if (word > fresh / 64)
-		return ~0ULL;
-	return HEAP__READ(*heap__bitmap(word)) | (word == fresh / 64 ? ~0ULL << fresh % 64 : 0);
+	return HEAP__READ(*heap__bitmap(word)) | heap__if_less(fresh / 64, word) |
+	       (heap__if_less(fresh / 64, word + 1) & ~0ULL << fresh % 64);
 }
 
 HEAP__INLINE heap__word heap__count_ones(heap__word bits)
 {
 	bits -= bits >> 1 & 0x5555555555555555;
+	/* Or clang looks the count up in a table, which would change what lies where in the heap. */
+	HEAP__ANEW(bits);
 	bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
 	return ((bits + (bits >> 4)) & 0x0f0f0f0f0f0f0f0f) * 0x0101010101010101 >> 56;
+}
+
+HEAP__INLINE heap__word heap__trailing_ones(heap__word bits)
+{
+	return heap__count_ones(bits & ~(bits + 1));
 }
 
 HEAP__INLINE heap__word heap__leading_ones(heap__word bits)
@@ -368,6 +397,11 @@ HEAP__INLINE heap__word heap__starts(heap__word bits, heap__word units)
 	return bits & bits >> (units + 31) / 64;
 }
 
+HEAP__INLINE heap__word heap__if_room(heap__word unit, heap__word units)
+{
+	return unit + units <= HEAP__END / 16 ? unit : 0;
+}
+
 /* The first unit of the first run of `units` in the words from `word` to before `end`, or zero. */
 HEAP__CALLED heap__word heap__find(heap__word units, heap__word word, heap__word end)
 {
@@ -384,13 +418,11 @@ HEAP__CALLED heap__word heap__find(heap__word units, heap__word word, heap__word
 				word = ahead;
 		}
 		bits = heap__unused(word);
-		if (units - run <= 64 && !(~bits << (64 - (units - run))))
-			return word * 64 - run + units <= HEAP__END / 16 ? word * 64 - run : 0;
-		if (units < 64 && (starts = heap__starts(bits, units))) {
-			starts = word * 64 + heap__count_ones(~starts & (starts - 1));
-			return starts + units <= HEAP__END / 16 ? starts : 0;
-		}
-		run = !~bits ? run + 64 : bits >> 63 ? heap__leading_ones(bits) : 0;
+		if (run + heap__trailing_ones(bits) >= units)
+			return heap__if_room(word * 64 - run, units);
+		if (units < 64 && (starts = heap__starts(bits, units)))
+			return heap__if_room(word * 64 + heap__trailing_ones(~starts), units);
+		run = (run & heap__if_less(63, heap__leading_ones(bits))) + heap__leading_ones(bits);
 	}
 	return 0;
 }
@@ -429,7 +461,7 @@ HEAP__CALLED heap__word heap__claim(heap__word unit, heap__word end)
 			return at;
 		}
 	}
-	if (loose < end && __sync_val_compare_and_swap(&HEAP__ALLOCATOR->next, next, end * 16 + 8) != next)
+	if (loose < end && !heap__exchange(&HEAP__ALLOCATOR->next, next, end * 16 + 8))
 		return loose;
 	return end;
 }
@@ -473,9 +505,9 @@ HEAP__CALLED void *heap__obtain(heap__word size)
 	if (!(position = heap__reuse(size_class)) && !(position = heap__carve(units * 16))) {
 		if (heap__has_bitmap())
 			position = heap__recover(units);
-		else
+		else /* A free block of a larger class must do. */
 			while (++size_class < HEAP__CLASSES && !(position = heap__reuse(size_class)))
-				;
+				HEAP__ANEW(size_class);
 	}
 	return position ? heap__hand_out(position, size_class) : 0;
 }

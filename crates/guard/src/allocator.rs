@@ -15,10 +15,9 @@ use crate::Error;
 use crate::bodies::{Bodies, name_of};
 use crate::cancel::{Channel, FIRST_RESOURCE};
 use crate::kinds::{Analysis, Instance, InstanceId};
+use crate::layout::is_allocators;
 use crate::loops::{Choice, Clock};
 
-const FUNCTIONS: [&str; 5] =
-    ["heap__obtain", "heap__give_back", "heap__find", "heap__claim", "heap__loosen"];
 const DISCOUNT_BITS: i32 = 3;
 
 /// By instance, whether it is one of those functions.
@@ -26,7 +25,7 @@ pub(crate) struct Allocator(Vec<bool>);
 
 impl Allocator {
     pub fn find(object: &Object, analysis: &Analysis) -> Allocator {
-        let is_one = |it: &Instance| FUNCTIONS.contains(&&*object.function_name(it.function));
+        let is_one = |it: &Instance| is_allocators(&object.function_name(it.function));
         Allocator(analysis.instances.iter().map(is_one).collect())
     }
 

@@ -42,6 +42,8 @@ pub(crate) fn assemble(
     give_clocks(bodies, analysis, &mut choices, dear);
     let allocator = Allocator::find(object, analysis);
     allocator.adjust_loops(&mut choices);
+    let bounded = (settings.unroll && heap.is_some())
+        .then(|| loops::wanted_everywhere(object, bodies, analysis, false));
     let gates = gates(bodies, analysis);
     let table = Table::new(object, analysis, &choices, &gates)?;
     let uses_record = users_of_record(analysis, &table);
@@ -71,6 +73,7 @@ pub(crate) fn assemble(
         gates,
         table,
         target,
+        bounded,
         control,
         heap,
         uses_heap,

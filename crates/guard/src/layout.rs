@@ -58,6 +58,12 @@ pub const CLASSES: u64 = 96;
 /// The size of `struct heap_allocator`.
 pub const ALLOCATOR_BYTES: u64 = (CLASSES + 2) * 8;
 
+/// Whether a function of that name is one of the allocator's slow paths. They take only numbers.
+pub(crate) fn is_allocators(function: &str) -> bool {
+    let names = ["obtain", "give_back", "find", "claim", "loosen"];
+    function.strip_prefix("heap__").is_some_and(|name| names.contains(&name))
+}
+
 /// The words of the allocator's bitmap that share a ceiling.
 pub const CHUNK_WORDS: u64 = 256;
 

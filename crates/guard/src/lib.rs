@@ -11,9 +11,11 @@
 //! | Move the frames that mix with them, and make loops of recursion | `frames`, `stacks` |
 //! | Move the globals that mix with them, and repeat | `moves`, `heap` |
 //! | Choose the loops that need a cancellation point | `loops` |
+//! | Turn branches that choose an address into arithmetic | `selects` |
 //! | Mask the accesses | `guards` |
 //! | Count fuel and time, stop disabled runs, track resources, and write the pads | `cancel` |
 //! | Make one function of each distinct result | `assemble` |
+//! | Have the allocator verified once, not at each call | `allocator` |
 //! | If the walk rejects that, move what is indexed or large too, and start again | `attempt` |
 //! | After the optimizer, make the verifier's walk converge | `detours`, `sums` |
 //!
@@ -42,6 +44,7 @@ pub mod report;
 mod resources;
 mod rewrite;
 mod sections;
+mod selects;
 mod settings;
 mod stacks;
 mod sums;

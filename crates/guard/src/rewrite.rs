@@ -16,8 +16,9 @@ use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, StackKeeper, Table}
 use crate::edit::{Stack, in_frame};
 use crate::guards;
 use crate::kinds::{Analysis, Fact, InstanceId, Point, Role};
-use crate::loops::Choice;
+use crate::loops::{Choice, Wanted};
 use crate::report::Guards;
+use crate::selects;
 use crate::variables::Variables;
 
 /// What has been decided for all instances.
@@ -30,6 +31,8 @@ pub(crate) struct Plan<'a> {
     pub gates: Vec<Vec<Point>>,
     pub table: Table,
     pub target: Target,
+    /// By instance, what a branch may have to bound. It is there if code may grow to save branches.
+    pub bounded: Option<Vec<Wanted>>,
     pub control: SymbolId,
     pub heap: Option<(HeapEntry<'a>, &'a Variables)>,
     /// By instance, whether it or a callee reaches the heap.
@@ -75,6 +78,9 @@ impl Plan<'_> {
         let place = if is_open_below { Stack::above } else { Stack::below };
         let (mut cfg, mut stack) = (body.cfg.clone(), place(body.stack_bytes));
         self.redirect(object, &mut cfg, id, functions);
+        let straightened =
+            self.bounded.as_ref().map(|it| selects::straighten(&mut cfg, body, instance, &it[id]));
+        let instance = straightened.as_deref().unwrap_or(instance);
         // An entry of our own, as the function's may be a loop's header.
         let start = cfg.add_block(Block::new(Vec::new(), Terminator::Jump(cfg.entry())));
         cfg.layout.insert(0, start);

@@ -119,8 +119,13 @@ pub(super) struct Survey<'a> {
 
 pub(super) fn step_computed(computed: &mut Places, op: &Op) {
     let (from, to) = Places::flow_of(op);
-    computed
-        .set(to, from.overlaps(*computed) || matches!(op, Op::Alu { op, .. } if *op != AluOp::Mov));
+    let is_computed = match *op {
+        // That picks one of two pointers.
+        Op::Alu { op: AluOp::Xor, src: Operand::Reg(_), .. } => false,
+        Op::Alu { op, .. } if op != AluOp::Mov => true,
+        _ => from.overlaps(*computed),
+    };
+    computed.set(to, is_computed);
 }
 
 impl<'a> Survey<'a> {
@@ -151,6 +156,8 @@ impl<'a> Survey<'a> {
         let mut as_numbers = spread_forward(cfg, order, at_entry.into(), |unset, op| {
             *unset = (*unset - op.defs()) | (op.implicit_regs().1 - Reg::R0);
         });
+        // An element that each round chooses, and that is written afterwards, is tested only then.
+        let mut left_by_loop = vec![Places::EMPTY; cfg.block_bound()];
         // A pointer that each round loads anew takes one mask inside the loop, or two outside.
         for shape in &loops {
             let changed = shape.ops(cfg).fold(Places::EMPTY, |all, op| all | op.defs());
@@ -159,9 +166,17 @@ impl<'a> Survey<'a> {
                 .iter()
                 .for_each(|block| survey.written_in_loop[block.index()] = changed.regs());
             as_numbers[shape.header.index()] |= changed - survey.computed[shape.header.index()];
+            let is_sum =
+                |op: &&Op| matches!(op, Op::Alu { op: AluOp::Add, src: Operand::Reg(_), .. });
+            let indexed =
+                shape.ops(cfg).filter(is_sum).fold(Places::EMPTY, |all, op| all | op.defs());
+            let exits = shape.blocks.iter().flat_map(|&block| cfg[block].terminator.successors());
+            exits
+                .filter(|&to| !shape.contains(to))
+                .for_each(|to| left_by_loop[to.index()] |= indexed);
         }
         let least = LiveRegisters::new(cfg, order).map(start);
-        survey.entries = survey.solve(cfg, order, least, &as_numbers);
+        survey.entries = survey.solve(cfg, order, least, &as_numbers, &left_by_loop);
         survey
     }
 
@@ -171,6 +186,7 @@ impl<'a> Survey<'a> {
         order: &Order,
         least: Backward<Needs>,
         as_numbers: &[Places],
+        left_by_loop: &[Places],
     ) -> Backward<Needs> {
         let mut changes = vec![[0; Reg::COUNT]; cfg.block_bound()];
         least.settled(order, |block, known| {
@@ -180,7 +196,8 @@ impl<'a> Survey<'a> {
                 let (before, count) = (*need, &mut changes[block.index()][reg.index()]);
                 need.join(&found[reg.index()]);
                 *count += u8::from(*need != before);
-                let gives_up = *count >= PATIENCE && order.is_loop_header(block);
+                let gives_up = *count >= PATIENCE && order.is_loop_header(block)
+                    || need.writes() && left_by_loop[block.index()].overlaps(reg);
                 if *need != Need::Dead
                     && (gives_up || self.checks_all || as_numbers[block.index()].overlaps(reg))
                 {

@@ -65,6 +65,7 @@ pub(crate) struct Fact {
 }
 
 /// One function on one path of calls.
+#[derive(Clone)]
 pub(crate) struct Instance {
     pub function: FuncId,
     pub role: Role,
@@ -131,6 +132,12 @@ impl Instance {
     pub fn pointers_at(&self, block: BlockId) -> Places {
         let pointers = self.values_at(block).filter(|(_, value)| value.may_be(Kinds::POINTER));
         pointers.fold(Places::EMPTY, |all, (place, _)| all | place)
+    }
+
+    /// The registers that are sure to hold numbers at the start of a block.
+    pub fn numbers_at(&self, block: BlockId) -> RegSet {
+        let numbers = self.values_at(block).filter(|(_, value)| value.is_scalar());
+        numbers.fold(Places::EMPTY, |all, (place, _)| all | place).regs()
     }
 
     /// The variables into which `places` may point at the start of a block.

@@ -108,6 +108,12 @@ impl Analyzer<'_> {
         fact.callees.insert(callee);
         let mut entry = state.entered();
         self.bodies[function].arguments.iter().for_each(|reg| entry[reg] = state[reg].clone());
+        // It cannot reach its callers' frames, and need not be followed again for each change in them.
+        let is_apart = crate::layout::is_allocators(&self.object.function_name(function))
+            && self.bodies[function].arguments.iter().all(|reg| state[reg].is_scalar());
+        if is_apart {
+            entry.frames.fill(Default::default());
+        }
         let exit = self.run(callee, &entry)?;
         let result = exit.as_ref().map(|exit| exit[Reg::R0].clone()).unwrap_or_default();
         // The verifier lets no function return a pointer into the stack. `memcpy` returns zero instead.
@@ -134,7 +140,7 @@ impl Analyzer<'_> {
             let defies = self.has_heap && passed.chain([(returns, &result)]).any(defies);
             self.found.instances[callee].defies_prototype |= defies;
         }
-        if let Some(mut exit) = exit {
+        if let Some(mut exit) = exit.filter(|_| !is_apart) {
             exit.frames.pop();
             (state.frames, state.holdings) = (exit.frames, exit.holdings);
         }

@@ -6,7 +6,7 @@ mod counters;
 mod rounds;
 mod unroll;
 
-pub(crate) use bounds::wanted_everywhere;
+pub(crate) use bounds::{Wanted, wanted_everywhere};
 pub(crate) use choice::{Cancellable, Choice, Clock, choose};
 pub(crate) use counters::{Counter, Home};
 pub(crate) use rounds::{Loops, entry_states, walk_rounds};

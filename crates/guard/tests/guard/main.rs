@@ -13,6 +13,7 @@ mod network;
 mod redis;
 mod redis_commands;
 mod reports;
+mod selects;
 mod servers;
 mod sizes;
 mod stores;
@@ -28,7 +29,7 @@ fn stock_kernel() {
     // Guarding under emulation would take most of the time.
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, bytes| std::fs::write(folder.path().join(name), bytes).unwrap();
-    let others = ["sketches", "loops", "holding", "pointers"];
+    let others = ["sketches", "loops", "holding", "pointers", "locked", "selects"];
     let faults = ["firewall", "slow", "null", "addresses", "library", "settings", "sizes"];
     let stores = stores::STORES.iter().chain(&stores::OTHER_COMPILERS);
     for name in stores.chain(&others).chain(&faults) {

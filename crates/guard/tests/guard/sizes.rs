@@ -175,3 +175,20 @@ fn an_object_from_the_first_header_is_guarded_as_before() {
     assert_eq!(now.heap().malloc(4000).unwrap(), None);
     assert_eq!(fill(&now, 24), count);
 }
+
+#[test]
+fn the_allocator_brings_no_variable_into_the_heap() {
+    for name in ["red_black_tree", "red_black_tree.clang-14", "red_black_tree.clang-22"] {
+        let heap = guarded(name).report.guarding.heap.unwrap();
+        assert_eq!(heap.variables, ["leaf", "lock", "root"], "{name}");
+    }
+}
+
+#[test]
+fn kernel_merges_blocks_under_a_spin_lock() {
+    need_kernel!();
+    let program = Running::new("locked");
+    for size in [1000, 40_000, 24, 50_000] {
+        assert_eq!(program.call("borrow", size, 0), 1, "{size}");
+    }
+}
