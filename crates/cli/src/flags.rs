@@ -223,7 +223,7 @@ pub struct KernelFlags {
     /// Boot with KVM, and not under software emulation
     #[arg(long, requires = "kernel_image", help_heading = "Verifier")]
     kvm: bool,
-    /// Give up on a guest that is silent for this long [default: 300]
+    /// Give up on a program that takes a guest longer than this [default: 300]
     #[arg(long, value_name = "SECONDS", requires = "kernel_image", help_heading = "Verifier")]
     guest_timeout: Option<u32>,
     /// Verify with only CAP_BPF and CAP_NET_ADMIN, which is stricter than root

@@ -2,7 +2,7 @@
 
 use ebpf_ir::analysis::FRAME_BYTES;
 use ebpf_ir::{FuncId, Object};
-use ebpf_opt_walk::{Conditions, Program, Surroundings};
+use ebpf_opt_walk::{Conditions, Fault, Program, Surroundings};
 
 use crate::assemble::assemble;
 use crate::bodies::Bodies;
@@ -84,7 +84,11 @@ pub(crate) fn reasons_for_more(
         Err(Error::FullFrame(_)) => return Reasons { large: true, ..reasons },
         _ => return reasons,
     };
-    let is_rejected = |program| judge::rejection(object, program, settings.target).is_some();
+    // Moving more is no cure for a sum that a kernel misreads.
+    let is_rejected = |program| {
+        judge::rejection(object, program, settings.target)
+            .is_some_and(|it| it.1.fault != Fault::LeftoverOffset)
+    };
     if !reasons.indexed && object.programs().any(is_rejected) {
         return Reasons { indexed: true, ..reasons };
     }

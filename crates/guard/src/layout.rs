@@ -154,7 +154,7 @@ impl Window {
     /// How far below a masked pointer an access may lie. The top margin is as large.
     pub const REACH_BELOW: u64 = 1 << 10;
     /// The longest buffer that a helper can be given anywhere in the heap.
-    const BUFFER_BYTES: u64 = 64 << 10;
+    pub const BUFFER_BYTES: u64 = 64 << 10;
 
     /// How far above a masked pointer an access may end. The bottom margin is as large.
     pub fn reach_above(self) -> u64 {

@@ -13,6 +13,7 @@
 //! | Choose the loops that need a cancellation point | `loops` |
 //! | Turn branches that choose an address into arithmetic | `selects` |
 //! | Mask the accesses | `guards` |
+//! | Bound the indexes and lengths that a verifier could not | `confine` |
 //! | Count fuel and time, stop disabled runs, track resources, and write the pads | `cancel` |
 //! | Make one function of each distinct result | `assemble` |
 //! | Have the allocator verified once, not at each call | `allocator` |
@@ -26,6 +27,7 @@ mod assemble;
 mod attempt;
 mod bodies;
 mod cancel;
+mod confine;
 mod detours;
 mod edit;
 mod error;
@@ -85,9 +87,7 @@ pub fn guard(mut object: Object, settings: &Settings) -> Result<Guarded, Error> 
 
 /// The last step, after the optimizer. What it does for the verifier, passes would undo.
 pub fn finish(object: &mut Object, target: Target) -> Result<(), Error> {
-    if object.symbol_named(sections::STAMP).is_some() {
-        sums::subtract_large_constants(object);
-    }
+    sums::subtract_large_constants(object, target)?;
     detours::add_detours(object, target)
 }
 

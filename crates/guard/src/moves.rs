@@ -33,12 +33,25 @@ impl Variables {
         bodies: &Bodies,
         reasons: Reasons,
     ) -> Result<Analysis, Error> {
+        self.bounds_lengths = reasons.indexed;
         loop {
             let analysis = Analysis::new(object, bodies, self, true)?;
             let choices = choose(object, bodies, &analysis, |_| true, false);
-            if !self.take_in(object, &analysis, &choices, reasons)? {
-                return Ok(analysis);
+            if self.take_in(object, &analysis, &choices, reasons)? {
+                continue;
             }
+            let indexed =
+                analysis.indexed.difference(&analysis.exposed).filter(|_| reasons.indexed);
+            let is_plain = |&&id: &&VariableId| {
+                self[id].symbol.is_some()
+                    && !self.with_kernel_pointers.contains(&id)
+                    && !type_holds(object, self[id].btf, is_kernels)
+            };
+            self.confined = indexed.filter(is_plain).copied().collect();
+            return match self.confined.is_empty() {
+                true => Ok(analysis),
+                false => Analysis::new(object, bodies, self, true),
+            };
         }
     }
 

@@ -14,12 +14,11 @@ use crate::allocator::Allocator;
 use crate::bodies::Bodies;
 use crate::cancel::{CallDuty, Canceller, Channel, HeapEntry, StackKeeper, Table};
 use crate::edit::{Stack, in_frame};
-use crate::guards;
-use crate::kinds::{Analysis, Fact, InstanceId, Point, Role};
+use crate::kinds::{Analysis, Confined, Fact, InstanceId, Point, Role};
 use crate::loops::{Choice, Wanted};
 use crate::report::Guards;
-use crate::selects;
 use crate::variables::Variables;
+use crate::{confine, guards, selects};
 
 /// What has been decided for all instances.
 pub(crate) struct Plan<'a> {
@@ -53,6 +52,12 @@ pub(crate) fn line_of(object: &Object, cfg: &Cfg, shape: &Loop) -> Option<LineId
             .chain(cfg[id].insns.iter().rev().map(|insn| insn.line))
     });
     lines.flatten().find(|&line| object.lines[line].number() != 0)
+}
+
+/// The points before which code is due, each with the registers that are live there.
+struct Marks {
+    gates: BTreeMap<Point, RegSet>,
+    confined: BTreeMap<Point, (Confined, RegSet)>,
 }
 
 /// Each point, with the registers that are live before it.
@@ -111,8 +116,13 @@ impl Plan<'_> {
         }
         let moved = |point: &Point| (point.0, starts.get(point).copied().unwrap_or(point.1));
         let gates = live_at(&cfg, self.gates[id].iter().map(moved));
+        let confined = instance.facts.iter().filter_map(|(at, it)| Some((moved(at), it.confined?)));
+        let confined = BTreeMap::from_iter(confined);
+        let live = live_at(&cfg, confined.keys().copied());
+        let confined = confined.into_iter().map(|(at, it)| (at, (it, live[&at]))).collect();
+        let marks = Marks { gates, confined };
         for &block in &body.cfg.layout {
-            self.finish_block(&mut cfg, &mut stack, (id, block), &gates, &mut canceller);
+            self.finish_block(&mut cfg, &mut stack, (id, block), &marks, &mut canceller);
         }
         if let Some(canceller) = &canceller {
             canceller.write_pads(&mut cfg, &self.table.released_in(id), verdict);
@@ -202,13 +212,14 @@ impl Plan<'_> {
         }
     }
 
-    /// Points calls at what their callees became, and makes numbers of the addresses of moved variables.
+    /// Points calls at what their callees became, and makes numbers of the addresses of moved and confined variables.
     fn redirect(&self, object: &Object, cfg: &mut Cfg, id: InstanceId, functions: &[FuncId]) {
         let instance = &self.analysis.instances[id];
         let address = |symbol, addend| {
             let (entry, variables) = self.heap.as_ref()?;
             let (variable, within) = variables.at(object, symbol, addend)?;
-            Some(entry.heap.addresses.get(&variable)?.wrapping_add(within))
+            let confined = variables.confined.get(&variable).map(|&it| confine::number_for(it));
+            Some(entry.heap.addresses.get(&variable).copied().or(confined)?.wrapping_add(within))
         };
         let became =
             |instances: Option<&BTreeSet<InstanceId>>| Some(functions[*instances?.first()?]);
@@ -257,7 +268,7 @@ impl Plan<'_> {
         cfg: &mut Cfg,
         stack: &mut Stack,
         (id, block): (InstanceId, BlockId),
-        gates: &BTreeMap<Point, RegSet>,
+        Marks { gates, confined }: &Marks,
         canceller: &mut Option<Canceller>,
     ) {
         let instance = &self.analysis.instances[id];
@@ -276,6 +287,12 @@ impl Plan<'_> {
                 canceller.gate(&mut cursor, stack, live);
             }
             let Some(insn) = insn else { break };
+            if let Some(((_, variables), &(place, live))) =
+                self.heap.as_ref().zip(confined.get(&(block, index)))
+            {
+                confine::access(&mut cursor, stack, variables, (insn, live), place);
+                continue;
+            }
             match is_call(&insn.op).then(|| facts.next()).flatten().flatten() {
                 Some(fact) => self.call(&mut cursor, stack, insn, fact, canceller),
                 None => cursor.insns([insn]),
@@ -305,10 +322,10 @@ impl Plan<'_> {
             callee.map(|it| fact.callback_argument.map_or(self.channel(it), Channel::Boxed));
         let is_opaque = callee.is_some_and(|it| self.allocator.has(it));
         let duty = CallDuty { is_opaque, ..CallDuty::of(fact, &self.table, channel) };
-        match canceller {
+        confine::with_lengths(cursor, &fact.lengths, |cursor| match canceller {
             Some(it) => it.call(cursor, stack, insn, &duty),
             None => cursor.insns([insn]),
-        }
+        });
         cursor.ops(afterwards.into_iter().flatten());
     }
 }

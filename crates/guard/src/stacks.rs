@@ -11,7 +11,7 @@ use crate::settings::Settings;
 /// The bytes of a stack before its first frame.
 pub(crate) const STACK_HEADER: u64 = 16;
 /// By default a recursion has room for this many calls, within these bounds.
-const CALLS: u64 = 4000;
+const CALLS: u64 = 2000;
 const RECURSIVE_BYTES: (u64, u64) = (128 << 10, 256 << 10);
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,9 @@ impl Stacks {
     /// Those that the frames need, if any. They have no place yet.
     pub fn sized_for(frames: &Frames, settings: &Settings) -> Option<Stacks> {
         let least = STACK_HEADER + frames.bytes + frames.largest_step + 1;
-        let usual = (CALLS * frames.largest_step).clamp(RECURSIVE_BYTES.0, RECURSIVE_BYTES.1);
+        let usual = (CALLS * frames.level_bytes).clamp(RECURSIVE_BYTES.0, RECURSIVE_BYTES.1);
         let wanted =
-            if frames.is_recursive { settings.stack_bytes.map_or(usual, u64::from) } else { 0 };
+            if frames.level_bytes > 0 { settings.stack_bytes.map_or(usual, u64::from) } else { 0 };
         let (count, bytes) =
             (u64::from(settings.stacks).next_power_of_two(), least.max(wanted).next_power_of_two());
         let stacks = Stacks { count, bytes, limit: bytes - frames.largest_step - 1, start: 0 };

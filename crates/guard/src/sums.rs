@@ -7,22 +7,37 @@
 //! It notes a constant that is added to a copy, keeps the note through the mask, and then rejects the
 //! masked number as too large an offset. It takes no note of a subtraction.
 
-use ebpf_ir::{AluOp, Object, Op, Operand, Width};
+use ebpf_ir::analysis::{Environment, Flow, Globals};
+use ebpf_ir::{AluOp, Object, Op, Order, Target, Width};
+
+use crate::Error;
+use crate::sections::STAMP;
 
 /// No pointer may have this offset.
 const LARGE: i32 = 1 << 29;
 
-pub(crate) fn subtract_large_constants(object: &mut Object) {
-    let slots = object.functions.iter_mut().flat_map(|(_, function)| &mut function.code.slots);
-    for slot in slots.filter(|slot| slot.reloc.is_none()) {
-        if let Some(Op::Alu {
-            op: AluOp::Add,
-            width: Width::W64,
-            dst,
-            src: Operand::Imm(large @ LARGE..),
-        }) = Op::decode(&[*slot])
-        {
-            slot.raw = Op::alu64(AluOp::Sub, dst, -large).encode().0.raw;
+pub(crate) fn subtract_large_constants(object: &mut Object, target: Target) -> Result<(), Error> {
+    if object.symbol_named(STAMP).is_none() {
+        return Ok(());
+    }
+    let globals = Globals::new(object);
+    for id in Vec::from_iter(object.functions.iter().map(|it| it.0)) {
+        let Ok(mut cfg) = object.functions[id].lift() else { continue };
+        let (env, mut index, mut sums) =
+            (Environment::new(object, &globals, id, target), 0, Vec::new());
+        Flow::walk(&cfg, &Order::new(&cfg), &env, |block, op, state| {
+            if let Some(&Op::Alu { op: AluOp::Add, width: Width::W64, dst, src }) = op
+                && let Some(addend) = state.operand(src).bounds().as_constant()
+                && let Ok(large @ LARGE..) = i32::try_from(addend)
+            {
+                sums.push((block, index, Op::alu64(AluOp::Sub, dst, -large)));
+            }
+            index = op.map_or(0, |_| index + 1);
+        });
+        if !sums.is_empty() {
+            sums.into_iter().for_each(|(block, index, op)| cfg[block].insns[index].op = op);
+            object.functions[id].code = cfg.lower()?;
         }
     }
+    Ok(())
 }

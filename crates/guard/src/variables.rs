@@ -25,6 +25,10 @@ pub(crate) struct Variable {
 pub(crate) struct Variables {
     all: BTreeMap<VariableId, Variable>,
     pub moved: BTreeSet<VariableId>,
+    /// Those that stay, and whose accesses are bounded one by one.
+    pub confined: BTreeSet<VariableId>,
+    /// Whether the lengths of buffers in the heap are bounded in the same way.
+    pub bounds_lengths: bool,
     /// Those in which a program stores the kernel's pointers, or that hold kptrs.
     pub with_kernel_pointers: BTreeSet<VariableId>,
     /// The offsets, in any structure, at which a program stores addresses from outside.
@@ -41,6 +45,8 @@ impl Variables {
         Variables {
             all,
             moved: BTreeSet::new(),
+            confined: BTreeSet::new(),
+            bounds_lengths: false,
             with_kernel_pointers,
             foreign_offsets: BTreeSet::new(),
         }

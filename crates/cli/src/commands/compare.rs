@@ -163,7 +163,7 @@ fn warn(program: &Comparison) {
     }
     if program.verdicts.len() == 1 && program.difference.is_none() {
         console::note(format_args!(
-            "{name} gave every packet the same verdict; --pcap or --set may reach more of it"
+            "{name} gave every packet the same verdict; other packets with --pcap, --map or --set may reach more of it"
         ));
     }
     if program.refused_packets > 0 {

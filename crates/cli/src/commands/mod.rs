@@ -40,9 +40,9 @@ Examples:
   ebpf-opt verify chain.o --kernel-image /boot/vmlinuz-6.1.0-40-amd64
   ebpf-opt check *.o --baseline ebpf-baseline.json
 
-Exit status: 0 done; 1 a check failed; 2 bad usage or unusable input; 3 no kernel to ask.";
+Exit status: 0 done; 1 a check failed; 2 bad usage or unusable input; 3 no kernel or z3 to ask.";
 
-/// Makes compiled eBPF smaller and faster, with no source and no change of loader
+/// Makes compiled eBPF smaller and faster, with no need of its source
 #[derive(Parser)]
 #[command(name = "ebpf-opt", version, max_term_width = 100, after_help = EXAMPLES)]
 pub struct Cli {

@@ -296,7 +296,10 @@ pub(super) fn by_name<'a>(
             kind.filter(|kind| !kernel::ProgramType(kind.number()).takes_packets()),
         ) {
             (None, _) => "the new object has no program of this name".to_owned(),
-            (_, Some(kind)) => format!("{} programs cannot be run on packets", kind.name()),
+            (_, Some(kind)) => format!(
+                "{} programs cannot be run on packets; tracers are compared in a kernel image, while a command runs",
+                kind.name()
+            ),
             (Some(&counterpart), _) => {
                 plans.push(Plan {
                     old: vec![original],

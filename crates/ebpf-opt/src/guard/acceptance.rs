@@ -39,9 +39,8 @@ fn describe(object: &Object, program: &str, conditions: Conditions, failure: Fai
             "inline some of the functions, or keep less on their stacks"
         }
         _ => {
-            "the packet, maps, settings and frames that cannot move into the heap remain the \
-             verifier's, so check what indexes them, or copy the data into the heap first. A global \
-             with initial values counts as a setting unless it is static"
+            "the packet, maps and variables that cannot move into the heap remain the \
+             verifier's, so check what indexes them, or copy the data into the heap first"
         }
     };
     format!(

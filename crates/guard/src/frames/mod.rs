@@ -42,7 +42,8 @@ pub(crate) struct Frames {
     pub largest_step: u64,
     /// What all of them take, each counted once.
     pub bytes: u64,
-    pub is_recursive: bool,
+    /// The most that one level of a recursion takes, or zero if there is none.
+    pub level_bytes: u64,
     /// A sentence for each that should lie there, and cannot.
     pub stuck: Vec<String>,
 }
@@ -56,6 +57,7 @@ pub(crate) fn move_frames(
 ) -> Result<Frames, Error> {
     let (settings, mut frames) =
         (&Settings { unroll: false, ..settings.clone() }, Frames::default());
+    let mut sizes = BTreeMap::new();
     // A pointer that a moved frame held now lies in the heap, so its own frame may have to follow.
     loop {
         let bodies = Bodies::lift(object, supplied, &frames.functions, settings)?;
@@ -103,13 +105,16 @@ pub(crate) fn move_frames(
             object.functions[*function].code = cfg.lower()?;
             frames.functions.insert(*function);
             frames.note_step(*bytes);
+            sizes.insert(*function, *bytes);
         }
         if moved.is_empty() {
             let is_ready =
                 |cycle: &&Vec<FuncId>| cycle.iter().all(|it| frames.functions.contains(it));
             let Some(cycle) = cycles.iter().find(is_ready) else { return Ok(frames) };
-            frames.note_step(recursion::make_loop(object, &bodies, cycle)?);
-            frames.is_recursive = true;
+            let saved = recursion::make_loop(object, &bodies, cycle)?;
+            let frame = cycle.iter().map(|it| sizes[it]).max().unwrap_or(0);
+            frames.note_step(saved);
+            frames.level_bytes = frames.level_bytes.max(saved + frame);
         }
     }
 }

@@ -30,6 +30,20 @@ pub(crate) enum Passed {
     StackWord(Address),
 }
 
+/// An access to a variable whose address is a number.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Confined {
+    pub variable: VariableId,
+    pub offset: Option<i64>,
+}
+
+/// The length of a buffer in the heap, which is tested before a helper gets it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Length {
+    pub reg: Reg,
+    pub may_be_zero: bool,
+}
+
 /// What one instruction of one instance does.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Fact {
@@ -39,6 +53,8 @@ pub(crate) struct Fact {
     pub read_only: RegSet,
     /// What a helper takes for an address of the kernel's, and may be a heap pointer.
     pub addresses: Vec<Passed>,
+    pub confined: Option<Confined>,
+    pub lengths: Vec<Length>,
     /// What may be held before it.
     pub holdings: Holdings,
     /// The buffer that a helper needs aligned, and to what.
@@ -108,6 +124,8 @@ pub(crate) struct Analysis {
     pub used: BTreeSet<VariableId>,
     /// The variables that are followed at an offset that varies.
     pub indexed: BTreeSet<VariableId>,
+    /// Those whose addresses must be the kernel's own, or are mistaken for others'.
+    pub exposed: BTreeSet<VariableId>,
     pub locals: Locals,
     /// The offsets, in any structure, at which an address from outside may be stored.
     pub foreign_offsets: BTreeSet<i64>,
@@ -130,7 +148,8 @@ impl Instance {
 
     /// The registers and stack words that may hold one of the kernel's pointers at the start of a block.
     pub fn pointers_at(&self, block: BlockId) -> Places {
-        let pointers = self.values_at(block).filter(|(_, value)| value.may_be(Kinds::POINTER));
+        let pointers =
+            self.values_at(block).filter(|it| it.1.may_be(Kinds::POINTER) && !it.1.is_confined);
         pointers.fold(Places::EMPTY, |all, (place, _)| all | place)
     }
 

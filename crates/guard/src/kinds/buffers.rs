@@ -45,6 +45,14 @@ fn buffer(helper: &Helper, parameter: Parameter) -> Option<Buffer> {
     })
 }
 
+/// Whether the next argument is its length.
+pub(super) fn has_length(parameter: Parameter) -> bool {
+    matches!(
+        parameter,
+        Parameter::Reads | Parameter::Updates | Parameter::Writes | Parameter::Fills
+    )
+}
+
 /// A pointer to each word of a buffer on the stack. One of unknown length counts as a word.
 fn words(pointer: &Value, bytes: Option<i64>) -> impl Iterator<Item = Value> + use<> {
     let (pointer, bytes) = (pointer.clone(), bytes.unwrap_or(1).min(FRAME_BYTES.into()));
@@ -61,9 +69,7 @@ impl Analyzer<'_> {
             Parameter::Value | Parameter::ValueOut => known(map.value_bytes),
             Parameter::Word(size) => Some(size.bytes() as i64),
             Parameter::Dynptr | Parameter::NewDynptr => Some(DYNPTR_BYTES),
-            Parameter::Reads | Parameter::Updates | Parameter::Writes | Parameter::Fills => {
-                state[Reg::ALL[reg.index() + 1]].literal()
-            }
+            _ if has_length(parameter) => state[Reg::ALL[reg.index() + 1]].literal(),
             // What the callback does with it is followed there.
             Parameter::CallbackArgument => return,
             _ => None,

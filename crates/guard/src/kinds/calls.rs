@@ -7,8 +7,9 @@ use ebpf_ir::kfuncs;
 use ebpf_ir::resources::{Handle, Release};
 use ebpf_ir::{Callee, FuncId, LineId, Reg, RegSet, TypeId};
 
-use super::analysis::{Fact, Role, Site};
+use super::analysis::{Fact, Length, Role, Site};
 use super::analyzer::Analyzer;
+use super::buffers::has_length;
 use super::ids::{InstanceId, SiteId};
 use super::origin::Origins;
 use super::transfer::returned;
@@ -32,6 +33,10 @@ impl Analyzer<'_> {
         state: &mut State,
         fact: &mut Fact,
     ) -> Result<(), Error> {
+        if !matches!(callee, Callee::Function(id) if self.bodies.get(id).is_some() && self.object.is_static(id))
+        {
+            args.iter().for_each(|reg| self.found.exposed.extend(&state[reg].variables));
+        }
         if let Callee::Function(function) = callee
             && self.bodies.get(function).is_some()
         {
@@ -152,7 +157,14 @@ impl Analyzer<'_> {
         self.pass_addresses(helper, state, fact);
         for (reg, parameter) in helper.signature() {
             self.pass_buffer(helper, (reg, parameter), state, fact);
-            if parameter == Parameter::Bounded || parameter.is_special() {
+            let follows_heap_buffer = fact.heap.contains(Reg::ALL[reg.index() - 1])
+                && helper.signature().any(|it| it.0.index() + 1 == reg.index() && has_length(it.1));
+            if self.variables.bounds_lengths
+                && follows_heap_buffer
+                && state[reg].literal().is_none()
+            {
+                fact.lengths.push(Length { reg, may_be_zero: !helper.has(Effect::NeedsBytes) });
+            } else if parameter == Parameter::Bounded || parameter.is_special() {
                 fact.bounded.insert(reg);
             }
         }

@@ -69,7 +69,10 @@ impl Locals {
 
     pub(super) fn touch(&mut self, pointer: &Value, bytes: Option<i64>) {
         self.note(pointer, |usage| {
-            usage.touched |= words_at(pointer, bytes.unwrap_or(1));
+            // A word that only stands for the place is not taken for a pointer by an access too small for one.
+            let may_be_beside = pointer.exact.is_none() && bytes.is_some_and(|bytes| bytes < 8);
+            let words = if may_be_beside { &mut usage.formed } else { &mut usage.touched };
+            *words |= words_at(pointer, bytes.unwrap_or(1));
             usage.is_indexed |= pointer.exact.is_none();
             usage.is_open |= bytes.is_none();
         });

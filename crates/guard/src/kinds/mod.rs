@@ -16,7 +16,7 @@ mod origin;
 mod transfer;
 mod value;
 
-pub(crate) use analysis::{Analysis, Fact, Instance, Passed, Role, Site};
+pub(crate) use analysis::{Analysis, Confined, Fact, Instance, Length, Passed, Role, Site};
 pub(crate) use ids::{InstanceId, Local, Point, SiteId};
 pub(crate) use locals::{FrameWords, LocalUse, Locals};
 pub(crate) use value::Holdings;

@@ -7,7 +7,7 @@ use ebpf_ir::{
     RegSet, Size, SymbolId, TypeId, Wide, Width, map_type,
 };
 
-use super::analysis::Fact;
+use super::analysis::{Confined, Fact};
 use super::analyzer::Analyzer;
 use super::ids::InstanceId;
 use super::origin::Origins;
@@ -45,6 +45,7 @@ impl Analyzer<'_> {
         if let Some((at, size)) = insn.op.access() {
             self.follow(state, at.base, fact);
             self.touch(&target(state, at), Some(size.bytes() as i64));
+            self.confine(&target(state, at), &insn.op, fact);
             fact.moves_top = self.bodies[function].has_heap_frame
                 && matches!(insn.op, Op::Store { to: FRAME_END, .. });
             // Any number may be stored at that offset, but this one is also used as a kernel's type.
@@ -105,6 +106,19 @@ impl Analyzer<'_> {
         Ok(())
     }
 
+    /// Notes an access to a confined variable, or that a variable cannot be one.
+    fn confine(&mut self, pointer: &Value, op: &Op, fact: &mut Fact) {
+        let is_plain = !matches!(op, Op::Atomic { .. })
+            && op.access().is_some_and(|(at, _)| at.const_offset().is_some())
+            && pointer.variables.len() == 1
+            && !pointer.may_be(Kinds::KERNEL | Kinds::UNKNOWN);
+        if !is_plain {
+            self.found.exposed.extend(&pointer.variables);
+        }
+        let variable = pointer.variables.first().filter(|_| pointer.is_confined);
+        fact.confined = variable.map(|&variable| Confined { variable, offset: pointer.exact });
+    }
+
     /// Notes how far from a pointer memory is reached.
     pub(super) fn touch(&mut self, pointer: &Value, bytes: Option<i64>) {
         self.found.locals.touch(pointer, bytes);
@@ -145,16 +159,17 @@ impl Analyzer<'_> {
         let is_indexed = is_heap(left) || is_heap(right) && op == AluOp::Add;
         match (left.may_be(Kinds::POINTER), right.may_be(Kinds::POINTER), op) {
             (true, true, AluOp::Sub) => {
+                self.found.exposed.extend(&left.variables ^ &right.variables);
                 let locals = &left.locals | &right.locals;
                 self.found.locals.form(&Value { locals, ..Value::default() });
                 Value::of(Kinds::NUMBER)
             }
             (true, ..) => {
-                fact.bounded = src.reg().into();
+                fact.bounded = src.reg().filter(|_| !left.is_confined).into();
                 left.moved(right.literal().map(|by| op.apply(Width::W64, 0, by as u64) as i64))
             }
             (false, true, AluOp::Add) => {
-                fact.bounded = dst.into();
+                fact.bounded = Some(dst).filter(|_| !right.is_confined).into();
                 right.moved(left.literal())
             }
             (false, false, _)
@@ -207,7 +222,9 @@ impl Analyzer<'_> {
                 }
                 true => Value::number(Origins::HEAP),
                 false => {
-                    Value { variables: [id].into(), ..Value::at(Kinds::VARIABLE, within as i64) }
+                    let (variables, is_confined) =
+                        ([id].into(), self.variables.confined.contains(&id));
+                    Value { variables, is_confined, ..Value::at(Kinds::VARIABLE, within as i64) }
                 }
             };
         }

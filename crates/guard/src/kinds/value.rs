@@ -58,6 +58,8 @@ pub(super) struct Value {
     pub stack: Option<(usize, i64)>,
     pub locals: BTreeSet<Local>,
     pub variables: BTreeSet<VariableId>,
+    /// Whether that variable's address is a number to the verifier.
+    pub is_confined: bool,
     /// The calls that may have acquired it.
     pub sites: BTreeSet<SiteId>,
     /// Whether it may be null although what was acquired is not, as the result of a cast may.
@@ -127,6 +129,7 @@ impl Value {
         self.kinds = self.kinds | other.kinds;
         self.origins = self.origins | other.origins;
         self.stack = self.stack.or(other.stack);
+        self.is_confined |= other.is_confined;
         self.is_cast |= other.is_cast;
         self.key_bytes = self.key_bytes.max(other.key_bytes);
         self.locals.extend(&other.locals);

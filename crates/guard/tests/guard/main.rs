@@ -6,10 +6,12 @@ mod cancellation;
 mod disabled;
 #[path = "../../../../examples/guard/expiry.rs"]
 mod expiry;
+mod frames;
 mod generated;
 mod heap;
 mod library;
 mod network;
+mod ordinary;
 mod redis;
 mod redis_commands;
 mod reports;
@@ -38,8 +40,11 @@ fn stock_kernel() {
     write("memcached", streams::guarded_server("memcached"));
     (0..generated::CASES_IN_GUEST)
         .for_each(|seed| write(&seed.to_string(), generated::guarded_case(seed)));
-    testing::on_stock_kernel("6.18", &["verdicts::kernel_"], |command| {
-        command.share(support::FIXTURES)
+    write("frames", frames::GUARDED.clone());
+    ordinary::GUARDED.iter().for_each(|(name, bytes)| write(name, bytes.clone()));
+    let tests = ["verdicts::kernel_", "ordinary::kernel_", "frames::kernel_"];
+    testing::on_stock_kernel("6.18", &tests, |command| {
+        command.share(support::FIXTURES).share(folder.path()).env(support::PREPARED, folder.path())
     });
     testing::on_stock_kernel("6.12", &["::kernel_"], |command| {
         command

@@ -20,14 +20,16 @@ fn what_cannot_be_made_safe_is_refused_with_its_line() {
             "stores_kernel_pointer",
             ["refused.c:17 ", "kernel pointer is stored in the heap", "*(void **)a = ctx;"],
         ),
-        ("mixes_stack_and_heap", ["refused.c:26 ", "into the heap on one path", "return *either;"]),
+        (
+            "mixes_packet_and_heap",
+            ["refused.c:26 ", "into the heap on one path", "return *either;"],
+        ),
         (
             "holds_unknown_object",
             ["refused.c:31 ", "what bpf_kptr_xchg takes", "nothing is known to release it"],
         ),
         ("holds_two_from_one_call", ["refused.c:43 ", "bpf_ringbuf_reserve", "hold one at a time"]),
-        ("recurses", ["refused.c:56 ", "(depth)", "recursive"]),
-        ("fills_the_stack", ["refused.c:64 ", "bytes of stack", "move an array to the heap"]),
+        ("recurses", ["refused.c:56 ", "(depth)", "kept across a recursive call"]),
         ("shares_a_callback", ["refused.c:74 ", "(clear)", "a callback of its own"]),
         ("follows_task", ["refused.c:102 ", "comes from the kernel", "bpf_probe_read_kernel"]),
         ("follows_argument", ["refused.c:107 ", "comes from the kernel", "heap_pointer()"]),
@@ -42,10 +44,38 @@ fn what_cannot_be_made_safe_is_refused_with_its_line() {
 }
 
 #[test]
+fn what_the_walk_rejects_is_not_written() {
+    for (program, parts) in [
+        ("indexes_the_packet", ["would reject indexes_the_packet", "refused.c:142"]),
+        (
+            "indexes_beside_the_context",
+            ["refused.c:149", "of indexes_beside_the_context cannot move"],
+        ),
+    ] {
+        let message = refusal(passing(&only("refused", program)), ErrorKind::Rejected);
+        assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+    }
+}
+
+#[test]
+fn a_full_frame_moves_into_the_heap_if_there_is_one() {
+    let object = only("refused", "fills_the_stack");
+    let heap = passing(&object).guard(&Options::new()).unwrap().report.guarding.heap.unwrap();
+    assert_eq!(heap.frames, ["fills_the_stack"]);
+
+    let mut object = Object::read(&object).unwrap();
+    object.sections.remove(object.section_named(".heap").unwrap());
+    object.symbols.remove(object.symbol_named("heap_allocator").unwrap());
+    let message = refusal(passing(&object.write().unwrap()), ErrorKind::Input);
+    assert!(message.contains("refused.c:64 ") && message.contains("bytes of stack"), "{message}");
+}
+
+#[test]
 fn bad_settings_and_declarations_are_refused() {
     let list = fixture("list");
     let usage = |guard| refusal(guard, ErrorKind::Usage);
     assert!(usage(Guard::new(&list).fuel(0)).contains("from 1 to 8388608"));
+    assert!(usage(Guard::new(&list).stacks(0)).contains("from 1 to 4096 stacks"));
     assert!(usage(Guard::new(&list).heap_address(0x1000)).contains("multiple of 256 MiB"));
     assert!(usage(Guard::new(&list).on_cancel_of("sever", OnCancel::Drop)).contains("has serve"));
     let old =

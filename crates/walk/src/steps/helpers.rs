@@ -88,7 +88,11 @@ impl Walker<'_> {
         let element = |size: u32| {
             (Value { is_guess: value.is_guess || size == 0, ..value }, u64::from(size.max(1)))
         };
+        let is_number = value.is_scalar() && !value.may_point && !value.is_guess;
         match parameter {
+            Parameter::Context | Parameter::Map if is_number && value.as_constant().is_none() => {
+                return Err(Fault::NotAPointer);
+            }
             Parameter::Anything if !value.is_scalar() => self.need_privilege()?,
             Parameter::Map => {
                 arguments.map = if let Kind::Map(map) = value.kind { map } else { MapId::UNKNOWN }
