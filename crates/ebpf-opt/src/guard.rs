@@ -149,12 +149,14 @@ impl<'a> Guard<'a> {
             Some(error.rejected_programs()).filter(|it| !it.is_empty() && !error.is_too_costly)?;
         let unverified = Options { verifier: None, ..options.clone() };
         let Attempt { mut guarding, output, .. } = self.attempt(&unverified, false, true).ok()?;
-        // Whatever attaches to one of the author's functions must still find it.
-        let (input, guarded) =
-            (input::read(self.object, 0).ok()?, input::read(&output.bytes, 0).ok()?);
-        let names = input.functions.iter().map(|(id, _)| input.function_name(id).into_owned());
         let mut options = options.clone().privileged(true);
-        options.keep.extend(names.filter(|name| guarded.function_named(name).is_some()));
+        // Without a heap it may have loaded as it was, and whatever attaches to a function must still find that.
+        if guarding.heap.is_none() {
+            let (input, guarded) =
+                (input::read(self.object, 0).ok()?, input::read(&output.bytes, 0).ok()?);
+            let names = input.functions.iter().map(|(id, _)| input.function_name(id).into_owned());
+            options.keep.extend(names.filter(|name| guarded.function_named(name).is_some()));
+        }
         let (output, warning) = rescue(output, programs, &options, |_| true)?;
         acceptance::check(&output, &[], &options).ok()?;
         guarding.warnings.push(warning);

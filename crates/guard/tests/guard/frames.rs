@@ -111,3 +111,11 @@ fn a_frame_moves_only_where_it_must() {
     assert_eq!(frames(&only("frames", "recurses")), ["descend"]);
     assert_eq!(frames(&fixture("skip_list")), [""; 0]);
 }
+
+#[test]
+fn kernel_allocates_under_seven_frames() {
+    need_kernel!();
+    let program = Running::of(GUARDED.clone());
+    let block = program.call("allocates_deep_down", 100, 0);
+    assert_eq!(program.heap().read(block, 100).unwrap().len(), 100);
+}
