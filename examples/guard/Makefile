@@ -15,7 +15,7 @@ $(HEADER):
 	$(EBPF_OPT) guard --header > $@
 
 $(BUILD)/%.plain.o: %.c $(HEADERS)
-	$(CLANG) -target bpf -O2 -g -I$(BUILD) -idirafter /usr/include/$(shell uname -m)-linux-gnu -c $< -o $@
+	$(CLANG) -target bpf -mcpu=v3 -O2 -g -fno-builtin -I$(BUILD) -idirafter /usr/include/$(shell uname -m)-linux-gnu -c $< -o $@
 
 $(BUILD)/%.o: $(BUILD)/%.plain.o
 	$(EBPF_OPT) guard $< -o $@ --on-cancel drop --quiet

@@ -107,7 +107,7 @@ static void start(struct bpf_object *object)
 
 int main(int count, char **arguments)
 {
-	static const struct protocol memcached = { .usual_port = 11211, .start = start, .answer = answer, .tick = tick };
+	static const struct protocol memcached = { 11211, " [--xdp DEVICE]", start, answer, NULL, tick };
 
 	if (count > 2 && !strcmp(arguments[count - 2], "--xdp")) {
 		device = arguments[count - 1];

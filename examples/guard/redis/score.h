@@ -10,15 +10,23 @@
 #define LEADING_ONE (1ULL << FRACTION_BITS)
 #define MOST_DIGITS 18
 
+/* clang 14 crashes on __builtin_clzll(). */
+static __always_inline __u64 leading_zeros(__u64 bits)
+{
+	bits |= bits >> 1, bits |= bits >> 2, bits |= bits >> 4;
+	bits |= bits >> 8, bits |= bits >> 16, bits |= bits >> 32;
+	return __builtin_popcountll(~bits);
+}
+
 /* The double that is nearest to the quotient of two numbers from 1 to 10^18. */
 static __noinline __s64 divide(__u64 dividend, __u64 divisor)
 {
-	__u64 zeros = __builtin_clzll(dividend), divisor_zeros, exponent, bits = 0;
+	__u64 zeros = leading_zeros(dividend), divisor_zeros, exponent, bits = 0;
 
 	/* The leading one of a mantissa lands in the exponent. */
 	if (divisor == 1 && dividend < 2 * LEADING_ONE)
 		return (EXPONENT_BIAS + 62 - zeros) * LEADING_ONE + (dividend << (zeros - 11));
-	divisor_zeros = __builtin_clzll(divisor);
+	divisor_zeros = leading_zeros(divisor);
 	dividend <<= zeros - 1;
 	divisor <<= divisor_zeros - 1;
 	exponent = EXPONENT_BIAS - 1 + divisor_zeros - zeros - ((dividend - divisor) >> 63);

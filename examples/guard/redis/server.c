@@ -162,7 +162,10 @@ static void dispatch(struct session *session, struct request *request)
 		session->is_over = true;
 	} else if (!call.command || (call.command->arity < 0 ? (__s64)call.count < -call.command->arity :
 							       (__s64)call.count != call.command->arity)) {
-		call.command ? (void)reply_wrong_arity(&call) : reply_unknown(&call);
+		if (call.command)
+			reply_wrong_arity(&call);
+		else
+			reply_unknown(&call);
 		if (transaction)
 			transaction->is_spoilt = true;
 	} else if (is_queued) {
@@ -218,7 +221,7 @@ static void start(struct bpf_object *object)
 
 int main(int count, char **arguments)
 {
-	static const struct protocol redis = { 6379, start, answer, forget, tick };
+	static const struct protocol redis = { 6379, "", start, answer, forget, tick };
 
 	return run_server(&redis, count, arguments);
 }

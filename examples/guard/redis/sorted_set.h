@@ -15,8 +15,9 @@ struct member {
 	struct entry entry;
 	/* See score.h. */
 	__s64 score;
-	/* Zero until it has a place in the list. */
-	__u32 is_linked, height;
+	/* A member is in the table before it has a place in the list. */
+	__u32 is_linked;
+	__u32 height;
 	/* As many as it is high, and then its name. */
 	struct link links[];
 };

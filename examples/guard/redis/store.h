@@ -141,8 +141,8 @@ static __always_inline struct member *find_member(struct sorted_set *set, const 
 static __noinline struct member *add_member(struct sorted_set *set, const struct text *name)
 {
 	/* One in four rises to the next level: a level for each two zeros at the end of a random number. */
-	__u64 bits = stir(stir(++store->random)) | 1 << 2 * (LEVELS - 1);
-	__u64 height = 1 + __builtin_popcountll(~bits & (bits - 1)) / 2;
+	__u64 bits = stir(stir(++store->random)), every_second = 0xaaaaaaaaULL % (1 << 2 * (LEVELS - 1));
+	__u64 height = 1 + __builtin_popcountll(~bits & (bits - 1) & every_second);
 	struct member *member = heap_malloc(sizeof(*member) + height * sizeof(struct link) + name->length);
 
 	if (member) {

@@ -33,7 +33,10 @@ struct client {
 	/* Zero if there is no such client. */
 	__u64 cookie;
 	/* Without programs, a socket is an ordinary one and is always ours. */
-	bool has_programs, is_ours, is_watched, has_hung_up, is_retried;
+	bool has_programs, is_ours;
+	/* Whether it is watched with WHILE_OURS, and whether the last read may have left bytes behind. */
+	bool is_watched, may_have_more;
+	bool has_hung_up, is_retried;
 };
 
 struct heap_allocator *heap_allocator;
@@ -182,6 +185,7 @@ static bool read_and_answer(int socket)
 	struct buffer *requests = &client->requests;
 	struct text unread;
 
+	client->may_have_more = false;
 	if (has_unread_bytes(socket)) {
 		static char bytes[READ_BYTES];
 		ssize_t length = recv(socket, bytes, sizeof(bytes), 0);
@@ -191,6 +195,7 @@ static bool read_and_answer(int socket)
 		if (length > 0) {
 			connections[socket].passed_from += length;
 			append(requests, bytes, length);
+			client->may_have_more = true;
 		}
 	}
 	unread = (struct text){ requests->start, requests->length };
@@ -249,7 +254,7 @@ static bool give_back_or_wait(int socket)
 		client->is_watched = false;
 		return !watch(EPOLL_CTL_MOD, socket, WHILE_THEIRS);
 	}
-	if (client->is_watched && !has_unread_bytes(socket))
+	if (client->is_watched && !(client->may_have_more && has_unread_bytes(socket)))
 		return true;
 	client->is_watched = true;
 	return !watch(EPOLL_CTL_MOD, socket, WHILE_OURS);
@@ -277,10 +282,11 @@ static void attend(int socket, __u32 happened)
 
 	is_finished = client->session.is_over ||
 		      (client->has_hung_up && !(client->is_ours && has_unread_bytes(socket)));
-	if (has_failed)
+	is_finished = is_finished && !client->session.replies.length;
+	if (has_failed || (is_finished && has_caught_up(socket)))
 		hang_up(socket);
-	else if (is_finished && !client->session.replies.length)
-		has_caught_up(socket) ? hang_up(socket) : retry_soon(socket);
+	else if (is_finished)
+		retry_soon(socket);
 }
 
 static int on_call(void *unused, void *descriptor, size_t size)
@@ -417,7 +423,7 @@ static _Noreturn void serve(int listener, int timer)
 	for (;;) {
 		struct epoll_event ready[256];
 		int count = epoll_wait(events, ready, 256, retry_count ? 1 : -1), socket;
-		bool is_called = false, has_visitors = false;
+		bool is_called = false, has_visitors = false, is_due = false;
 		__u64 ticks;
 
 		check_programs();
@@ -427,7 +433,7 @@ static _Noreturn void serve(int listener, int timer)
 			else if (event->data.fd == ring)
 				is_called = true;
 			else if (event->data.fd == timer)
-				read(timer, &ticks, sizeof(ticks)) > 0 ? protocol->tick() : (void)0;
+				is_due = read(timer, &ticks, sizeof(ticks)) > 0;
 			else if (clients[event->data.fd].cookie)
 				attend(event->data.fd, event->events);
 			else
@@ -439,6 +445,8 @@ static _Noreturn void serve(int listener, int timer)
 		attend_retries();
 		while (has_visitors && (socket = accept4(listener, NULL, NULL, SOCK_NONBLOCK)) >= 0)
 			welcome(socket);
+		if (is_due)
+			protocol->tick();
 	}
 }
 
@@ -451,7 +459,7 @@ int run_server(const struct protocol *served, int count, char **arguments)
 	int listener;
 
 	if (count < 2 || count > 4 || !inet_aton(host, &address.sin_addr) || *rest || port < 1 || port > 65535) {
-		fprintf(stderr, "usage: %s GUARDED.o [IPV4-ADDRESS [PORT]]\n", arguments[0]);
+		fprintf(stderr, "usage: %s GUARDED.o [IPV4-ADDRESS [PORT]]%s\n", arguments[0], served->more_usage);
 		return 2;
 	}
 	address.sin_port = htons(port);

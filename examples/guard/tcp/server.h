@@ -15,6 +15,7 @@ struct session {
 
 struct protocol {
 	int usual_port;
+	const char *more_usage;
 	/* Called once, when the heap is mapped. */
 	void (*start)(struct bpf_object *object);
 	/* Answers every whole request, and takes it off `requests`. */

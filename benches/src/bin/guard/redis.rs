@@ -42,7 +42,7 @@ fn redis_benchmark(Load { host, port, command, pipeline, requests }: Load) -> Re
     rate.with_context(|| format!("no rate in {report}"))
 }
 
-/// redis-benchmark's requests with two system calls each. It makes seven, and so costs more than
+/// Sends such requests with two system calls each. redis-benchmark makes more, and costs more than
 /// either server.
 fn light_client(load: Load) -> Result<f64> {
     let value = "x".repeat(VALUE_BYTES);
@@ -100,42 +100,40 @@ fn is_idle() -> Result<bool> {
     Ok(busy_microseconds("cpu")? - before <= 2.0 * TICK_MICROSECONDS)
 }
 
-/// The rate, and the processor's time per request. Priority cannot keep other work away, since
-/// kernel threads send the example's replies. So a round counts only if all is idle around it.
+/// The rate, and the processor's time per request.
 fn round(client: Client, load: Load, processor: &str) -> Result<[f64; 2]> {
-    loop {
-        while !is_idle()? {}
-        let before = busy_microseconds(processor)?;
-        let rate = client(load)?;
-        let busy = busy_microseconds(processor)? - before;
-        if is_idle()? {
-            return Ok([rate, busy / load.requests as f64]);
-        }
-    }
+    let before = busy_microseconds(processor)?;
+    let rate = client(load)?;
+    Ok([rate, (busy_microseconds(processor)? - before) / load.requests as f64])
+}
+
+fn medians(rounds: &[[f64; 2]]) -> [f64; 2] {
+    [0, 1].map(|figure| {
+        let mut figures = Vec::from_iter(rounds.iter().map(|round| round[figure]));
+        figures.sort_by(f64::total_cmp);
+        figures[figures.len() / 2]
+    })
 }
 
 fn compare(name: &str, client: Client, host: &'static str, processor: &str) -> Result<()> {
-    for (pipeline, requests) in [(1, 40_000), (16, 400_000)] {
+    for (pipeline, requests) in [(1, 32_000), (16, 256_000)] {
         for command in ["SET", "GET", "ZADD"] {
-            let loads = PORTS.map(|port| Load { host, port, command, pipeline, requests });
-            let mut rounds = Vec::new();
+            let (mut rounds, mut was_idle) = ([Vec::new(), Vec::new()], true);
             for _ in 0..ROUNDS {
-                rounds.push([
-                    round(client, loads[0], processor)?,
-                    round(client, loads[1], processor)?,
-                ]);
+                for (rounds, port) in rounds.iter_mut().zip(PORTS) {
+                    let load = Load { host, port, command, pipeline, requests };
+                    rounds.push(round(client, load, processor)?);
+                }
+                // Priority cannot keep other work away, as kernel threads send the example's replies.
+                was_idle = was_idle && is_idle()?;
             }
-            let median = |server: usize, figure: usize| {
-                let mut figures = Vec::from_iter(rounds.iter().map(|round| round[server][figure]));
-                figures.sort_by(f64::total_cmp);
-                figures[ROUNDS / 2]
+            let [[ours, our_time], [theirs, their_time]] = rounds.map(|it| medians(&it));
+            let time = match was_idle {
+                true => format!("{our_time:.1} / {their_time:.1} µs"),
+                false => "the machine was busy".to_owned(),
             };
-            let [ours, theirs, our_time, their_time] =
-                [(0, 0), (1, 0), (0, 1), (1, 1)].map(|(server, figure)| median(server, figure));
-            println!(
-                "| {name} | {command} | {pipeline} | {ours:.0} / {theirs:.0} | {:.2}× | {our_time:.1} / {their_time:.1} µs |",
-                ours / theirs
-            );
+            let rates = format!("{ours:.0} / {theirs:.0} | {:.2}×", ours / theirs);
+            println!("| {name} | {command} | {pipeline} | {rates} | {time} |");
         }
     }
     Ok(())
@@ -175,7 +173,6 @@ pub fn measure() -> Result<()> {
     isolated(|| {
         spread(processors);
         let _servers = start(folder, "127.0.0.1");
-        compare("Loopback, redis-benchmark", redis_benchmark, "127.0.0.1", "cpu")?;
-        Ok(())
+        compare("Loopback, redis-benchmark", redis_benchmark, "127.0.0.1", "cpu")
     })?
 }

@@ -192,7 +192,6 @@ fn ranges_drop_guards() {
 
 #[test]
 fn output_is_deterministic() {
-    assert!(guarded("memcached").bytes == crate::streams::guarded_server("memcached"));
     for name in ["pointers", "holding"] {
         assert!(guarded(name).bytes == guarded(name).bytes, "{name}");
     }

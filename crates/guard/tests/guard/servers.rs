@@ -9,7 +9,7 @@ use std::{fs, thread};
 use crate::network::run;
 
 /// Long enough for an emulated machine to verify a program.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(280);
 
 /// Writes the example's guarded object and its loader into `folder`, as `NAME.o` and `NAME`.
 pub fn build(repository: &Path, name: &str, guarded: &[u8], optimization: &str, folder: &Path) {

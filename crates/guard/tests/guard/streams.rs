@@ -117,6 +117,8 @@ fn servers_work_on_stock_kernels() {
     for series in ["6.12", "6.18"] {
         testing::on_stock_kernel(series, &["::tcp_"], |command| {
             let command = tools.split(' ').fold(command, |command, tool| command.tool(tool));
+            // memcached looks up its user.
+            let command = command.share("/etc/passwd");
             command.share(&folder).tool(folder.join("redis")).env(PREPARED, &folder)
         });
     }
