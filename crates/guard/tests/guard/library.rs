@@ -29,6 +29,7 @@ fn kernel_runs_the_supplied_library() {
         assert_eq!(program.call("fixed_sizes", at, 0), 1);
         assert_eq!(heap.read(at, 16).unwrap(), b"---lo, yohellore");
         assert_eq!(program.call("fixed_sizes", at, 0), 0);
+        assert_eq!(program.call("own_function", at, 2), u64::from(b'-') + 2);
         let found = |byte| program.call("found_in_stack", word(b"abcdefgh"), byte);
         assert_eq!([found(104), found(105)], [104, 0]);
 
