@@ -352,7 +352,7 @@ static void load(const char *path)
 {
 	object = bpf_object__open(path);
 	if (!object)
-		err(1, "cannot open %s", path);
+		errx(1, "cannot open %s, which must be an output of `ebpf-opt guard`", path);
 	if (!bpf_object__find_map_by_name(object, ".data.guard"))
 		errx(1, "%s has not been through `ebpf-opt guard`", path);
 	if (bpf_object__load(object))
