@@ -176,7 +176,7 @@ impl<'a> Guard<'a> {
             check_pointers: self.check_pointers,
         };
         let guarded = ebpf_opt_guard::guard(input::read(self.object, 0)?, &settings);
-        let Guarded { object, report: guarding, judged_last, stuck_frames } =
+        let Guarded { object, report: guarding, judged_last, stuck_frames, .. } =
             guarded.map_err(|cause| match cause.is_usage() {
                 true => Error::new(ErrorKind::Usage, cause),
                 false => Error::in_input(0)(cause),

@@ -1,23 +1,24 @@
 //! One attempt at guarding an object, and what the next should move into the heap.
 
 use ebpf_ir::analysis::FRAME_BYTES;
-use ebpf_ir::{FuncId, Object};
-use ebpf_opt_walk::{Conditions, Fault, Program, Surroundings};
+use ebpf_ir::{FuncId, Object, WarningKind};
+use ebpf_opt_walk::Walk;
 
+use crate::Error;
 use crate::assemble::assemble;
 use crate::bodies::Bodies;
 use crate::frames::{Frames, move_frames};
 use crate::heap::{self, Heap};
+use crate::judge::{self, AFFORDABLE, Glance};
 use crate::kinds::Analysis;
 use crate::moves::Reasons;
 use crate::report::Guarding;
 use crate::settings::Settings;
 use crate::stacks::Stacks;
 use crate::variables::Variables;
-use crate::{Error, judge};
 
-/// Enough of a walk to have seen the frames of most functions.
-const GLANCE: u64 = 50_000;
+/// An estimate of up to this is safely below the verifier's limit.
+const SAFE: u64 = 400_000;
 
 /// A guarded object, before the optimizer and the detours.
 pub struct Guarded {
@@ -29,6 +30,8 @@ pub struct Guarded {
     pub judged_last: Vec<FuncId>,
     /// Why frames stay on the stack that should have moved, in case a verifier minds.
     pub stuck_frames: Vec<String>,
+    /// The programs that a short walk does not accept.
+    doubtful: Vec<FuncId>,
 }
 
 pub(crate) fn attempt(
@@ -62,44 +65,39 @@ pub(crate) fn attempt(
     };
     let (mut object, mut report) = assembled(&[])?;
     let has_loops = !report.cancellation_points.is_empty();
-    let (dear, cheap) = if has_loops { judge::dear_and_cheap(&object) } else { Default::default() };
+    let glances = if has_loops || heap.is_some() { judge::glance(&object) } else { Vec::new() };
+    let those =
+        |wanted: Glance| Vec::from_iter(glances.iter().filter(|it| it.1 == wanted).map(|it| it.0));
+    let dear = those(Glance::Dear);
     if !dear.is_empty() {
         (object, report) = assembled(&dear)?;
     }
     report.warnings.extend(heap.as_ref().and_then(|_| heap::unmappable(&input, &variables)));
+    let (doubtful, cheap) = ([&dear[..], &those(Glance::Faulty)].concat(), those(Glance::Cheap));
     let judged_last = dear.into_iter().filter(|_| reasons.indexed).chain(cheap).collect();
-    Ok(Guarded { object, report, judged_last, stuck_frames: frames.stuck })
+    Ok(Guarded { object, report, judged_last, stuck_frames: frames.stuck, doubtful })
 }
 
 /// The reasons that an attempt was made with, and those that its outcome adds.
-pub(crate) fn reasons_for_more(
-    outcome: &Result<Guarded, Error>,
-    reasons: Reasons,
-    settings: &Settings,
-) -> Reasons {
-    let object = match outcome {
-        Ok(it) if it.report.heap.is_some() || !it.report.cancellation_points.is_empty() => {
-            &it.object
+pub(crate) fn reasons_for_more(outcome: &Result<Guarded, Error>, reasons: Reasons) -> Reasons {
+    let Guarded { object, report, doubtful, .. } = match outcome {
+        Ok(guarded) => guarded,
+        Err(error) => {
+            return Reasons {
+                large: reasons.large || matches!(error, Error::FullFrame(_)),
+                ..reasons
+            };
         }
-        Err(Error::FullFrame(_)) => return Reasons { large: true, ..reasons },
-        _ => return reasons,
     };
-    // Moving more is no cure for a sum that a kernel misreads.
-    let is_rejected = |program| {
-        judge::rejection(object, program, settings.target)
-            .is_some_and(|it| it.1.fault != Fault::LeftoverOffset)
-    };
-    if !reasons.indexed && object.programs().any(is_rejected) {
-        return Reasons { indexed: true, ..reasons };
+    let walks = |budget| doubtful.iter().map(move |&program| judge::walk(object, program, budget));
+    if reasons.indexed {
+        let stack_bytes = |walk: Walk| walk.deepest_chain.iter().map(|frame| frame.1).sum::<u32>();
+        let large =
+            reasons.large || walks(AFFORDABLE).any(|it| stack_bytes(it) > FRAME_BYTES.into());
+        return Reasons { large, ..reasons };
     }
-    let surroundings = Surroundings::new(object);
-    let conditions = Conditions { budget: GLANCE, ..Conditions::new(settings.target.kernel) };
-    let is_too_deep = |program| {
-        let walk = Program::link(object, &surroundings, program).walk(conditions);
-        walk.deepest_chain.iter().map(|frame| frame.1).sum::<u32>() > FRAME_BYTES.into()
-    };
-    Reasons {
-        large: reasons.large || reasons.indexed && object.programs().any(is_too_deep),
-        ..reasons
-    }
+    // A kernel may take ten times our estimate for a loop that it must count as well as converge on.
+    let is_fragile = report.warnings.iter().any(|it| it.kind == WarningKind::WalkedLoop);
+    let mut walks = walks(if is_fragile { AFFORDABLE } else { SAFE });
+    Reasons { indexed: walks.any(|walk| judge::failure(&walk).is_some()), ..reasons }
 }

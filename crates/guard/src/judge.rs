@@ -5,7 +5,7 @@ use ebpf_opt_walk::{Conditions, Failure, Program, Surroundings, Walk, kernels};
 
 /// The verifier that pays most for a clock, and the work that a program with one in every loop may take.
 const DEAREST_KERNEL: KernelVersion = KernelVersion::new(6, 12);
-const AFFORDABLE: u64 = 50_000;
+pub(crate) const AFFORDABLE: u64 = 50_000;
 
 /// Where the kernel would stop, or the walk did.
 pub(crate) fn failure(walk: &Walk) -> Option<Failure> {
@@ -24,18 +24,33 @@ pub fn rejection(
     loads.find_map(|conditions| Some((conditions, failure(&program.walk(conditions))?)))
 }
 
-/// The programs that cannot afford a clock in every loop, and those that can whatever their loader sets.
-pub(crate) fn dear_and_cheap(guarded: &Object) -> (Vec<FuncId>, Vec<FuncId>) {
-    let (surroundings, mut dear, mut cheap) = (Surroundings::new(guarded), Vec::new(), Vec::new());
+/// What a short walk shows of a program.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Glance {
+    /// It cannot afford a clock in every loop.
+    Dear,
+    Faulty,
+    /// It is accepted with the object's own settings, as far as it is understood.
+    Likely,
+    Cheap,
+}
+
+pub(crate) fn glance(guarded: &Object) -> Vec<(FuncId, Glance)> {
+    let surroundings = Surroundings::new(guarded);
     let conditions =
         Conditions { budget: AFFORDABLE, keeps_going: true, ..Conditions::new(DEAREST_KERNEL) };
-    for program in guarded.programs() {
-        let walk = Program::link(guarded, &surroundings, program).walk(conditions);
-        if walk.failures.iter().any(|it| it.fault.ends_walk()) {
-            dear.push(program);
-        } else if walk.failures.is_empty() && walk.unknown.is_none() && !walk.reads_settings {
-            cheap.push(program);
-        }
-    }
-    (dear, cheap)
+    let glance = |program| match Program::link(guarded, &surroundings, program).walk(conditions) {
+        walk if walk.failures.iter().any(|it| it.fault.ends_walk()) => Glance::Dear,
+        walk if !walk.failures.is_empty() => Glance::Faulty,
+        walk if walk.unknown.is_some() || walk.reads_settings => Glance::Likely,
+        _ => Glance::Cheap,
+    };
+    guarded.programs().map(|program| (program, glance(program))).collect()
+}
+
+/// Walks a program on the dearest kernel, until it has taken `budget` instructions.
+pub(crate) fn walk(guarded: &Object, program: FuncId, budget: u64) -> Walk {
+    let conditions = Conditions { budget, ..Conditions::new(DEAREST_KERNEL) };
+    let surroundings = Surroundings::new(guarded);
+    Program::link(guarded, &surroundings, program).walk(conditions)
 }

@@ -77,7 +77,7 @@ pub fn guard(mut object: Object, settings: &Settings) -> Result<Guarded, Error> 
     let mut outcome = attempt(reasons);
     // What loads with less in the heap keeps its layout, and its speed.
     loop {
-        let more = reasons_for_more(&outcome, reasons, settings);
+        let more = reasons_for_more(&outcome, reasons);
         if more == std::mem::replace(&mut reasons, more) {
             return outcome;
         }

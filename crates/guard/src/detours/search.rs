@@ -10,9 +10,9 @@ use ebpf_opt_walk::{
 use super::detour::Detour;
 use super::junctions::{JunctionId, Junctions};
 use crate::Error;
-use crate::judge::{failure, rejection};
+use crate::judge::{AFFORDABLE, failure, rejection};
 
-/// A program that costs no more than this is left as it is.
+/// A program gets detours if it is not [`AFFORDABLE`], and more of them until it costs no more than this.
 const COMFORTABLE: u64 = 20_000;
 /// The walks of a search stop here at first, and four times further each time that they show nothing new.
 const FIRST_LIMIT: u64 = 30_000;
@@ -29,9 +29,15 @@ pub(crate) fn add_detours(object: &mut Object, target: Target) -> Result<(), Err
     let (mut junctions, mut knowledge) = (None, Knowledge::default());
     for program in original.programs() {
         let mut loads = VecDeque::from_iter(kernels(target).into_iter().map(Conditions::new));
+        let mut is_searched = false;
         while let Some(conditions) = loads.pop_front() {
             let linked = Program::link(object, &surroundings, program);
-            let walk = linked.walk(Conditions { budget: COMFORTABLE, ..conditions });
+            // What was found for one kernel mostly serves the next.
+            let budget = if is_searched { MAX_PROCESSED / 2 } else { AFFORDABLE };
+            let walk = linked.walk(Conditions { budget, ..conditions });
+            if walk.processed < COMFORTABLE && !walk.reads_settings {
+                break;
+            }
             // A loader may switch on loops that the object's own settings leave out.
             if walk.reads_settings && !conditions.any_settings {
                 loads.push_back(Conditions { any_settings: true, ..conditions });
@@ -49,6 +55,7 @@ pub(crate) fn add_detours(object: &mut Object, target: Target) -> Result<(), Err
             if !search.improve(&mut knowledge)? && !conditions.any_settings {
                 break;
             }
+            is_searched = true;
             *object = apply(original, junctions, &knowledge.plan)?.0;
         }
     }
