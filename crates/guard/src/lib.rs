@@ -87,7 +87,7 @@ pub fn guard(mut object: Object, settings: &Settings) -> Result<Guarded, Error> 
 
 /// The last step, after the optimizer. What it does for the verifier, passes would undo.
 pub fn finish(object: &mut Object, target: Target) -> Result<(), Error> {
-    sums::subtract_large_constants(object, target)?;
+    sums::subtract_addresses(object, target)?;
     detours::add_detours(object, target)
 }
 

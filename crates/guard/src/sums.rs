@@ -7,19 +7,23 @@
 //! It notes a constant that is added to a copy, keeps the note through the mask, and then rejects the
 //! masked number as too large an offset. It takes no note of a subtraction.
 
+use std::ops::Range;
+
 use ebpf_ir::analysis::{Environment, Flow, Globals};
 use ebpf_ir::{AluOp, Object, Op, Order, Target, Width};
 
 use crate::Error;
-use crate::sections::STAMP;
+use crate::layout::{CONTROL_SECTION, Control};
 
-/// No pointer may have this offset.
-const LARGE: i32 = 1 << 29;
+/// The heap's addresses. Any other large number may be one that a loader looks for.
+fn addresses(object: &Object) -> Option<Range<u64>> {
+    let control = object.sections[object.section_named(CONTROL_SECTION)?].bytes();
+    let word = |word: Control| object.endian.read(&control[word.offset() as usize..][..8]);
+    Some(word(Control::HeapAddress)..word(Control::HeapAddress) + word(Control::HeapBytes))
+}
 
-pub(crate) fn subtract_large_constants(object: &mut Object, target: Target) -> Result<(), Error> {
-    if object.symbol_named(STAMP).is_none() {
-        return Ok(());
-    }
+pub(crate) fn subtract_addresses(object: &mut Object, target: Target) -> Result<(), Error> {
+    let Some(addresses) = addresses(object).filter(|it| !it.is_empty()) else { return Ok(()) };
     let globals = Globals::new(object);
     for id in Vec::from_iter(object.functions.iter().map(|it| it.0)) {
         let Ok(mut cfg) = object.functions[id].lift() else { continue };
@@ -28,9 +32,10 @@ pub(crate) fn subtract_large_constants(object: &mut Object, target: Target) -> R
         Flow::walk(&cfg, &Order::new(&cfg), &env, |block, op, state| {
             if let Some(&Op::Alu { op: AluOp::Add, width: Width::W64, dst, src }) = op
                 && let Some(addend) = state.operand(src).bounds().as_constant()
-                && let Ok(large @ LARGE..) = i32::try_from(addend)
+                && addresses.contains(&addend)
+                && let Ok(address) = i32::try_from(addend)
             {
-                sums.push((block, index, Op::alu64(AluOp::Sub, dst, -large)));
+                sums.push((block, index, Op::alu64(AluOp::Sub, dst, -address)));
             }
             index = op.map_or(0, |_| index + 1);
         });

@@ -5,7 +5,7 @@ use ebpf_ir::{Reg, RegSet};
 
 use crate::path::Marks;
 use crate::state::{Frame, Holder, Holders, StackWord, State};
-use crate::value::{Kind, Reach, Value};
+use crate::value::{Kind, Reach, Value, minds_sums};
 
 /// How much is compared.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -204,7 +204,7 @@ impl Comparer {
     fn same_link(&mut self, old: &Value, new: &Value) -> bool {
         // A number without an id is linked to no other, as if it had one of its own.
         let unique = u32::MAX - self.ids.len() as u32;
-        old.id == 0
+        old.id == 0 && !(new.is_sum && minds_sums(self.series))
             || (old.is_sum, old.offset) == (new.is_sum, new.offset)
                 && self.same_id(old.id, if new.id == 0 { unique } else { new.id })
     }

@@ -1,11 +1,18 @@
 //! What a register or a spill holds on one path.
 
 use ebpf_ir::MapId;
+use ebpf_ir::series::{Ability, Series};
 
 use crate::range::Range;
 
 /// Where an instruction lies in a linked program, counted in slots.
 pub(crate) type Pc = u32;
+
+/// Whether what was added to a linked number counts where the link does not: in a pointer's offset, and against
+/// a state without the link. So it is in 6.18. Debian's 6.12 has the mends, and so has 7.3.
+pub(crate) fn minds_sums(series: Series) -> bool {
+    series.has(Ability::Negation) && !series.has(Ability::CombinedCopies)
+}
 
 /// What a value is: the kernel's `bpf_reg_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,9 @@
 //! A state covers another only if each register and stack word has the same form in both, live or not.
 //! A detour can widen numbers for free. Forms must be made alike on the real path too.
 
-use ebpf_ir::{Address, BlockId, Builder, Cfg, Op, Reg, RegSet, Relation, Size, Terminator, Width};
+use ebpf_ir::{
+    Address, AluOp, BlockId, Builder, Cfg, Op, Reg, RegSet, Relation, Size, Terminator, Width,
+};
 use ebpf_opt_fit::restate::hide;
 use ebpf_opt_walk::{Arrivals, Holder, Sightings};
 
@@ -16,6 +18,8 @@ use crate::places::Places;
 enum Step {
     /// The detour makes it any number of this size.
     Widen(Size),
+    /// The same, for a register that the verifier may know as a sum. No number covers that, so both paths end the link.
+    Unlink,
     /// Both paths make it a number: a dead register zero, and a stack word what it was.
     Level,
 }
@@ -91,8 +95,9 @@ impl Detour {
     }
 
     fn levelling(&self) -> Vec<Op> {
-        let levelled = self.steps.iter().rev().filter(|step| step.1 == Step::Level);
-        let level = |&(holder, _): &(Holder, Step)| match (holder, self.scratch) {
+        let levelled = self.steps.iter().rev().filter(|step| !matches!(step.1, Step::Widen(_)));
+        let level = |&(holder, step): &(Holder, Step)| match (holder, self.scratch) {
+            (Holder::Reg(reg), _) if step == Step::Unlink => vec![Op::alu64(AluOp::Or, reg, 0)],
             (Holder::Reg(reg), _) => vec![Op::mov(reg, 0)],
             (Holder::StackWord(index), Some(reg)) => {
                 let (load, store) =
@@ -112,10 +117,10 @@ impl Detour {
         let mut words = Vec::new();
         for &(holder, step) in &self.steps {
             match (holder, step) {
-                (Holder::Reg(reg), Step::Widen(_)) => regs.insert(reg),
+                (Holder::Reg(reg), Step::Widen(_) | Step::Unlink) => regs.insert(reg),
                 (Holder::Reg(_), Step::Level) => {}
                 (Holder::StackWord(index), Step::Widen(size)) => words.push((index, size)),
-                (Holder::StackWord(index), Step::Level) => words.push((index, Size::B8)),
+                (Holder::StackWord(index), _) => words.push((index, Size::B8)),
             }
         }
         // The register that is worked in must be a number on the real path too.
@@ -138,7 +143,8 @@ impl Detour {
 fn register_step(junction: &Junction, reg: Reg, seen: &Sightings) -> Option<Step> {
     let is_live = junction.live.contains(reg);
     match seen.number() {
-        Some(size) => (!is_live || !junction.bounded.overlaps(reg)).then_some(Step::Widen(size)),
+        Some(_) if is_live && junction.bounded.overlaps(reg) => None,
+        Some(size) => Some(if seen.is_linked { Step::Unlink } else { Step::Widen(size) }),
         None => (!is_live && !seen.is_kernels).then_some(Step::Level),
     }
 }

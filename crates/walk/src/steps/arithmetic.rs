@@ -5,7 +5,7 @@ use ebpf_ir::{AluOp, Operand, Reg, Size, Width};
 
 use crate::failure::{Fault, require};
 use crate::range::Range;
-use crate::value::{Kind, Reach, Value};
+use crate::value::{Kind, Reach, Value, minds_sums};
 use crate::walker::Walker;
 
 /// No offset of a pointer, and no size, may reach this.
@@ -178,10 +178,7 @@ impl Walker<'_> {
         }
         let is_sane = |offset: i64| -MAX_OFFSET < offset && offset < MAX_OFFSET;
         require(moved.is_guess || is_sane(by.range.wide.smin), Fault::UnboundedIndex)?;
-        // Debian's 6.12 has the mend, and so has 7.3.
-        let keeps_offsets =
-            self.series.has(Ability::Negation) && !self.series.has(Ability::CombinedCopies);
-        require(!(keeps_offsets && by.had_large_offset), Fault::LeftoverOffset)?;
+        require(!(minds_sums(self.series) && by.had_large_offset), Fault::LeftoverOffset)?;
         if let Some(constant) = by.as_constant() {
             moved.offset = op.apply(Width::W64, pointer.offset as u64, constant) as i32;
         } else {
